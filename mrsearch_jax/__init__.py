@@ -1,0 +1,1 @@
+"""MR-Search in JAX: agents that answer, reflect and search again, trained in one jitted step."""

@@ -1,0 +1,35 @@
+"""The `mrsearch` command. Modules here import JAX and the like only inside their handlers, so help is instant."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from mrsearch_jax.cli import data, runs, search
+from mrsearch_jax.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mrsearch", description="Train and run search agents that learn from their own earlier attempts."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (runs, search, data):
+        module.register(commands)
+
+    args, extra = parser.parse_known_args(argv)
+    # Config fields are open-ended, so argparse cannot declare their flags.
+    if extra and not hasattr(args, "overrides"):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    args.overrides = extra
+    try:
+        args.run(args)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print(f"mrsearch: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("mrsearch: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before JAX starts: four CPU devices, enough threads for callbacks among them, and no cloud look-ups.
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PJRT_NPROC="16", TPU_SKIP_MDS_QUERY="1")
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skips a test for want of something, except in CI, which must have everything."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def real_data(unavailable):
+    path = Path(os.environ.get("MRSEARCH_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not path.is_dir():
+        unavailable("real questions and passages are absent: set MRSEARCH_TEST_DATA to their folder")
+    return path

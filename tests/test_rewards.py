@@ -1,0 +1,22 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from mrsearch_jax.rewards import exact_match, f1, normalize_answer
+
+CASES = json.loads((Path(__file__).parent / "golden" / "scores.json").read_text(encoding="utf-8"))["cases"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["category"])
+def test_scores_equal_those_of_the_released_code(case):
+    prediction, answers = case["prediction"], case["golden_answers"]
+    assert exact_match(prediction, answers) == case["em"]
+    assert f1(prediction, answers) == pytest.approx(case["f1"], abs=1e-12)
+    if prediction is not None:
+        assert normalize_answer(prediction) == case["normalized_prediction"]
+
+
+def test_no_answer_scores_zero_even_if_the_gold_normalises_to_nothing():
+    assert exact_match("", ("The",)) == 1.0
+    assert exact_match(None, ("The",)) == f1(None, ("The",)) == 0.0

@@ -1,0 +1,118 @@
+"""`mrsearch index`, `mrsearch search` and `mrsearch serve`."""
+
+import argparse
+import json
+import sys
+import time
+from contextlib import closing
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.search import Retriever, SearchOptions, build_index, open_retriever
+from mrsearch_jax.search.spec import FORMS
+
+TOP_K = 3
+PATIENCE_AT_A_TERMINAL = 10.0  # a person who asks a stopped server would rather hear so than wait for it
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    index = commands.add_parser("index", help="build a search index, or finish a half-built one")
+    index.add_argument("corpus", metavar="CORPUS", help="a file or folder of passages")
+    index.add_argument("--search", metavar="SPEC", required=True, help="a folder, a FAISS file or es+http(s)://...")
+    index.add_argument("--overwrite", action="store_true", help="replace the index that is there")
+    _add_options(index, omit=("batch_size", "cache_size", "remote_kind"))
+    index.set_defaults(run=_index)
+
+    search = commands.add_parser("search", help="search an index, or measure whether it keeps up with training")
+    search.add_argument("query", metavar="QUERY", nargs="?")
+    search.add_argument("--questions", metavar="FILE", help="search for each question of this source instead")
+    search.add_argument("--search", metavar="SPEC", help=FORMS)
+    search.add_argument("--top-k", type=int, help=f"passages per query (default: {TOP_K}, or the config's)")
+    search.add_argument("--config", help="print no passages, but the seconds that a step of this config would search")
+    _add_options(search, omit=("shards",), patience=PATIENCE_AT_A_TERMINAL)
+    search.set_defaults(run=_search, overrides=[])
+
+    serve = commands.add_parser("serve", help="serve an index by Search-R1's /retrieve protocol")
+    serve.add_argument("--search", metavar="SPEC", required=True, help=FORMS)
+    serve.add_argument("--host", default="127.0.0.1", help="there is no authentication (default: %(default)s)")
+    serve.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    serve.add_argument("--top-k", type=int, default=TOP_K, help="if a request does not say (default: %(default)s)")
+    _add_options(serve, omit=("shards",))
+    serve.set_defaults(run=_serve)
+
+
+def _add_options(parser: argparse.ArgumentParser, omit: tuple[str, ...], **defaults: Any) -> None:
+    group = parser.add_argument_group("search options")
+    for field in fields(SearchOptions):
+        if field.name not in omit:
+            default = defaults.get(field.name, field.default)
+            meaning = field.metadata["help"] + (f" (default: {default})" if default != "" else "")
+            group.add_argument(f"--{field.name.replace('_', '-')}", type=type(default), help=meaning)
+
+
+def _options(args: argparse.Namespace, **defaults: Any) -> SearchOptions:
+    given = {field.name: getattr(args, field.name, None) for field in fields(SearchOptions)}
+    return SearchOptions(**defaults | {name: value for name, value in given.items() if value is not None})
+
+
+def _index(args: argparse.Namespace) -> None:
+    count = build_index(args.corpus, args.search, _options(args), overwrite=args.overwrite)
+    print(json.dumps({"search": args.search, "passages": count}))
+
+
+def _queries(args: argparse.Namespace) -> list[str]:
+    from mrsearch_jax.data import read_questions
+
+    if (args.query is None) == (args.questions is None):
+        raise UserError("give either one QUERY or --questions=FILE")
+    return [args.query] if args.questions is None else [row.question for row in read_questions(args.questions)]
+
+
+def _search(args: argparse.Namespace) -> None:
+    if args.config is not None:
+        return _keep_up(args)
+    if args.overrides:
+        raise UserError(f"unrecognized arguments: {' '.join(args.overrides)}")
+    if args.search is None:
+        raise UserError("give --search=SPEC")
+    queries, options = _queries(args), _options(args, patience=PATIENCE_AT_A_TERMINAL)
+    top_k, step = TOP_K if args.top_k is None else args.top_k, 4 * options.batch_size * options.concurrency
+    with closing(open_retriever(args.search, options)) as retriever:
+        for start in range(0, len(queries), step):
+            batch = queries[start : start + step]
+            for query, hits in zip(batch, retriever.search(batch, top_k), strict=True):
+                print(json.dumps({"query": query, "passages": [asdict(hit) for hit in hits]}))
+
+
+def _keep_up(args: argparse.Namespace) -> None:
+    from mrsearch_jax.config import load_config
+
+    if args.questions is None:
+        raise UserError("--config needs --questions=FILE, whose questions stand in for the agent's queries")
+    config = load_config(args.config, args.overrides)
+    # At worst, every turn of every episode searches, and no query is repeated.
+    per_step = config.questions_per_step * config.group_size * config.episodes * config.agent.max_turns
+    options = replace(_options(args, **dict(config.search_options.items())), cache_size=0)
+    queries = list(dict.fromkeys(_queries(args)))
+    with closing(open_retriever(args.search or config.search, options)) as retriever:
+        rate = _queries_per_second(retriever, queries, config.agent.top_k if args.top_k is None else args.top_k)
+        report = {"kind": retriever.kind, "queries": len(queries), "queries_per_second": round(rate, 1)}
+    print(json.dumps(report | {"queries_per_step": per_step, "search_seconds_per_step": round(per_step / rate, 3)}))
+
+
+def _queries_per_second(retriever: Retriever, queries: list[str], top_k: int) -> float:
+    retriever.search(["warm up"], top_k)
+    started = time.perf_counter()
+    retriever.search(queries, top_k)
+    return len(queries) / (time.perf_counter() - started)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from mrsearch_jax.search.server import RetrieveServer
+
+    with closing(open_retriever(args.search, _options(args))) as retriever:
+        retriever.search([], args.top_k)  # refuses a bad default now, not at the first request
+        with RetrieveServer(retriever, args.host, args.port, args.top_k) as server:
+            print(f"Serving {args.search} ({retriever.kind}) at {server.url}", file=sys.stderr, flush=True)
+            server.serve_forever()

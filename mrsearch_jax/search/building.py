@@ -1,0 +1,157 @@
+"""Streams a corpus into any kind of index, so that the work can be interrupted and taken up again."""
+
+import hashlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mrsearch_jax.data.types import Passage
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.search.folder import Folder
+from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
+from mrsearch_jax.search.spec import parse_spec
+from mrsearch_jax.search.store import Stamp, Store, serialise
+
+if TYPE_CHECKING:
+    from mrsearch_jax.search.encoder import Encoder
+
+PAPER_ENCODER = "intfloat/e5-base-v2"
+CHUNK_PASSAGES, CHUNK_CHARACTERS = 1024, 4_000_000
+COMMIT_SECONDS = 30.0  # the most work that an interruption loses
+PROGRESS_SECONDS = 5.0
+MAX_ID_CHARACTERS = 1000  # a cluster sorts on ids, and refuses long sort keys
+
+
+class _Reader:
+    """One pass over a corpus, with a running digest of what has been read."""
+
+    def __init__(self, corpus: str) -> None:
+        from mrsearch_jax.data import read_corpus
+
+        self.corpus, self.count = corpus, 0
+        self._passages, self._hash = iter(read_corpus(corpus)), hashlib.sha256()
+        self._started = self._reported = time.monotonic()
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def _read(self, activity: str) -> Iterator[Passage]:
+        for passage in self._passages:
+            self.count += 1
+            if len(passage.id) > MAX_ID_CHARACTERS:
+                raise UserError(f"{self.corpus}: the id of passage {self.count} is over {MAX_ID_CHARACTERS} characters")
+            self._hash.update(serialise(passage))
+            if (now := time.monotonic()) - self._reported > PROGRESS_SECONDS:
+                self._reported, rate = now, self.count / (now - self._started)
+                print(f"{activity} {self.corpus}: {self.count:,} passages, {rate:,.0f}/s", file=sys.stderr)
+            yield passage
+
+    def skip(self, count: int | None = None) -> "_Reader":
+        for _ in islice(self._read("Checking"), count):
+            pass
+        return self
+
+    def next_chunk(self) -> list[Passage]:
+        chunk, characters = [], 0
+        for passage in self._read("Indexing"):
+            chunk.append(passage)
+            characters += len(passage.title) + len(passage.text)
+            if len(chunk) == CHUNK_PASSAGES or characters >= CHUNK_CHARACTERS:
+                break
+        return chunk
+
+
+def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS, *, overwrite: bool = False) -> int:
+    """Builds an index, or finishes a half-built one, and returns its number of passages.
+
+    A complete index of the same passages is left as it is. Any other index is an error, unless `overwrite` is set.
+    """
+    store = _store(spec, options)
+    if not _Reader(corpus).skip(1).count:
+        raise UserError(f"{corpus} holds no passages")
+    if not overwrite and (stamp := store.read_stamp()) and stamp.complete:  # takes no lock: it may be read-only
+        return _check_complete(corpus, store, stamp, options)
+    with store.building():
+        stamp = None if overwrite else store.read_stamp()
+        if stamp and stamp.complete:  # another process has just finished it
+            return _check_complete(corpus, store, stamp, options)
+        if stamp and stamp.count:
+            print(f"Resuming {store.name} after {stamp.count:,} passages", file=sys.stderr)
+            return _fill(corpus, store, stamp, _encoder_of(store, stamp, options))
+        stamp, encoder = _new_stamp(store, options)
+        if overwrite:
+            _Reader(corpus).skip()  # a bad row must not cost the user the old index
+            store.delete()
+        return _fill(corpus, store, stamp, encoder)
+
+
+def ensure_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS) -> None:
+    """Returns once `spec` is a complete index of `corpus`. Several processes may call this at once."""
+    build_index(corpus, spec, options)
+
+
+def _store(spec: str, options: SearchOptions) -> Store:
+    place = parse_spec(spec)
+    if isinstance(place, Path):
+        return Folder(place)
+    if not place.is_cluster:
+        raise UserError(f"{spec} is a /retrieve server, which has its own index: name a folder or es+http(s)://...")
+    from mrsearch_jax.search.cluster import ClusterIndex
+
+    return ClusterIndex(place, options)
+
+
+def _has_vectors(store: Store) -> bool:
+    return isinstance(store, Folder) and store.given_vectors is not None
+
+
+def _new_stamp(store: Store, options: SearchOptions) -> tuple[Stamp, "Encoder | None"]:
+    if not (name := options.encoder or (PAPER_ENCODER if _has_vectors(store) else "")):
+        return Stamp(), None
+    from mrsearch_jax.search.encoder import Encoder
+
+    encoder = Encoder(name, options.encoder_device)
+    return Stamp(encoder=encoder.name, probe=encoder.probe), encoder
+
+
+def _encoder_of(store: Store, stamp: Stamp, options: SearchOptions) -> "Encoder | None":
+    from mrsearch_jax.search.encoder import encoder_of
+
+    return encoder_of(stamp, options, store.name)
+
+
+def _check_same(reader: _Reader, store: Store, stamp: Stamp) -> None:
+    if reader.digest != stamp.digest:
+        raise UserError(
+            f"the index at {store.name} was built from a different corpus than {reader.corpus}: "
+            "choose another place, or replace it with `mrsearch index --overwrite`"
+        )
+
+
+def _check_complete(corpus: str, store: Store, stamp: Stamp, options: SearchOptions) -> int:
+    _check_same(_Reader(corpus).skip(stamp.count + 1), store, stamp)
+    if options.encoder not in ("", stamp.encoder):
+        _encoder_of(store, stamp, options)  # raises unless it is the same model under another name
+    return stamp.count
+
+
+def _fill(corpus: str, store: Store, stamp: Stamp, encoder: "Encoder | None") -> int:
+    reader = _Reader(corpus).skip(stamp.count)
+    _check_same(reader, store, stamp)
+    with store.writer(stamp) as writer:
+        committed = time.monotonic()
+        while chunk := reader.next_chunk():
+            # Of vectors that came ready-made, a sample is encoded again, for the writer to compare.
+            to_encode = chunk[:1] if _has_vectors(store) else chunk
+            writer.add(reader.count - len(chunk), chunk, encoder.passages(to_encode) if encoder else None)
+            if time.monotonic() - committed >= COMMIT_SECONDS:
+                writer.commit(replace(stamp, count=reader.count, digest=reader.digest))
+                committed = time.monotonic()
+        writer.commit(replace(stamp, count=reader.count, digest=reader.digest, complete=True))
+    print(f"Indexed {reader.count:,} passages in {store.name}", file=sys.stderr)
+    return reader.count

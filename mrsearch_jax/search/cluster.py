@@ -1,0 +1,214 @@
+"""An index on Elasticsearch or OpenSearch: BM25, or kNN over `dense_vector`.
+
+The stamp is a document in the index. Unlike a mapping, that can be read while the cluster has no master.
+"""
+
+import hashlib
+import json
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+from mrsearch_jax.data.types import Passage
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.search.base import Hit, SearchError
+from mrsearch_jax.search.connection import Connection, Transient
+from mrsearch_jax.search.encoder import encoder_of
+from mrsearch_jax.search.options import SearchOptions
+from mrsearch_jax.search.ranking import SPARE, best
+from mrsearch_jax.search.spec import Address
+from mrsearch_jax.search.store import FORMAT, Stamp, Writer, parse_stamp, require_complete, serialise
+
+KNN_CANDIDATES = 200
+_Json = dict[str, Any]
+
+
+def _definition(stamp: Stamp, shards: int) -> _Json:
+    properties: _Json = {"id": {"type": "keyword"}, "row": {"type": "long"}}
+    if stamp.encoder:
+        properties["vector"] = {
+            "type": "dense_vector",
+            "dims": len(stamp.probe),
+            "index": True,
+            "similarity": "dot_product",
+            "index_options": {"type": "hnsw"},  # the default quantises
+        }
+    else:
+        copied = {"type": "text", "index": False, "copy_to": "contents"}
+        searched = {"type": "text", "analyzer": "english", "index_options": "freqs"}
+        properties.update(title=copied, text=copied, contents=searched)
+    return {
+        # No timed refresh: only a commit needs one. A replica as soon as there is a second node to hold it.
+        "settings": {"number_of_shards": shards, "auto_expand_replicas": "0-1", "refresh_interval": "-1"},
+        "mappings": {"_meta": {"mrsearch_format": FORMAT}, "dynamic": False, "properties": properties},
+    }
+
+
+def _whole(reply: _Json) -> _Json:
+    """Refuses an answer from only some of the shards, which looks like a good one but for these counts."""
+    shards = reply["_shards"]
+    if reply.get("timed_out") or shards["failed"] or shards["successful"] < shards["total"]:
+        raise Transient(f"a partial result: {shards['successful']} of {shards['total']} shards answered in time")
+    return reply
+
+
+class ClusterIndex:
+    def __init__(self, address: Address, options: SearchOptions) -> None:
+        self.name, self.path, self.options = address.spec, address.path, options
+        self.connection = Connection(address, options)
+
+    def _mappings(self) -> _Json | None:
+        """None if there is no such index. Raises if it is someone else's, or an alias."""
+        reply = self.connection.call("GET", f"{self.path}/_mapping", accept=(404,))
+        if reply.get("status") == 404:
+            return None
+        mappings: _Json = reply.get(self.path[1:], {}).get("mappings", {})
+        if "mrsearch_format" not in mappings.get("_meta", {}):
+            raise UserError(f"{self.name} is not an index that mrsearch built: choose another name")
+        return mappings
+
+    def read_stamp(self) -> Stamp | None:
+        reply = self.connection.call("GET", f"{self.path}/_doc/stamp", accept=(404,))
+        if text := reply.get("_source", {}).get("stamp"):
+            return parse_stamp(text, self.name)
+        return None if self._mappings() is None else Stamp()
+
+    def building(self) -> AbstractContextManager[object]:
+        return nullcontext()  # every write is idempotent, so two builders only repeat each other's work
+
+    def delete(self) -> None:
+        if self._mappings() is not None:
+            self.connection.call("DELETE", self.path, accept=(404,))
+
+    @contextmanager
+    def writer(self, stamp: Stamp) -> Iterator[Writer]:
+        definition = _definition(stamp, self.options.shards)
+        reply = self.connection.call("PUT", f"{self.path}?wait_for_active_shards=all", definition, accept=(400,))
+        if "error" in reply and "resource_already_exists_exception" not in str(reply["error"]):
+            raise self.connection.failure(400, reply["error"])
+        if ("vector" in (self._mappings() or {}).get("properties", {})) != bool(stamp.encoder):
+            raise UserError(f"{self.name} was begun with another encoder: replace it with `mrsearch index --overwrite`")
+        with ThreadPoolExecutor(self.options.concurrency, thread_name_prefix="bulk") as pool:
+            try:
+                yield _Writer(self, pool, stamp)
+            finally:
+                self.connection.close()  # ends the retries of requests still in flight
+
+
+class _Writer:
+    def __init__(self, index: ClusterIndex, pool: ThreadPoolExecutor, stamp: Stamp) -> None:
+        self.index, self.connection, self.pool = index, index.connection, pool
+        self.salt = stamp.encoder.encode()
+        self.in_flight: deque[Future[None]] = deque()
+
+    def add(self, first_row: int, passages: list[Passage], vectors: Any) -> None:
+        # Documents are only ever created. A replaced one would linger in the term statistics until a merge, and
+        # replicas merge at different times, so they would disagree on scores. With the content in the key, a
+        # left-over from another corpus is not mistaken for this passage, and shows in the final count.
+        documents = {}
+        for place, passage in enumerate(passages):
+            key = f"{first_row + place}-{hashlib.sha256(self.salt + serialise(passage)).hexdigest()[:12]}"
+            documents[key] = {"row": first_row + place, **vars(passage)}
+            if vectors is not None:
+                documents[key]["vector"] = vectors[place].tolist()
+        self._drain(self.index.options.concurrency - 1)
+        self.in_flight.append(self.pool.submit(self.connection.retry, lambda: self._bulk(documents)))
+
+    def _drain(self, leave: int) -> None:
+        while len(self.in_flight) > leave:
+            self.in_flight.popleft().result()
+
+    def _bulk(self, documents: dict[str, _Json]) -> None:
+        """Removes from `documents` those that are now stored, so that a retry sends only the rest."""
+        lines = [line for key, document in documents.items() for line in ({"create": {"_id": key}}, document)]
+        target = f"{self.index.path}/_bulk?filter_path=items.*.status,items.*.error"
+        failures = []
+        for key, item in zip(list(documents), self.connection.request("POST", target, lines)["items"], strict=True):
+            if (status := item["create"]["status"]) in (201, 409):  # 409: an earlier try stored it
+                del documents[key]
+            else:
+                failures.append(self.connection.failure(status, item["create"].get("error")))
+                if isinstance(failures[-1], SearchError):
+                    raise SearchError(f"passage {documents[key]['id']!r}: {failures[-1]}")
+        if failures:
+            raise failures[0]
+
+    def _count(self) -> int:
+        if self.connection.request("POST", f"{self.index.path}/_refresh")["_shards"]["failed"]:
+            raise Transient("a shard failed to refresh")
+        passages = {"query": {"exists": {"field": "row"}}}
+        return _whole(self.connection.request("POST", f"{self.index.path}/_count", passages))["count"]
+
+    def commit(self, stamp: Stamp) -> None:
+        self._drain(0)
+        if stamp.complete and (count := self.connection.retry(self._count)) != stamp.count:
+            raise UserError(
+                f"{self.index.name} holds {count:,} passages, not {stamp.count:,}, so it was begun from a different "
+                "corpus: replace it with `mrsearch index --overwrite`"
+            )
+        # The version only rises, so a slower builder cannot take back a faster one's progress.
+        version = 2 * stamp.count + stamp.complete
+        target = f"{self.index.path}/_doc/stamp?version={version}&version_type=external_gte&refresh=true"
+        self.connection.call("PUT", target, {"stamp": json.dumps(asdict(stamp))}, accept=(409,))
+
+
+class ClusterRetriever:
+    def __init__(self, address: Address, options: SearchOptions) -> None:
+        self._index = ClusterIndex(address, options)
+        self._connection = self._index.connection
+        self._stamp = require_complete(self._index.read_stamp(), address.spec)
+        self._encoder = encoder_of(self._stamp, options, address.spec)
+        self.kind = "dense-approximate" if self._encoder else "bm25"
+
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
+        common = {"_source": ["id", "title", "text"], "track_total_hits": False}
+        if self._encoder:
+            k = top_k + SPARE
+            knn = {"field": "vector", "k": k, "num_candidates": max(2 * k, KNN_CANDIDATES)}
+            vectors = self._encoder.queries(queries).tolist()
+            bodies = [{**common, "size": k, "knn": {**knn, "query_vector": vector}} for vector in vectors]
+        else:
+            # `match` has no operators. Lucene sums in double precision, so equal scores are exactly equal.
+            common |= {"size": top_k, "sort": [{"_score": "desc"}, {"id": "asc"}, {"row": "asc"}]}
+            bodies = [{**common, "query": {"match": {"contents": {"query": query}}}} for query in queries]
+        pending = dict(enumerate(bodies))
+        results: dict[int, list[Hit]] = {}
+        self._connection.retry(lambda: self._msearch(pending, results))
+        return [best(results[place], top_k) for place in range(len(queries))]
+
+    def _msearch(self, pending: dict[int, _Json], results: dict[int, list[Hit]]) -> None:
+        """Moves the searches that succeed from `pending` to `results`, so that a retry sends only the rest."""
+        # Term statistics of the whole index, so that scores do not depend on the number of shards.
+        header = {} if self._encoder else {"search_type": "dfs_query_then_fetch"}
+        lines = [line for body in pending.values() for line in (header, body)]
+        lines += [{}, {"query": {"ids": {"values": ["stamp"]}}}]  # someone may be rebuilding the index under us
+        *replies, stamp_reply = self._connection.request("POST", f"{self._index.path}/_msearch", lines)["responses"]
+        stamps = [parse_stamp(hit["_source"]["stamp"], self._index.name) for hit in self._hits(stamp_reply)]
+        if not (stamps and stamps[0].complete):
+            raise Transient("the index is being rebuilt")
+        if (stamps[0].digest, stamps[0].encoder) != (self._stamp.digest, self._stamp.encoder):
+            raise SearchError(f"{self._index.name} was replaced by a different index while it was in use")
+        failure = None
+        for place, reply in zip(list(pending), replies, strict=True):
+            try:
+                results[place] = [self._hit(hit) for hit in self._hits(reply)]
+                del pending[place]
+            except Transient as error:
+                failure = error
+        if failure:
+            raise failure
+
+    def _hits(self, reply: _Json) -> list[_Json]:
+        if "error" in reply:
+            raise self._connection.failure(reply.get("status", 500), reply["error"])
+        return _whole(reply)["hits"]["hits"]
+
+    def _hit(self, hit: _Json) -> Hit:
+        score = 2 * hit["_score"] - 1 if self._encoder else hit["sort"][0]  # kNN reports (1 + cosine) / 2
+        return Hit(hit["_source"]["id"], hit["_source"]["title"], hit["_source"]["text"], float(score))
+
+    def close(self) -> None:
+        self._connection.close()

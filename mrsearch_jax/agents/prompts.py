@@ -1,0 +1,38 @@
+"""Everything that the search agent is told. Each text is a config field, `prompts.NAME`."""
+
+import re
+from dataclasses import dataclass
+
+from mrsearch_jax.errors import UserError
+
+
+@dataclass(frozen=True)
+class Prompts:
+    question: str = (
+        "Work out the answer to the question below, with the help of a search engine. "
+        "Reason between <think> and </think> whenever you learn something. "
+        "To look something up, write <search>your query</search>; the results then appear between "
+        "<information> and </information>. When you are sure, write the answer alone, in as few words "
+        "as you can, like this: <answer>Marie Curie</answer>.\n\nQuestion: {question}"
+    )
+    reflection: str = (
+        "Look back over your attempt. Does the evidence really support that answer, and what did you leave unchecked? "
+        "Think it through between <think> and </think>, fill any gap with <search>your query</search>, "
+        "and then answer once more between <answer> and </answer>."
+    )
+    invalid: str = (
+        "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
+        "and an answer between <answer> and </answer>.\n"
+    )
+    observation: str = "\n<information>\n{passages}</information>\n"
+    passage: str = "[{rank}] {title}: {text}"
+
+    def __post_init__(self) -> None:
+        for name, placeholder in (("question", "{question}"), ("observation", "{passages}"), ("passage", "{text}")):
+            if placeholder not in getattr(self, name):
+                raise UserError(f"config.prompts.{name} must contain {placeholder}")
+
+
+def fill(template: str, **values: object) -> str:
+    """Like `str.format`, but other braces stay as they are, in the template and in the values."""
+    return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), template)

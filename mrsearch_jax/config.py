@@ -1,0 +1,190 @@
+"""Every config field with its default, and how a config is found, overridden and checked."""
+
+import dataclasses
+import difflib
+import math
+import runpy
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.search import SearchOptions, check_spec
+
+__all__ = ["default_config", "load_config"]
+
+
+def default_config() -> ConfigDict:
+    """The paper's method with small batches. A config file starts from this and changes what it needs."""
+    fields = {
+        "model": "",  # a hub id, a Hugging Face folder, a workdir, or "tiny" (random weights, for the generated world)
+        "search": "",  # an index folder or a server's URL; empty builds an index of data.corpus in the workdir
+        "seed": 0,
+        "steps": 300,
+        "questions_per_step": 8,
+        "group_size": 5,  # G: meta-episodes per question
+        "episodes": 3,  # N: attempts in a meta-episode
+        "gamma": 1.0,  # how much of a later episode's advantage an earlier one shares
+        "reward": "em",  # or "f1"
+        "context_tokens": 8192,
+        "deterministic": False,  # wait for every search, so that a run repeats and resumes exactly
+        "dtype": "auto",  # of compute; "auto" is float32 on CPU and bfloat16 elsewhere
+        "eval_every": 50,  # the first and last steps are evaluated too; 0 means only those
+        "checkpoint_every": 10,
+        "keep_checkpoints": 3,
+        "logged_trajectories": 8,  # per step
+        "data": {
+            "train": "",  # comma-separated sources of questions
+            "eval": "",
+            "eval_limit": 0,  # evaluate only this many questions from the start of each source; 0 means all
+            "corpus": "",  # indexed on first use
+        },
+        "agent": {
+            "max_turns": 3,  # model calls per episode; the answer takes one
+            "turn_tokens": 1024,  # the most that one call may write
+            "top_k": 3,  # passages per search
+            "observation_tokens": 1024,
+            "memory": "all",  # which earlier episodes the model sees: "all", "last" or "none"
+        },
+        "prompts": dataclasses.asdict(Prompts()),
+        "sampling": {"temperature": 1.0, "top_p": 1.0, "top_k": 0},
+        "eval_sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 0},  # temperature 0 is greedy
+        "ppo": {
+            "mini_batches": 2,  # optimiser updates per step
+            "clip_low": 0.2,
+            "clip_high": 0.2,
+            "dual_clip": 3.0,
+            "kl_weight": 0.0,  # above 0, a frozen copy of the starting policy is kept
+            "entropy_weight": 0.0,
+            "average": "token",  # weigh each "token" alike, or each "rollout"
+        },
+        "optimizer": {"learning_rate": 1e-6, "b1": 0.9, "b2": 0.999, "weight_decay": 0.01, "max_grad_norm": 1.0},
+        "warm_start": {"steps": 0, "batch_size": 8, "learning_rate": 1e-5},
+        "mesh": {"data": 0, "model": 1},  # data = 0 takes the remaining devices
+        # These change speed and memory, and results only by rounding. Sizes are per data shard.
+        "engine": {
+            "slots": 16,  # rollouts that decode at once
+            "page_tokens": 16,
+            "prefill_tokens": 128,  # per forward pass
+            "micro_batch_tokens": 0,  # the length of a packed training row; 0 means context_tokens
+            "remat": True,  # recompute each layer in the backward pass
+            "drop_zero_advantage": True,
+        },
+        "search_options": dataclasses.asdict(SearchOptions()),
+    }
+    return ConfigDict(fields).lock()
+
+
+_CHOICES = {
+    "reward": ("em", "f1"),
+    "dtype": ("auto", "float32", "bfloat16"),
+    "agent.memory": ("all", "last", "none"),
+    "ppo.average": ("token", "rollout"),
+    "engine.page_tokens": (4, 8, 16, 32, 64, 128),
+}
+# Numbers that are not listed here may be anything from 0 up.
+_AT_LEAST = {
+    **dict.fromkeys(("questions_per_step", "group_size", "episodes", "checkpoint_every", "keep_checkpoints"), 1),
+    **dict.fromkeys(("agent.max_turns", "agent.turn_tokens", "agent.top_k", "agent.observation_tokens"), 1),
+    **dict.fromkeys(("ppo.mini_batches", "ppo.dual_clip", "warm_start.batch_size", "mesh.model"), 1),
+    **dict.fromkeys(("engine.slots", "engine.prefill_tokens"), 1),
+    **dict.fromkeys(("sampling.temperature", "sampling.top_p", "eval_sampling.top_p", "optimizer.max_grad_norm"), 1e-3),
+    "context_tokens": 16,
+}
+_AT_MOST = {
+    **dict.fromkeys(("gamma", "sampling.top_p", "eval_sampling.top_p", "ppo.clip_low"), 1),
+    **dict.fromkeys(("optimizer.b1", "optimizer.b2"), 0.999999),
+    **dict.fromkeys(("context_tokens", "engine.micro_batch_tokens", "questions_per_step"), 2**20),
+    **dict.fromkeys(("group_size", "episodes", "agent.max_turns"), 1024),
+    "seed": 2**31 - 1,
+}
+
+
+def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> ConfigDict:
+    """A shipped config or a Python file with `get_config()`, after flags like `--config.gamma=0.5`."""
+    here = Path(__file__).parent
+    shipped = here / "configs" if (here / "configs").is_dir() else here.parent / "configs"  # installed, or a checkout
+    names = sorted(file.stem for file in shipped.glob("*.py"))
+    path = shipped / f"{name_or_path}.py" if name_or_path in names else Path(name_or_path).expanduser()
+    if not path.is_file():
+        raise UserError(f"config {name_or_path!r} is neither a file nor one of: {', '.join(names)}")
+    try:
+        fields = runpy.run_path(str(path))["get_config"]().to_dict()
+    except Exception as error:
+        raise UserError(
+            f"{path} must be Python that defines get_config(), returning a ConfigDict: {type(error).__name__}: {error}"
+        ) from error
+    return make_config(fields, overrides)
+
+
+def make_config(fields: Mapping[str, Any], overrides: Sequence[str] = ()) -> ConfigDict:
+    """The defaults, then `fields`, then flags. Fields that an older release did not save thus get their defaults."""
+    config = default_config()
+    defaults = dict(flatten(config.to_dict()))
+    for name, value in [*flatten(fields), *_parse_flags(overrides)]:
+        if name not in defaults:
+            close = difflib.get_close_matches(name, defaults, n=1)
+            raise UserError(f"there is no config field {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        config[name] = _convert(name, value, type(defaults[name]))
+    _check_values(config)
+    return config
+
+
+def flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def check_trainable(config: ConfigDict) -> None:
+    """What training needs beyond what evaluation does."""
+    if not config.model:
+        raise UserError("config.model is empty: name a hub id or a folder with --config.model=NAME")
+    if not config.data.train:
+        raise UserError("config.data.train is empty: name your questions with --config.data.train=FILE")
+    if config.group_size < 2:
+        raise UserError("config.group_size must be at least 2: each rollout's baseline is the mean of the others")
+    if config.ppo.mini_batches > config.questions_per_step:
+        raise UserError(
+            f"config.ppo.mini_batches ({config.ppo.mini_batches}) exceeds "
+            f"config.questions_per_step ({config.questions_per_step})"
+        )
+
+
+def _parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for flag in flags:
+        name, equals, value = flag.partition("=")
+        if not name.startswith("--config.") or not equals:
+            raise UserError(f"cannot read the argument {name!r}: config fields are set as --config.NAME=VALUE")
+        yield name.removeprefix("--config."), value
+
+
+def _convert(name: str, value: Any, kind: type) -> Any:
+    try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
+        return kind(str(value))
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise UserError(f"config.{name} must be {wanted}, not {value!r}") from None
+
+
+def _check_values(config: ConfigDict) -> None:
+    for name, value in flatten(config.to_dict()):
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise UserError(f"config.{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {value!r}")
+        low, high = _AT_LEAST.get(name, 0), _AT_MOST.get(name, math.inf)
+        if isinstance(value, int | float) and not (low <= value <= high and value != math.inf):
+            limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise UserError(f"config.{name} must be {limits}, not {value}")
+    if 0 < config.engine.micro_batch_tokens < config.context_tokens:
+        raise UserError(f"config.engine.micro_batch_tokens must be 0 or at least context_tokens ({config.context_tokens})")
+    Prompts(**config.prompts)
+    SearchOptions(**config.search_options)
+    if config.search:
+        check_spec(config.search)

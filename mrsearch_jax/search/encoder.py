@@ -29,7 +29,7 @@ def import_dense(module: str) -> ModuleType:
 
 def contents(title: str, text: str) -> str:
     """A passage as wiki-18 writes it, which is what the published vectors encode."""
-    return f'"{title}"\n{text}'
+    return '"' + title.replace('"', '""') + f'"\n{text}'
 
 
 class Encoder:

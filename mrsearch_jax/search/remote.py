@@ -7,6 +7,7 @@ from typing import Any
 
 from mrsearch_jax.search.base import Hit
 from mrsearch_jax.search.connection import Connection, Transient
+from mrsearch_jax.search.encoder import contents
 from mrsearch_jax.search.options import KINDS, SearchOptions
 from mrsearch_jax.search.ranking import best
 from mrsearch_jax.search.spec import Address
@@ -20,8 +21,8 @@ def _hit(item: dict[str, Any]) -> Hit:
     if not newline:
         title, text = "", title
     if len(title) > 1 and title[0] == title[-1] == '"':
-        title = title[1:-1]
-    if document.get("contents") == f'"{document.get("title")}"\n{document.get("text")}':  # a title may span lines
+        title = title[1:-1].replace('""', '"')
+    if document["contents"] == contents(str(document.get("title")), str(document.get("text"))):  # a title of two lines
         title, text = document["title"], document["text"]
     # Search-R1's BM25 server sends no ids.
     id_ = document["id"] if "id" in document else hashlib.sha256(ascii(document["contents"]).encode()).hexdigest()[:16]

@@ -1,11 +1,16 @@
 """`mrsearch data`: shows how a source is understood, and prepares the paper's data."""
 
 import argparse
+import io
 import json
+import re
 import sys
 from collections.abc import Iterable
 
 from mrsearch_jax.data import Passage, Question, read_corpus, read_questions
+from mrsearch_jax.data.prepare import DATASETS, prepare
+
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them raw, but some tools split lines there
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -20,10 +25,20 @@ def register(commands: argparse._SubParsersAction) -> None:
     corpus.add_argument("source", metavar="FILE", help="a file, a dataset or document folder, or tfds:NAME:SPLIT")
     corpus.set_defaults(run=lambda args: _print_lines(read_corpus(args.source)))
 
+    paper = actions.add_parser("prepare", help="store the paper's training and test questions as TFDS datasets")
+    paper.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(DATASETS)} (default: all)")
+    paper.add_argument("--from", dest="origin", metavar="FOLDER", help="read local copies instead of downloading")
+    paper.add_argument("--out", metavar="DIR", help="folder or gs:// path (default: TFDS_DATA_DIR, as for reading)")
+    paper.set_defaults(run=_prepare)
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    for source, count in prepare(args.names, args.origin, args.out):
+        print(json.dumps({"source": source, "count": count}), flush=True)
+
 
 def _print_lines(items: Iterable[Question | Passage]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in any locale
     for item in items:
-        line = json.dumps(vars(item), ensure_ascii=False)
-        # Readable where that is safe: some tools break lines at U+2028, and some terminals are not UTF-8.
-        readable = line.isprintable() and (sys.stdout.encoding or "").lower() == "utf-8"
-        print(line if readable else json.dumps(vars(item)))
+        print(_LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(vars(item), ensure_ascii=False)))

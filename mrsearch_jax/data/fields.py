@@ -23,6 +23,7 @@ class Schema:
 
     required: tuple[tuple[str, ...], ...]
     optional: tuple[str, ...]
+    wrappers: tuple[str, ...]  # keys under which a JSON document may hold the array of records
 
     def is_header(self, names: list[str]) -> bool:
         return all(any(name in group for name in names) for group in self.required)

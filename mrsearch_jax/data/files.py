@@ -50,6 +50,17 @@ def as_path(source: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
+def storage_errors(place: object) -> Iterator[None]:
+    """Reports the refusals of a bucket's client, which are not all `OSError`s, as the user's to put right."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in ("gcsfs", "google", "aiohttp"):
+            raise
+        raise UserError(f"{place}: {error}") from error
+
+
+@contextmanager
 def open_content(path: Path) -> Iterator[tuple[bytes, BinaryIO]]:
     """The first bytes of what a file holds under any compression and tar, and a stream of all of it."""
     try:

@@ -5,23 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mrsearch_jax.data.fields import Located
+from mrsearch_jax.data.fields import Located, Schema
 from mrsearch_jax.data.files import MAX_RECORD_CHARS, TOO_LONG
 from mrsearch_jax.errors import UserError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files carry byte-order marks between records
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_WRAPPER = re.compile(
-    rf'\{{\s*(?:(?!"(?:question|text|contents)"){_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*,\s*)*'
-    r'"(?:data|questions|passages|documents|corpus|records|items|examples)"\s*:\s*(?=\[\s*[{\]])',
-    re.IGNORECASE,
-)
+_METADATA = rf'(?!"(?:question|text|contents)"){_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*,\s*'
 
 
-def json_records(name: str, blocks: Iterator[str]) -> Iterator[Located]:
+def json_records(name: str, blocks: Iterator[str], schema: Schema) -> Iterator[Located]:
+    opening = re.compile(rf'\{{\s*(?:{_METADATA})*"(?:{"|".join(schema.wrappers)})"\s*:\s*(?=\[\s*[{{\]])', re.I)
     scanner = _Scanner(name, blocks)
     scanner.peek()
-    if wrapper := _WRAPPER.match(scanner.text, scanner.position):
+    if wrapper := opening.match(scanner.text, scanner.position):
         scanner.advance(wrapper.end())
         yield from scanner.array()
         # What follows the array is checked as the tail of an object whose head has been dropped.

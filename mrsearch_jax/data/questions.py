@@ -5,10 +5,21 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-from mrsearch_jax.data.fields import BadRecord, Record, Schema, as_text, first_present, missing, with_field_names
+from mrsearch_jax.data.fields import (
+    BadRecord,
+    Located,
+    Record,
+    Schema,
+    as_text,
+    first_present,
+    missing,
+    with_field_names,
+)
+from mrsearch_jax.data.files import storage_errors
 from mrsearch_jax.data.records import DATA_SUFFIX, SHARD_NUMBER, Source, is_tfds, read_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
@@ -21,23 +32,31 @@ _ANSWERS = (
     *("groundtruth", "rewardmodel", "target"),
 )
 _NUMBERED = re.compile(r"(?:golden|gold)?answers?\d+")  # a list spread over columns: "Answer 1", "answers/0"
-_SCHEMA = Schema((_QUESTION, (*_ANSWERS[6:7], *_ANSWERS, "answer1", "answers0", "goldenanswers0")), _ID)
+_ANSWER_HEADINGS = ("answer", *_ANSWERS, "answer1", "answers0", "goldenanswers0")
+_SCHEMA = Schema((_QUESTION, _ANSWER_HEADINGS), _ID, wrappers=("data", "questions", "examples"))
 _ANSWER_PARTS = ("groundtruth", "target", "value", "aliases", "text")  # verl, TriviaQA and SQuAD nest their answers
 _MAX_ANSWER_NESTING = 8
-_LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d++)?"""
+_LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?(?:0|[1-9]\d*+)(?:\.\d++)?"""
+_PRINTED_LIST = re.compile(rf"""(?:\[|\((?=["']))(?:\s*+(?:{_LITERAL})(?:\s*+,|\s++|(?=[\])]$)))*+\s*[\])]""")
 _SPLIT = re.compile(r"train|test|dev|val|valid|validation|data|\d*")
 
 
 def read_questions(source: Source) -> list[Question]:
     """All questions of a file, a dataset folder or `tfds:NAME:SPLIT`. One without an id gets its position."""
+    with storage_errors(source):
+        questions = questions_from(read_records(source, _SCHEMA))
+    if not questions:
+        raise UserError(f"{os.fspath(source)}: there are no questions in it")
+    return questions
+
+
+def questions_from(records: Iterable[Located]) -> list[Question]:
     questions: list[Question] = []
-    for place, record in read_records(source, _SCHEMA):
+    for place, record in records:
         try:
             questions.append(_question(with_field_names(record), len(questions)))
         except BadRecord as error:
             raise UserError(f"{place}: {error}") from None
-    if not questions:
-        raise UserError(f"{os.fspath(source)}: there are no questions in it")
     return questions
 
 
@@ -96,17 +115,19 @@ def _answers(value: Any, depth: int = 0, in_list: bool = False) -> list[str]:
 
 def _written_list(text: str) -> Any:
     """The list that a string spells as JSON, Python or NumPy print one. Other text, like "[sic]", is itself."""
-    if not re.match(r"""\[\s*(?:["'“‘\[\]{]|[-\d][\d\s,.-]*\]$)|\{\s*["']|array\(\[|\(['"].*,.*\)$""", text):
+    if not text.startswith(("[", "{", "(", "array([")):
         return text
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         pass
     # Python would read NumPy's ['a' 'b'] as ['ab'], so the items are taken one at a time.
-    if re.fullmatch(rf"[\[(](?:\s*+(?:{_LITERAL})(?:\s*+,|\s++|(?=[\])]$)))*+\s*[\])]", text):
+    if _PRINTED_LIST.fullmatch(text):
         try:
             with warnings.catch_warnings(action="ignore"):  # about unknown backslash escapes
                 return [ast.literal_eval(item) for item in re.findall(_LITERAL, text)]
         except (ValueError, SyntaxError):
             pass
+    if not re.match(r"""\[\s*["'“‘\[{]|\{\s*["']|array\(\[""", text):
+        return text
     raise BadRecord(f'the answers {text[:60]!r} look like a list but are not one: write ["first", "second"]')

@@ -13,6 +13,7 @@ from mrsearch_jax.data.fields import Located, Schema
 from mrsearch_jax.data.files import as_path, open_content, text_blocks
 from mrsearch_jax.data.json_records import json_records
 from mrsearch_jax.data.table_records import table_records
+from mrsearch_jax.data.tfds_records import tfds_records
 from mrsearch_jax.errors import UserError
 
 Source = str | os.PathLike[str]
@@ -28,8 +29,6 @@ def is_tfds(source: Source) -> bool:
 
 def read_records(source: Source, schema: Schema) -> Iterator[Located]:
     if is_tfds(source):
-        from mrsearch_jax.data.tfds_records import tfds_records
-
         yield from tfds_records(os.fspath(source))
         return
     path = as_path(source)
@@ -42,11 +41,11 @@ def _file_records(path: Path, schema: Schema) -> Iterator[Located]:
         if head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
             yield from _arrow_records(path, head, stream)
             return
-        blocks = itertools.chain(text_blocks(path, head, stream))
+        blocks = text_blocks(path, head, stream)
         first = next(blocks, "")
         blocks = itertools.chain([first], blocks)
         if re.match(r'[\s\ufeff]*(?:\{|\[\s*(?:[\[\]{"]|$)|$)', first):  # not a title such as "[draft]"
-            yield from json_records(str(path), blocks)
+            yield from json_records(str(path), blocks, schema)
         else:
             yield from table_records(str(path), blocks, schema)
 
@@ -101,6 +100,8 @@ def _shards(folder: Path) -> list[Path]:
         raise UserError(f"{folder}: name the folder of one split: {', '.join(split.name for split in splits)}")
     files = [entry for entry in entries if DATA_SUFFIX.search(entry.name) and entry.name != "dataset_info.json"]
     if not files:
+        if (folder / "data").is_dir():  # a clone of a Hub repository
+            return _shards(folder / "data")
         raise UserError(f"{folder}: the folder holds no data files")
     # Reading train and test as one set would spoil every score, so only numbered parts of one name are joined.
     if len({re.sub(r"\d+-of-\d+(?:-[0-9a-f]+)?|\d+", "0", file.name) for file in files}) > 1:

@@ -10,6 +10,7 @@ from mrsearch_jax.data.files import MAX_RECORD_CHARS, TOO_LONG
 from mrsearch_jax.errors import UserError
 
 _HEADER_WITHIN_LINES = 50
+_MAX_HEADER_CHARS = 1 << 16
 
 
 class NoHeader(UserError):
@@ -19,7 +20,9 @@ class NoHeader(UserError):
 def table_records(name: str, blocks: Iterator[str], schema: Schema) -> Iterator[Located]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = _lines(name, blocks)
-    number, delimiter, header = _find_header(name, lines, schema)
+    top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+    number, delimiter, header = _find_header(name, top, schema)
+    lines = itertools.chain(top[number:], lines)
     for column in header:
         if schema.uses(column) and header.count(column) > 1:
             raise UserError(f"{name}, line {number}: several columns are named {column!r}")
@@ -64,23 +67,22 @@ def _reader(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
 
 
-def _find_header(name: str, lines: Iterator[str], schema: Schema) -> tuple[int, str, list[str]]:
-    """Passes over titles, notes and Excel's "sep=" line. The delimiter is the one that reveals a header."""
-    delimiters, first = "\t,;|", ""
-    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), 1):
-        first = first or line.strip()
+def _find_header(name: str, lines: list[str], schema: Schema) -> tuple[int, str, list[str]]:
+    """The line and delimiter that reveal the most known names. That passes over titles, notes and "sep=" lines."""
+    delimiters, headers = "\t,;|", []
+    for number, line in enumerate(lines, 1):
         if line.lower().startswith("sep=") and line[4:5] not in ("", "\n", '"'):
             delimiters = line[4] + delimiters
-        headers = []
-        for delimiter in delimiters:
+        for delimiter in delimiters if len(line) <= _MAX_HEADER_CHARS else "":
             try:
-                header = [field_name(cell[:200]) for cell in next(_reader(iter([line]), delimiter))]
+                header = [field_name(cell) for cell in next(_reader(iter([line]), delimiter))]
             except csv.Error:
                 continue
             if schema.is_header(header):
                 headers.append((number, delimiter, header))
-        if headers:
-            return max(headers, key=lambda found: len(found[2]))
+    if headers:
+        return max(headers, key=lambda found: (sum(map(schema.uses, set(found[2]))), -found[0], len(found[2])))
+    first = next(filter(None, map(str.strip, lines)), "")
     expected = " and ".join(repr(group[0]) for group in schema.required)
     raise NoHeader(
         f"{name}, line 1: neither JSON nor a table whose header names {expected} in its first "

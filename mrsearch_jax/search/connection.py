@@ -20,6 +20,7 @@ from mrsearch_jax.search.options import SearchOptions
 from mrsearch_jax.search.spec import Address
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 10.0
+WARN_SECONDS = 3.0  # so that a mistyped port does not look like a hang
 CREDENTIALS = "set MRSEARCH_ES_API_KEY, or MRSEARCH_ES_USER and MRSEARCH_ES_PASSWORD"
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Connection:
     def __init__(self, address: Address, options: SearchOptions) -> None:
         self._address, self._options = address, options
         self._headers, self._secrets = _authorization() if address.is_cluster else ({}, [])
-        self._closed, self._jitter = threading.Event(), random.Random()
+        self._closed, self._jitter, self._warned = threading.Event(), random.Random(), 0.0
         tls: dict[str, Any] = {}
         if address.nodes[0].startswith("https") and options.ca_file:
             try:
@@ -59,7 +60,13 @@ class Connection:
             tls["ca_certs"] = options.ca_file
         # The client class refuses any server but Elastic's own. Its transport talks to all of them.
         self._transport = Elasticsearch(
-            list(address.nodes), connections_per_node=options.concurrency, meta_header=False, **tls
+            list(address.nodes),
+            connections_per_node=options.concurrency,
+            # A silent node costs a whole time-out at each try, so tries become rare while another node answers.
+            dead_node_backoff_factor=5,
+            max_dead_node_backoff=600,
+            meta_header=False,
+            **tls,
         ).transport
 
     def request(self, method: str, target: str, body: Any = None, *, accept: tuple[int, ...] = ()) -> Any:
@@ -78,7 +85,7 @@ class Connection:
             )
         except TransportError as error:
             cause = self.quote(error.errors[0] if error.errors else error.message)
-            if isinstance(error, TlsError) and re.search("CERTIFICATE|WRONG_VERSION|RECORD_LAYER|mismatch", cause):
+            if isinstance(error, TlsError) and re.search("CERTIFICATE|WRONG_VERSION|RECORD_LAYER|hostname", cause):
                 raise SearchError(f"TLS with {self._address.spec} failed (is ca_file right?): {cause}") from None
             raise Transient(f"{type(error).__name__}: {cause}") from None
         if meta.status >= 300 and meta.status not in accept:
@@ -106,7 +113,7 @@ class Connection:
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt` until it succeeds or the patience runs out."""
-        started, pause, warned = time.monotonic(), FIRST_PAUSE_SECONDS, False
+        started, pause = time.monotonic(), FIRST_PAUSE_SECONDS
         while not self._closed.is_set():
             try:
                 return attempt()
@@ -117,9 +124,9 @@ class Connection:
             waited = time.monotonic() - started
             if waited >= self._options.patience:
                 raise SearchError(f"{self._address.spec} is unavailable; gave up after {waited:.0f} s: {cause}")
-            if waited > 3 and not warned:  # so that a mistyped port does not look like a hang
+            if waited > WARN_SECONDS and self._warned < started:  # once per outage, not once per thread
+                self._warned = time.monotonic()
                 logger.warning("Retrying %s for up to %g s: %s", self._address.spec, self._options.patience, cause)
-                warned = True
             self._closed.wait(min(pause * self._jitter.uniform(0.5, 1), self._options.patience - waited))
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
         raise SearchError(f"the connection to {self._address.spec} was closed")

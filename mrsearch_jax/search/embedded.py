@@ -1,9 +1,13 @@
 """BM25 on disk, with no server, by tantivy."""
 
+import heapq
 import json
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import tantivy
@@ -16,6 +20,8 @@ from mrsearch_jax.search.ranking import SPARE, best, contenders
 from mrsearch_jax.search.store import Stamp, Writer, parse_stamp, serialise
 
 WRITER_HEAP_BYTES, WRITER_THREADS = 64_000_000, 2
+ID_FIELDS = ("id0", "id1")  # an id's first 16 bytes, as numbers that sort as it does and are quick to read
+WIDE_TIE = 200
 
 
 def _analyzer() -> tantivy.TextAnalyzer:
@@ -27,7 +33,7 @@ def _analyzer() -> tantivy.TextAnalyzer:
 
 
 def _damaged(folder: Folder, cause: object) -> SearchError:
-    return SearchError(f"the index at {folder.name} is damaged ({cause}): rebuild it with `mrsearch index --overwrite`")
+    return SearchError(f"cannot read {folder.name} ({cause}); if it is damaged, use `mrsearch index --overwrite`")
 
 
 def _open(folder: Folder, count: int) -> tantivy.Index:
@@ -59,6 +65,10 @@ class _Writer:
             document = tantivy.Document()
             document.add_text("contents", f"{passage.title}\n{passage.text}")
             document.add_bytes("passage", serialise(passage))
+            for field, number in zip(
+                ID_FIELDS, struct.unpack(">2Q", struct.pack("16s", passage.id.encode())), strict=True
+            ):
+                document.add_unsigned(field, number)
             self.writer.add_document(document)
 
     def commit(self, stamp: Stamp) -> None:
@@ -71,6 +81,8 @@ def embedded_writer(folder: Folder, stamp: Stamp) -> Iterator[Writer]:
     schema = tantivy.SchemaBuilder()
     schema.add_text_field("contents", tokenizer_name="passage", index_option="freq")
     schema.add_bytes_field("passage", stored=True, indexed=False)
+    for field in ID_FIELDS:
+        schema.add_unsigned_field(field, fast=True)
     try:
         index = _open(folder, stamp.count) if stamp.count else tantivy.Index(schema.build(), str(folder.data))
         writer = _Writer(folder, index)
@@ -108,13 +120,24 @@ class EmbeddedRetriever:
                 break
             limit *= 8
         hits = []
-        for score, address in found[:count]:
+        for score, address in self._thin_out(found[:count], top_k):
             if len(terms) > 2:  # shorter sums have only one order
                 parts = json.loads(query.explain(self._searcher, address).to_json())["details"]
                 score = math.fsum(part["value"] for part in parts)
             id_, title, text = json.loads(self._searcher.doc(address)["passage"][0])
             hits.append(Hit(id_, title, text, score))
         return best(hits, top_k)
+
+    def _thin_out(self, found: list[tuple[float, Any]], top_k: int) -> Iterator[tuple[float, Any]]:
+        """Of a crowd with one score, as in templated text, only those with the lowest ids are worth reading."""
+        for _, group in groupby(found, itemgetter(0)):
+            tied = list(group)
+            if len(tied) > WIDE_TIE:
+                addresses = [address for _, address in tied]
+                keys = list(zip(*(self._searcher.fast_field_values(f, addresses) for f in ID_FIELDS), strict=True))
+                last = heapq.nsmallest(top_k, keys)[-1]
+                tied = [pair for pair, key in zip(tied, keys, strict=True) if key <= last]
+            yield from tied
 
     def close(self) -> None:
         pass

@@ -128,7 +128,7 @@ def make_config(fields: Mapping[str, Any], overrides: Sequence[str] = ()) -> Con
         if name not in defaults:
             close = difflib.get_close_matches(name, defaults, n=1)
             raise UserError(f"there is no config field {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        config[name] = _convert(name, value, type(defaults[name]))
+        config.update_from_flattened_dict({name: _convert(name, value, type(defaults[name]))})
     _check_values(config)
     return config
 
@@ -183,7 +183,9 @@ def _check_values(config: ConfigDict) -> None:
             limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise UserError(f"config.{name} must be {limits}, not {value}")
     if 0 < config.engine.micro_batch_tokens < config.context_tokens:
-        raise UserError(f"config.engine.micro_batch_tokens must be 0 or at least context_tokens ({config.context_tokens})")
+        raise UserError(
+            f"config.engine.micro_batch_tokens must be 0 or at least context_tokens ({config.context_tokens})"
+        )
     Prompts(**config.prompts)
     SearchOptions(**config.search_options)
     if config.search:

@@ -1,0 +1,64 @@
+"""A generated world for the demo: people, who is whose mentor or rival, and questions that chain up to three facts."""
+
+import itertools
+import json
+import random
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from mrsearch_jax.data.types import Passage, Question
+
+CORPUS, TRAIN, TEST = "world:corpus", "world:train", "world:test"  # how a config names them
+RELATIONS = ("mentor", "rival", "neighbour", "doctor", "tailor", "landlord")
+# Every name ends in k, so that no stemmer merges two of them.
+PEOPLE = tuple(f"{a}{b}{c}k" for a in "BDFGLMNP" for b in "aeio" for c in ("ra", "lu", "no", "vi"))
+_TEST_SIZES = {1: 100, 2: 200, 3: 200}  # by number of hops
+
+
+def generate(seed: int = 0) -> tuple[list[Passage], list[Question], list[Question]]:
+    """The corpus, the training questions and the held-out ones. No question is in both sets."""
+    rng = random.Random(seed)
+    facts: dict[tuple[str, str], str] = {}
+    for relation in RELATIONS:
+        ring = rng.sample(PEOPLE, len(PEOPLE))  # nobody is their own mentor, and every name is as likely an answer
+        facts |= {(person, relation): ring[index - 1] for index, person in enumerate(ring)}
+    corpus = [
+        Passage(f"{person}-{relation}", person, f"The {relation} of {person} is {other}.")
+        for (person, relation), other in sorted(facts.items())
+    ]
+    train, test = [], []
+    for hops, held_out in _TEST_SIZES.items():
+        questions = []
+        for person, chain in itertools.product(PEOPLE, itertools.permutations(RELATIONS, hops)):
+            answer = person
+            for relation in chain:
+                answer = facts[answer, relation]
+            text = f"Who is {person}" + "".join(f"'s {relation}" for relation in chain) + "?"
+            questions.append(Question("-".join((person, *chain)), text, (answer,)))
+        rng.shuffle(questions)
+        test += questions[:held_out]
+        train += questions[held_out : held_out + 2000]
+    rng.shuffle(test)
+    return corpus, train, test
+
+
+def write_corpus(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(vars(passage)) + "\n" for passage in generate()[0]), encoding="utf-8")
+
+
+def parse_question(text: str) -> tuple[str, list[str]]:
+    """The person to start from, and the relations to follow."""
+    person, *relations = text.removeprefix("Who is ").removesuffix("?").split("'s ")
+    return person, relations
+
+
+def read_fact(person: str, relation: str, passages: Iterable[str]) -> str | None:
+    match = re.search(rf"The {relation} of {person} is (\w+)", " ".join(passages))
+    return match[1] if match else None
+
+
+def vocabulary() -> list[str]:
+    """Pieces of text that the tiny model's tokenizer keeps whole."""
+    return ["Who is", "'s", " The", " of", " is", *(f" {word}" for word in RELATIONS + PEOPLE)]

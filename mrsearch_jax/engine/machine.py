@@ -1,0 +1,106 @@
+"""The device's half of the engine: exchange with the host, prefill, decode, and again until no shard has work."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mrsearch_jax.engine.host import Host
+from mrsearch_jax.engine.messages import Layout, Orders, Report, Slots
+from mrsearch_jax.engine.sampling import Sampling, draw
+from mrsearch_jax.engine.stops import STATE_SHIFT
+from mrsearch_jax.model.cache import Cache, CachedDecoder
+from mrsearch_jax.model.decoder import Decoder
+
+
+class Totals(NamedTuple):
+    tokens: jax.Array
+    entropy: jax.Array
+    log_prob: jax.Array
+    decode_steps: jax.Array
+    prefill_passes: jax.Array
+
+
+class _Loop(NamedTuple):
+    cache: Cache
+    report: Report
+    totals: Totals
+
+
+def sample_rollouts(
+    policy: Decoder,
+    key: jax.Array,
+    stop_table: jax.Array,
+    *,
+    host: Host,
+    exchange: Callable[[int, Report], Orders],
+    layout: Layout,
+    sampling: Sampling,
+) -> tuple[Totals, jax.Array]:
+    """Runs every rollout that the host has. The tokens stay there; this returns totals and a fault flag."""
+    model = CachedDecoder(policy)
+
+    @jax.named_scope("prefill")
+    def prefill(cache: Cache, orders: Orders) -> Cache:
+        def one_pass(index: jax.Array, cache: Cache) -> Cache:
+            tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, index, :, None], axis=1)
+            return model(cache, orders.tile_tokens[:, index], orders.tile_positions[:, index], tables)[0]
+
+        return jax.lax.fori_loop(0, orders.prefill_passes.max(), one_pass, cache)
+
+    def draw_for_slot(slot: Slots, log_probs_V: jax.Array) -> jax.Array:
+        slot_key = key
+        for index in (slot.rollout, slot.call, slot.offset):
+            slot_key = jax.random.fold_in(slot_key, index)
+        return draw(slot_key, log_probs_V, sampling)
+
+    @jax.named_scope("decode")
+    def decode_step(step: jax.Array, loop: _Loop, page_table: jax.Array) -> _Loop:
+        slots = loop.report.slots
+        live = slots.remaining > 0
+        positions = jnp.where(live, slots.position, -1)
+        cache, hidden = model(loop.cache, slots.token[..., None], positions[..., None], page_table)
+        log_probs = model.head(hidden[:, :, 0], sampling.temperature or 1.0)
+        token = jax.vmap(jax.vmap(draw_for_slot))(slots, log_probs)
+        log_prob = jnp.where(live, jnp.take_along_axis(log_probs, token[..., None], axis=-1)[..., 0], 0)
+        entropy = jnp.where(live, -(jnp.exp(log_probs) * log_probs).sum(-1), 0)
+
+        entry = stop_table[slots.stop_state, token]
+        advanced = slots._replace(
+            token=token,
+            position=slots.position + 1,
+            remaining=jnp.where(entry & slots.stop_bits, 0, slots.remaining - 1),
+            stop_state=entry >> STATE_SHIFT,
+            offset=slots.offset + 1,
+        )
+        report = loop.report._replace(
+            slots=jax.tree.map(lambda new, old: jnp.where(live, new, old), advanced, slots),
+            tokens=loop.report.tokens.at[..., step].set(token),
+            log_probs=loop.report.log_probs.at[..., step].set(jax.lax.bitcast_convert_type(log_prob, jnp.int32)),
+        )
+        added = (live.sum(), entropy.sum(), log_prob.sum(), 1, 0)
+        return _Loop(cache, report, Totals(*map(jnp.add, loop.totals, added)))
+
+    def one_round(state: tuple[_Loop, jax.Array, jax.Array]) -> tuple[_Loop, jax.Array, jax.Array]:
+        loop, *_ = state
+        orders, fault = host.call(exchange, loop.report, layout.blank_orders())
+        live_at_start = (orders.slots.remaining > 0).sum()
+
+        def keep_decoding(state: tuple[jax.Array, _Loop]) -> jax.Array:
+            stopped = live_at_start - (state[1].report.slots.remaining > 0).sum()
+            return (state[0] < orders.decode_steps.min()) & (stopped < orders.enough_stopped.sum())
+
+        passes = orders.prefill_passes.max()
+        totals = loop.totals._replace(prefill_passes=loop.totals.prefill_passes + passes)
+        loop = _Loop(prefill(loop.cache, orders), loop.report._replace(slots=orders.slots), totals)
+        steps, loop = jax.lax.while_loop(
+            keep_decoding, lambda state: (state[0] + 1, decode_step(*state, orders.page_table)), (jnp.int32(0), loop)
+        )
+        report = loop.report._replace(busy=host.per_shard(steps + passes))
+        return loop._replace(report=report), orders.unfinished.any(), fault
+
+    cache = model.empty_cache(layout.pages, layout.page_tokens)
+    start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))
+    loop, _, fault = jax.lax.while_loop(lambda s: s[1] & ~s[2], one_round, (start, jnp.bool(True), jnp.bool(False)))
+    return loop.totals, fault

@@ -1,0 +1,91 @@
+"""What host and device say to each other, for one data shard. Every field is int32; floats travel as their bits."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = Any  # NumPy on the host; on the device, JAX with a leading axis of shards
+
+TILE_TOKENS = 16  # a prefill pass is made of tiles, each a run of one slot's tokens
+BURST_TOKENS = 32  # the most that a slot decodes between two exchanges
+PREFILL_PASSES = 32  # the most between two exchanges
+
+
+class Slots(NamedTuple):
+    """Where each slot [S] stands. The device keeps nothing but the cache from one exchange to the next."""
+
+    token: Array  # the next input
+    position: Array  # of that token
+    remaining: Array  # tokens that the call may still sample; 0 if the slot is idle or has stopped
+    stop_bits: Array
+    stop_state: Array
+    rollout: Array  # these three key the random draws
+    call: Array
+    offset: Array
+
+
+class Orders(NamedTuple):
+    unfinished: Array  # whether this shard has any rollout left
+    prefill_passes: Array
+    decode_steps: Array  # the most to take
+    enough_stopped: Array  # decoding pauses once this many slots have stopped
+    slots: Slots
+    page_table: Array  # [S, pages of a full context]
+    tile_slot: Array  # [pass, tile]
+    tile_tokens: Array  # [pass, tile, TILE_TOKENS]
+    tile_positions: Array  # likewise; -1 pads
+
+
+class Report(NamedTuple):
+    busy: Array  # whether any shard computed since the last exchange
+    slots: Slots
+    tokens: Array  # [S, BURST_TOKENS], new since the last exchange
+    log_probs: Array
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes that host and device agree on."""
+
+    slots: int
+    context_tokens: int
+    page_tokens: int
+    prefill_tokens: int
+    stops: tuple[str, ...]
+
+    @property
+    def pages_per_slot(self) -> int:
+        return -(-self.context_tokens // self.page_tokens)
+
+    @property
+    def pages(self) -> int:
+        return self.slots * self.pages_per_slot
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.prefill_tokens // TILE_TOKENS)
+
+    def blank_orders(self) -> Orders:
+        tiles = (PREFILL_PASSES, self.tiles)
+        return Orders(
+            unfinished=_zeros(),
+            prefill_passes=_zeros(),
+            decode_steps=_zeros(),
+            enough_stopped=_zeros(),
+            slots=self._blank_slots(),
+            page_table=_zeros(self.slots, self.pages_per_slot),
+            tile_slot=_zeros(*tiles),
+            tile_tokens=_zeros(*tiles, TILE_TOKENS),
+            tile_positions=_zeros(*tiles, TILE_TOKENS) - 1,
+        )
+
+    def blank_report(self) -> Report:
+        return Report(_zeros(), self._blank_slots(), _zeros(self.slots, BURST_TOKENS), _zeros(self.slots, BURST_TOKENS))
+
+    def _blank_slots(self) -> Slots:
+        return Slots(*_zeros(len(Slots._fields), self.slots))
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    return np.zeros(shape, np.int32)

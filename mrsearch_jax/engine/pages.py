@@ -1,0 +1,68 @@
+"""The host's account of which cache pages hold which tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Lease:
+    """One rollout's pages, and the tokens whose keys and values are in them or are queued to be."""
+
+    tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    pages: list[int] = field(default_factory=list)
+
+
+class PagePool:
+    """Full pages are shared between leases and never written again while they are."""
+
+    def __init__(self, pages: int, page_tokens: int) -> None:
+        self.free = list(reversed(range(pages)))
+        self._users = [0] * pages
+        self._page_tokens = page_tokens
+
+    def keep_prefix(self, lease: Lease, tokens: np.ndarray, donors: Iterable[Lease]) -> None:
+        """Leaves `lease` with the longest prefix of `tokens` that it, or one of the donors, has already."""
+        size = self._page_tokens
+        source, kept = lease, _common_length(lease.tokens, tokens)
+        if kept % size and self._users[lease.pages[kept // size]] > 1:
+            kept -= kept % size
+        for donor in donors:
+            if min(len(donor.tokens), len(tokens)) // size * size > kept:
+                shared = _common_length(donor.tokens, tokens) // size * size
+                if shared > kept:
+                    source, kept = donor, shared
+        count = -(-kept // size)
+        if source is lease:
+            self._drop(lease.pages[count:])
+        else:
+            for page in source.pages[:count]:
+                self._users[page] += 1
+            self._drop(lease.pages)
+        lease.tokens, lease.pages = tokens[:kept], source.pages[:count]
+
+    def grow(self, lease: Lease, length: int, evictable: Iterable[Lease]) -> None:
+        """Makes room for `length` tokens, emptying other leases in the order given if pages run out."""
+        victims = iter(evictable)
+        while len(lease.pages) * self._page_tokens < length:
+            while not self.free:
+                self.release(next(victims))
+            lease.pages.append(self.free.pop())
+            self._users[lease.pages[-1]] = 1
+
+    def release(self, lease: Lease) -> None:
+        self._drop(lease.pages)
+        lease.tokens, lease.pages = lease.tokens[:0], []
+
+    def _drop(self, pages: list[int]) -> None:
+        for page in pages:
+            self._users[page] -= 1
+            if not self._users[page]:
+                self.free.append(page)
+
+
+def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    different = np.flatnonzero(a[:length] != b[:length])
+    return int(different[0]) if len(different) else length

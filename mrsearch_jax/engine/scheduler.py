@@ -1,0 +1,192 @@
+"""The host's half of the engine: runs one data shard's agents, and decides what each slot does next.
+
+A rollout holds a slot only while it generates. While it waits for a tool it keeps its pages, unless they are needed.
+"""
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from typing import Any
+
+import numpy as np
+
+from mrsearch_jax.engine.messages import BURST_TOKENS, PREFILL_PASSES, TILE_TOKENS, Layout, Orders, Report, Slots
+from mrsearch_jax.engine.pages import Lease, PagePool
+from mrsearch_jax.engine.requests import Call, Generate, Rollout, UseTool
+from mrsearch_jax.engine.stops import stop_bits
+from mrsearch_jax.errors import UserError
+
+
+class Scheduler:
+    def __init__(
+        self,
+        layout: Layout,
+        rollouts: Sequence[Rollout],
+        workers: futures.Executor,
+        deterministic: bool,
+        on_finish: Callable[[], None],
+    ) -> None:
+        self.rollouts = rollouts
+        self.counts: Counter[str] = Counter()
+        self._layout, self._workers, self._deterministic, self._on_finish = layout, workers, deterministic, on_finish
+        self._pool = PagePool(layout.pages, layout.page_tokens)
+        self._page_table = layout.blank_orders().page_table
+        self._slots = layout.blank_report().slots
+        # A live rollout is in exactly one of these five.
+        self._unstarted = deque(rollouts)
+        self._ready: deque[Rollout] = deque()
+        self._running: dict[int, Rollout] = {}  # by slot
+        self._tool_uses: defaultdict[Callable, list[tuple[Rollout, Any]]] = defaultdict(list)
+        self._waiting: dict[futures.Future, list[Rollout]] = {}
+        self._leases: dict[Rollout, Lease] = {}
+        self._last_finished = Lease()  # kept for the prompt, which the next rollout to start may share
+        self._tiles: deque[tuple[int, int, np.ndarray]] = deque()  # (slot, position, tokens) to prefill, in order
+
+    def exchange(self, report: Report) -> Orders:
+        self._take_samples(report)
+        if self._deterministic:
+            self._fill_slots_in_order()
+        else:
+            self._fill_slots_without_blocking(idle=not report.busy)
+        return self._orders()
+
+    def _take_samples(self, report: Report) -> None:
+        counts = report.slots.offset - self._slots.offset
+        log_probs = report.log_probs.view(np.float32)
+        if not np.isfinite(log_probs).all():
+            raise UserError("the model's log-probabilities are not finite: its weights are damaged or have diverged")
+        for slot in np.flatnonzero(counts).tolist():
+            rollout, count = self._running[slot], counts[slot]
+            call = rollout.calls[-1]
+            call.tokens += tuple(report.tokens[slot, :count].tolist())
+            call.log_probs += tuple(log_probs[slot, :count].tolist())
+            if not report.slots.remaining[slot]:
+                del self._running[slot]
+                # The last token was sampled but never read, so it is not in the cache.
+                self._leases[rollout].tokens = np.array(call.request.context + call.tokens[:-1], np.int32)
+                self._advance(rollout, call)
+        self._slots = Slots(*np.array(report.slots))
+
+    def _advance(self, rollout: Rollout, reply: Any) -> None:
+        try:
+            request = rollout.agent.send(reply)
+        except StopIteration as end:
+            rollout.result = end.value
+            self._pool.release(self._last_finished)
+            self._last_finished = self._leases.pop(rollout, Lease())
+            self._on_finish()
+            return
+        if isinstance(request, UseTool):
+            self._tool_uses[request.tool].append((rollout, request.argument))
+        else:
+            self._check(request)
+            rollout.calls.append(Call(request))
+            self._ready.append(rollout)
+
+    def _check(self, request: Generate) -> None:
+        length, limit = len(request.context), self._layout.context_tokens
+        if length < 1 or not 1 <= request.max_tokens <= limit - length:
+            raise ValueError(
+                f"an agent asked for {request.max_tokens} tokens after {length}; the context holds {limit}"
+            )
+
+    def _fill_slots_in_order(self) -> None:
+        while True:
+            self._submit_tools()
+            if self._waiting:
+                self._admit(list(self._waiting))
+            elif not self._fill_one_slot():
+                return
+
+    def _fill_slots_without_blocking(self, idle: bool) -> None:
+        self._submit_tools()
+        if self._waiting and len(self._running) + len(self._ready) < self._layout.slots:
+            # A moment's grace for a fast tool. Waiting longer would hold up every shard, unless none has work.
+            stuck = idle and not (self._running or self._ready)
+            futures.wait(self._waiting, 0.05 if stuck else 0.001, futures.FIRST_COMPLETED)
+        self._admit([future for future in self._waiting if future.done()])
+        while self._fill_one_slot():
+            pass
+        self._submit_tools()
+
+    def _submit_tools(self) -> None:
+        for tool, uses in self._tool_uses.items():
+            future = self._workers.submit(tool, [argument for _, argument in uses])
+            self._waiting[future] = [rollout for rollout, _ in uses]
+        self._tool_uses.clear()
+
+    def _admit(self, done: list[futures.Future]) -> None:
+        for future in done:
+            for rollout, reply in zip(self._waiting.pop(future), future.result(), strict=True):
+                self._advance(rollout, reply)
+
+    def _fill_one_slot(self) -> bool:
+        if len(self._running) == self._layout.slots:
+            return False
+        if self._ready:
+            self._seat(self._ready.popleft(), next(s for s in range(self._layout.slots) if s not in self._running))
+            return True
+        # With pages short, one more rollout would only evict those that are about to come back.
+        crowded = bool(self._waiting) and len(self._pool.free) < self._layout.pages // 4
+        if self._unstarted and not crowded:
+            self._advance(self._unstarted.popleft(), None)
+            return True
+        return False
+
+    def _seat(self, rollout: Rollout, slot: int) -> None:
+        request = rollout.calls[-1].request
+        prefix = np.array(request.context[:-1], np.int32)  # the last token is the first input of decoding
+        donors = [lease for other, lease in self._leases.items() if other.group == rollout.group]
+        donors += [self._last_finished, *itertools.islice(reversed(self._leases.values()), 1)]
+        lease = self._leases.setdefault(rollout, Lease())
+        self._running[slot] = rollout
+        self._pool.keep_prefix(lease, prefix, donors)
+        self._pool.grow(lease, len(prefix) + request.max_tokens, self._evictable())
+        for start in range(len(lease.tokens), len(prefix), TILE_TOKENS):
+            self._tiles.append((slot, start, prefix[start : start + TILE_TOKENS]))
+        self.counts.update(prefilled_tokens=len(prefix) - len(lease.tokens), reused_tokens=len(lease.tokens))
+        lease.tokens = prefix
+        self._page_table[slot, : len(lease.pages)] = lease.pages
+        state = Slots(
+            token=request.context[-1],
+            position=len(prefix),
+            remaining=request.max_tokens,
+            stop_bits=stop_bits(self._layout.stops, request.stops),
+            stop_state=0,
+            rollout=rollout.index,
+            call=len(rollout.calls) - 1,
+            offset=0,
+        )
+        for column, value in zip(self._slots, state, strict=True):
+            column[slot] = value
+
+    def _evictable(self) -> Iterator[Lease]:
+        """The pool holds a full context for every slot, so evicting all of these is always enough."""
+        yield self._last_finished
+        running = set(self._running.values())
+        yield from (lease for rollout, lease in reversed(self._leases.items()) if rollout not in running)
+
+    def _orders(self) -> Orders:
+        orders, tiles = self._layout.blank_orders(), self._layout.tiles
+        count = min(len(self._tiles), PREFILL_PASSES * tiles)
+        for index in range(count):
+            slot, start, tokens = self._tiles.popleft()
+            place = divmod(index, tiles)
+            orders.tile_slot[place] = slot
+            orders.tile_tokens[place][: len(tokens)] = tokens
+            orders.tile_positions[place][: len(tokens)] = np.arange(start, start + len(tokens))
+        if self._tiles:
+            decode_steps = 0  # a slot may need pages that are still queued
+        elif self._waiting and len(self._running) < self._layout.slots:
+            decode_steps = 2  # come back soon: a tool's reply could fill a slot
+        else:
+            decode_steps = BURST_TOKENS
+        return orders._replace(
+            unfinished=bool(self._running or self._waiting),
+            prefill_passes=-(-count // tiles),
+            decode_steps=decode_steps,
+            enough_stopped=-(-len(self._running) // 8),
+            slots=self._slots,
+            page_table=self._page_table,
+        )

@@ -1,0 +1,40 @@
+"""Stop strings as a table over tokens, so that the device sees a stop however it is split among tokens."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+END = 1  # the bit of end tokens; stop string i has bit 2 << i
+STATE_SHIFT = 16
+
+
+def stop_table(token_texts: Sequence[str], stops: Sequence[str], end_tokens: Iterable[int]) -> np.ndarray:
+    """`table[state, token]` is `next_state << STATE_SHIFT | bits of the stops that end inside the token`.
+
+    A state is the longest end of the text so far that begins some stop string; state 0 is the empty one.
+    """
+    if len(stops) >= STATE_SHIFT or not all(stop and stop.isascii() for stop in stops):
+        raise ValueError(f"there can be at most {STATE_SHIFT - 1} stop strings, of ASCII characters: {stops}")
+    prefixes = sorted({""} | {stop[:end] for stop in stops for end in range(len(stop) + 1)})
+    after_byte = np.zeros((len(prefixes), 256), np.int32)
+    for state, prefix in enumerate(prefixes):
+        for char in set("".join(stops)):
+            longest = max((other for other in prefixes if (prefix + char).endswith(other)), key=len)
+            after_byte[state, ord(char)] = prefixes.index(longest)
+    ended = np.array([stop_bits(stops, filter(prefix.endswith, stops)) & ~END for prefix in prefixes], np.int32)
+
+    encoded = [text.encode() for text in token_texts]
+    lengths = np.array([len(text) for text in encoded])
+    starts, characters = np.cumsum(lengths) - lengths, np.frombuffer(b"".join(encoded), np.uint8)
+    states = np.repeat(np.arange(len(prefixes), dtype=np.int32)[:, None], len(encoded), axis=1)
+    bits = np.zeros_like(states)
+    for offset in range(lengths.max()):
+        tokens = np.flatnonzero(lengths > offset)
+        states[:, tokens] = after_byte[states[:, tokens], characters[starts[tokens] + offset]]
+        bits[:, tokens] |= ended[states[:, tokens]]
+    bits[:, list(end_tokens)] |= END
+    return states << STATE_SHIFT | bits
+
+
+def stop_bits(stops: Sequence[str], chosen: Iterable[str]) -> int:
+    return END | sum(2 << stops.index(stop) for stop in set(chosen))

@@ -1,0 +1,8 @@
+"""The decoder, its attention and sharding, and Hugging Face import and export.
+
+Axis letters, used as suffixes throughout the package:
+
+    B  data shards       T  tokens            D  model width     H  query heads     Q  questions
+    S  slots or tiles    V  vocabulary        F  MLP width       K  key heads       G  rollouts of a question
+    P  pages             L  layers            E  head width      C  calls           N  episodes
+"""

@@ -1,0 +1,62 @@
+"""The shape of a decoder, read from a Hugging Face config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mrsearch_jax.errors import UserError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    vocabulary: int  # rows of the embedding
+    known_tokens: int  # rows that the tokenizer can spell; the spare ones get no probability
+    qkv_bias: bool
+    tied_head: bool
+    rope_theta: float
+    norm_epsilon: float
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any], known_tokens: int) -> "Architecture":
+        check_supported(config)
+        if known_tokens > config["vocab_size"]:
+            raise UserError(f"the tokenizer has {known_tokens} tokens, but vocab_size is {config['vocab_size']}")
+        return cls(
+            layers=config["num_hidden_layers"],
+            width=config["hidden_size"],
+            mlp_width=config["intermediate_size"],
+            heads=config["num_attention_heads"],
+            kv_heads=config["num_key_value_heads"],
+            head_width=config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+            vocabulary=config["vocab_size"],
+            known_tokens=known_tokens,
+            qkv_bias=config["model_type"] == "qwen2",
+            tied_head=config["tie_word_embeddings"],
+            rope_theta=float(config["rope_parameters"]["rope_theta"]),
+            norm_epsilon=config["rms_norm_eps"],
+        )
+
+
+def check_supported(config: Mapping[str, Any]) -> None:
+    """Refuses what the decoder would compute wrongly. Takes a config.json of any age."""
+    if config.get("model_type") not in ("qwen2", "llama"):
+        raise UserError(f"model_type {config.get('model_type')!r} is not supported: only 'qwen2' and 'llama' are")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    settings = {
+        "RoPE type": (rope.get("rope_type", rope.get("type")), "default"),
+        "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor")), 1),
+        "hidden_act": (config.get("hidden_act"), "silu"),
+    }
+    for name in ("rope_interleaved", "use_sliding_window", "mlp_bias", "quantization_config"):
+        settings[name] = (config.get(name), False)
+    if config["model_type"] == "llama":
+        settings["attention_bias"] = (config.get("attention_bias"), False)
+    for name, (value, supported) in settings.items():
+        if value not in (None, supported):
+            raise UserError(f"{name} {value!r} is not supported: only {supported!r} is")

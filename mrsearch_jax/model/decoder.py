@@ -1,0 +1,120 @@
+"""Qwen2.5 in Flax. Without the attention biases it is Llama."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.attention import packed_attention
+from mrsearch_jax.model.sharding import by_shard, for_compute, one_head_per_device
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # (query_BTHE, key_BTKE, value_BTKE) -> _BTHE
+Rotation = tuple[jax.Array, jax.Array]
+
+_NEVER = -1e9  # the logit of a spare row; finite, so that p * log p is 0 and not NaN
+
+
+def _random(rngs: nnx.Rngs, *shape: int, fan_in: int) -> nnx.Param:
+    return nnx.Param(jax.random.normal(rngs.params(), shape) * 0.5 * fan_in**-0.5)
+
+
+class Layers(nnx.Module):
+    """Every layer's weights, stacked on a leading axis. Calling it runs one layer, so slice it first."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.architecture = a = architecture
+        L, D, F, HE, KE = a.layers, a.width, a.mlp_width, a.heads * a.head_width, a.kv_heads * a.head_width
+        self.attention_norm = nnx.Param(jnp.ones((L, D)))
+        self.query = _random(rngs, L, D, HE, fan_in=D)
+        self.key = _random(rngs, L, D, KE, fan_in=D)
+        self.value = _random(rngs, L, D, KE, fan_in=D)
+        if a.qkv_bias:
+            self.query_bias = nnx.Param(jnp.zeros((L, HE)))
+            self.key_bias = nnx.Param(jnp.zeros((L, KE)))
+            self.value_bias = nnx.Param(jnp.zeros((L, KE)))
+        self.attention_out = _random(rngs, L, HE, D, fan_in=HE * 2 * L)
+        self.mlp_norm = nnx.Param(jnp.ones((L, D)))
+        self.gate = _random(rngs, L, D, F, fan_in=D)
+        self.up = _random(rngs, L, D, F, fan_in=D)
+        self.down = _random(rngs, L, F, D, fan_in=F * 2 * L)
+
+    def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+        a = self.architecture
+        with jax.named_scope("attention"):
+            h_BTD = rms_norm(x_BTD, self.attention_norm[...], a.norm_epsilon)
+            q, k, v = h_BTD @ self.query[...], h_BTD @ self.key[...], h_BTD @ self.value[...]
+            if a.qkv_bias:
+                q, k, v = q + self.query_bias[...], k + self.key_bias[...], v + self.value_bias[...]
+            q, k, v = (y.reshape(*y.shape[:2], -1, a.head_width) for y in (q, k, v))
+            out_BTHE = attend(rotate(q, rotation), one_head_per_device(rotate(k, rotation)), one_head_per_device(v))
+            x_BTD = by_shard(x_BTD + out_BTHE.reshape(*x_BTD.shape[:2], -1) @ self.attention_out[...])
+        with jax.named_scope("mlp"):
+            h_BTD = rms_norm(x_BTD, self.mlp_norm[...], a.norm_epsilon)
+            return by_shard(x_BTD + (jax.nn.silu(h_BTD @ self.gate[...]) * (h_BTD @ self.up[...])) @ self.down[...])
+
+
+class Head(nnx.Module):
+    """Hidden states to log-probabilities. The sampler and the trainer share it, so they cannot disagree."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.architecture = architecture
+        self.final_norm = nnx.Param(jnp.ones(architecture.width))
+        self.unembedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
+
+    @jax.named_scope("head")
+    def logits(self, x_BTD: jax.Array) -> jax.Array:
+        h_BTD = rms_norm(x_BTD, self.final_norm[...], self.architecture.norm_epsilon)
+        return jnp.einsum("btd,vd->btv", h_BTD, self.unembedding[...], preferred_element_type=jnp.float32)
+
+    def __call__(self, x_BTD: jax.Array, temperature: float) -> jax.Array:
+        known_V = jnp.arange(self.architecture.vocabulary) < self.architecture.known_tokens
+        return jax.nn.log_softmax(jnp.where(known_V, self.logits(x_BTD) / temperature, _NEVER))
+
+
+class Decoder(nnx.Module):
+    """Holds float32 master weights, and computes in `dtype`. It is a pytree, so JAX's own transforms take it."""
+
+    def __init__(self, architecture: Architecture, dtype: str, rngs: nnx.Rngs) -> None:
+        self.architecture, self.dtype = architecture, dtype
+        self.layers = Layers(architecture, rngs)
+        self.head = Head(architecture, rngs)
+        if not architecture.tied_head:
+            self.embedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
+
+    def embed(self, tokens_BT: jax.Array) -> jax.Array:
+        table = self.head.unembedding if self.architecture.tied_head else self.embedding
+        return by_shard(table[...][tokens_BT].astype(self.dtype))
+
+    def __call__(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
+        """The hidden states, for the head, of packed rows. A position of 0 starts a new sequence."""
+        rotation = rotation_at(positions_BT, self.architecture)
+        attend = functools.partial(packed_attention, positions_BT)
+
+        def layer(x_BTD: jax.Array, weights: Layers) -> tuple[jax.Array, None]:
+            return for_compute(weights, self.dtype)(x_BTD, rotation, attend), None
+
+        # Even without remat, keep only what is costly to compute again: products and attention.
+        policies = jax.checkpoint_policies
+        costly = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names("attention"))
+        layer = jax.checkpoint(layer, prevent_cse=False, policy=None if remat else costly)
+        return jax.lax.scan(layer, self.embed(tokens_BT), self.layers)[0]
+
+
+def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)).astype(x.dtype) * scale
+
+
+def rotation_at(positions_BT: jax.Array, architecture: Architecture) -> Rotation:
+    """RoPE's cosines and sines. An elementwise float32 product: bfloat16 cannot tell positions apart past 256."""
+    exponents = jnp.arange(0, architecture.head_width, 2, dtype=jnp.float32) / architecture.head_width
+    angles = positions_BT[..., None, None].astype(jnp.float32) * (1 / architecture.rope_theta**exponents)
+    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # once, not fused into every layer
+
+
+def rotate(x_BTHE: jax.Array, rotation: Rotation) -> jax.Array:
+    (cos, sin), (first, second) = rotation, jnp.split(x_BTHE, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)

@@ -1,0 +1,1 @@
+"""Whole jobs: train, evaluate, ask, export and benchmark."""

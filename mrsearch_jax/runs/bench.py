@@ -1,0 +1,111 @@
+"""Times the real training step on a workload that fixes every turn's length and reward."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrsearch_jax.config import check_trainable, make_config
+from mrsearch_jax.engine.requests import Agent, Generate, UseTool
+from mrsearch_jax.engine.stops import stop_table
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runs.sampler import Sampler, stopping_on_signals
+from mrsearch_jax.runs.setup import Model
+from mrsearch_jax.runs.step import TrainStep
+
+
+def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
+    """`step` is the wall time of one call of the compiled step, host work included."""
+    groups, fields, delay = _read_workload(path)
+    config = make_config(fields, overrides)
+    check_trainable(make_config(config.to_dict() | {"data": {"train": str(path)}}))
+    model = Model(config.model, config)
+    known = model.card.architecture.known_tokens
+    sampler = Sampler(config, model.mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
+    trainer = TrainStep(config, sampler, model.abstract, config.agent.max_turns)
+    trainer.start_from(model.load())
+
+    def environment(fillers: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        time.sleep(delay)
+        return fillers
+
+    def agent(context: tuple[int, ...], rollout: dict[str, Any], rng: np.random.Generator) -> Agent[None]:
+        last_calls = {}
+        for turn in rollout["turns"]:
+            last_calls[turn["episode"]] = call = yield Generate(context, turn["generate"], episode=turn["episode"])
+            context += call.tokens
+            if turn["append"]:
+                context += yield UseTool(environment, tuple(rng.integers(known, size=turn["append"]).tolist()))
+        for episode, call in last_calls.items():
+            call.reward = rollout["rewards"][episode]
+
+    agents = []
+    for group, rng in zip(groups, np.random.default_rng(config.seed).spawn(len(groups)), strict=True):
+        prompt = tuple(rng.integers(known, size=group["prompt"]).tolist())
+        agents.append([agent(prompt, rollout, *rng.spawn(1)) for rollout in group["rollouts"]])
+
+    start = time.perf_counter()
+    _ = trainer.compiled
+    times = [time.perf_counter()]
+    with stopping_on_signals(sampler.host):
+        rollouts, metrics = trainer(1, agents, lambda: times.append(time.perf_counter()))
+    end = time.perf_counter()
+    seconds = {
+        "step": end - times[0],
+        "compile": times[0] - start,
+        "sample": times[-1] - times[0],
+        "update": end - times[-1],
+    }
+    counts = ("decode_steps", "prefill_passes", "prefilled_tokens", "trained_rows", "trained_row_tokens")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        **{name: round(value, 2) for name, value in seconds.items()},
+        "sampled_tokens": sum(len(call.tokens) for rollout in rollouts for call in rollout.calls),
+        **{name: metrics.get(name, 0) for name in counts},
+        "grad_norm": metrics["grad_norm"],
+        "log_prob_gap": metrics["log_prob_gap"],
+        "peak_gb": round(peak / 1e9, 2),
+    }
+
+
+def _read_workload(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any], float]:
+    """Its groups, the config fields that they imply, and the seconds that each search takes."""
+    try:
+        workload = json.loads(path.read_bytes())
+        groups = workload["groups"]
+        rollouts = [rollout for group in groups for rollout in group["rollouts"]]
+        turns = [turn for rollout in rollouts for turn in rollout["turns"]]
+        sizes = {len(group["rollouts"]) for group in groups}
+        episodes = {len([float(reward) for reward in rollout["rewards"]]) for rollout in rollouts}
+        if len(sizes) != 1 or len(episodes) != 1:
+            raise ValueError("every group needs the same number of rollouts, and every rollout of rewards")
+        positive = [group["prompt"] for group in groups] + [n for t in turns for n in (t["generate"], t["append"] + 1)]
+        if any(type(n) is not int or n < 1 for n in positive) or any(
+            t["episode"] not in range(*episodes) for t in turns
+        ):
+            raise ValueError("a length is not a positive whole number, or a turn's episode has no reward")
+        lengths = [
+            group["prompt"] + sum(turn["generate"] + turn["append"] for turn in rollout["turns"])
+            for group in groups
+            for rollout in group["rollouts"]
+        ]
+        fields = {
+            "model": workload["model"],
+            "dtype": workload["dtype"],
+            "questions_per_step": len(groups),
+            "group_size": sizes.pop(),
+            "episodes": episodes.pop(),
+            "context_tokens": max(16, *lengths),
+            "agent": {"max_turns": max(len(rollout["turns"]) for rollout in rollouts)},
+            "ppo": {"mini_batches": 1},
+            "engine": {"remat": False},
+        }
+        return groups, fields, float(workload.get("search_seconds", 0))
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} is not a workload: {cause}") from error

@@ -1,0 +1,122 @@
+"""What a person sees: progress bars, turns, tables and the learning curve."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mrsearch_jax.agents.mr_search import Trajectory, Turn
+
+_bars = progress.Progress(
+    progress.TextColumn("{task.description}", markup=False),
+    progress.BarColumn(),
+    progress.MofNCompleteColumn(),
+    progress.TimeElapsedColumn(),
+    progress.TimeRemainingColumn(),
+    console=Console(stderr=True),
+    transient=True,
+    redirect_stdout=False,
+)
+
+
+def note(message: str) -> None:
+    _bars.console.print(_plain(message), soft_wrap=True)
+
+
+@contextmanager
+def bar(description: str, total: int | None, completed: int = 0) -> Iterator[Callable[[], None]]:
+    """Yields the function that advances it. Bars nest, and show only on a terminal."""
+    task = _bars.add_task(description, total=total, completed=completed)
+    if _bars.console.is_terminal:
+        _bars.start()
+    try:
+        yield lambda: _bars.advance(task)
+    finally:
+        _bars.remove_task(task)
+        if _bars.console.is_terminal and not _bars.tasks:
+            _bars.stop()
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Text from models and corpora is neither markup nor terminal commands."""
+    return Text(re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text), style)
+
+
+def turn_printer() -> Callable[[int, Turn], None]:
+    console, started = Console(soft_wrap=True), set()
+
+    def show(episode: int, turn: Turn) -> None:
+        if episode not in started:
+            started.add(episode)
+            console.print(
+                f"Episode {episode + 1}" + (", after reflecting" if episode else ""), style="bold", highlight=False
+            )
+        style = {"search": "cyan", "answer": "green", "invalid": "red"}[turn.action]
+        console.print(_plain(f"  {turn.text.strip()}", style))
+        for hit in turn.hits:
+            text = " ".join(f"{hit.title}: {hit.text}".split())
+            console.print(_plain(f"      {text[:160]}{'...' if len(text) > 160 else ''}", "dim"))
+
+    return show
+
+
+def print_answer(trajectory: Trajectory) -> None:
+    gold = ", ".join(trajectory.question.golden_answers)
+    notes = (f" (gold: {gold})" if gold else "") + (" (the context overflowed)" if trajectory.overflowed else "")
+    Console(soft_wrap=True).print(_plain(f"Answer: {trajectory.answer or 'none given'}{notes}", "bold"))
+
+
+def print_trajectory(trajectory: Trajectory) -> None:
+    Console(soft_wrap=True).print(_plain(f"\nQuestion: {trajectory.question.question}", "bold"))
+    show = turn_printer()
+    for index, episode in enumerate(trajectory.episodes):
+        for turn in episode.turns:
+            show(index, turn)
+    print_answer(trajectory)
+
+
+def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
+    table = Table("data set", "questions", "EM %", "95% interval", "F1 %", "EM % by episode", box=None)
+    for name, scores in datasets.items():
+        interval = " to ".join(f"{100 * end:.1f}" for end in scores["em_interval"])
+        episodes = "  ".join(f"{100 * em:.1f}" for em in scores["em_by_episode"])
+        table.add_row(
+            _plain(name),
+            str(scores["count"]),
+            f"{100 * scores['em']:.1f}",
+            interval,
+            f"{100 * scores['f1']:.1f}",
+            episodes,
+        )
+    Console().print(table)
+
+
+def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
+    table = Table("step", "held-out EM %", "", box=None)
+    for row in rows:
+        if "eval/em" in row:
+            table.add_row(str(row["step"]), f"{100 * row['eval/em']:.1f}", "#" * round(40 * row["eval/em"]))
+    if table.row_count:
+        Console().print(table)
+
+
+def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = (("Training reward", "reward/episode_", ""), ("Held-out exact match", "eval/em_episode_", "o"))
+    for axes, (title, prefix, marker) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+        for n in range(1, episodes + 1):
+            points = [row for row in rows if f"{prefix}{n}" in row]
+            steps, values = ([row[key] for row in points] for key in ("step", f"{prefix}{n}"))
+            axes.plot(steps, values, marker=marker, markersize=4, label=f"episode {n}")
+        axes.set(title=title, xlabel="RL step", ylim=(-0.02, 1.02))
+        axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=120)

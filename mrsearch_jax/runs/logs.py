@@ -1,0 +1,38 @@
+"""A run's metrics, as JSON lines and for TensorBoard, and its sampled trajectories."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorboardX import SummaryWriter
+
+from mrsearch_jax.agents.mr_search import Trajectory
+from mrsearch_jax.runs.scores import json_lines
+from mrsearch_jax.runs.workdir import write_atomically
+
+
+class Logs:
+    def __init__(self, folder: Path, checkpoint: int | None) -> None:
+        """Forgets the steps after `checkpoint`, since they are about to run again."""
+        self._folder, self._metrics = folder, folder / "metrics.jsonl"
+        first_new = 0 if checkpoint is None else checkpoint + 1
+        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
+        rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can leave half a line
+        self.rows = [row for row in rows if row["step"] < first_new]
+        write_atomically(self._metrics, "".join(json.dumps(row) + "\n" for row in self.rows))
+        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new)
+
+    def write(self, step: int, metrics: dict[str, float], trajectories: Sequence[Trajectory] = ()) -> None:
+        row: dict = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self.rows.append(row)
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        for name, value in metrics.items():
+            self._board.add_scalar(name, value, step)
+        self._board.flush()
+        if trajectories:
+            write_atomically(self._folder / "trajectories" / f"{step:06d}.jsonl", json_lines(trajectories, step=step))
+
+    def close(self) -> None:
+        self._board.close()

@@ -1,0 +1,69 @@
+"""Supervised training on a teacher's meta-episodes, because small models do not follow the protocol unaided."""
+
+import random
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import PartitionSpec as P
+
+from mrsearch_jax.agents.teachers import demonstrate, hasty_teacher, reading_teacher
+from mrsearch_jax.data import Question, world
+from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.sharding import spread
+from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer
+from mrsearch_jax.runs import display
+from mrsearch_jax.runs.setup import Setup
+from mrsearch_jax.runs.step import row_tokens
+
+
+def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> Decoder:
+    """Each update takes `warm_start.batch_size` demonstrations. The learning rate rises for a tenth, then falls."""
+    config, steps = setup.config, setup.config.warm_start.steps
+    peak = config.warm_start.learning_rate
+    schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 10, steps, peak / 10)
+    optimizer = make_optimizer(**config.optimizer.to_dict() | {"learning_rate": schedule})
+
+    @jax.jit(donate_argnums=0)
+    def add_row(total: Decoder, policy: Decoder, row: Row, weight: jax.Array) -> tuple[Decoder, jax.Array]:
+        zeros = jnp.zeros(row.tokens.shape)
+        batch = MicroBatch(row.tokens, row.positions, row.targets, zeros, zeros, (row.records >= 0) * weight)
+        grads, sums = gradients(policy, None, batch, ppo=None, temperature=1.0, remat=config.engine.remat)
+        return spread(optax.tree.add(total, grads)), sums.loss
+
+    @jax.jit(donate_argnums=(0, 1))
+    def update(learner: Learner, total: Decoder) -> tuple[Learner, Decoder]:
+        return apply_gradients(learner, total, optimizer, jnp.bool(True))[0], spread(optax.tree.zeros_like(total))
+
+    with jax.set_mesh(setup.model.mesh), display.bar("warm start", steps) as advance:
+        learner, total = jax.jit(lambda p: spread((Learner(p, optimizer.init(p)), optax.tree.zeros_like(p))))(policy)
+        rng, losses = random.Random(config.seed), []
+        for step in range(1, steps + 1):
+            rows = _demonstrations(setup, rng.choices(questions, k=config.warm_start.batch_size), rng)
+            setup.sampler.host.raise_error()  # an interruption
+            jax.block_until_ready(losses)  # the host prepares one update while the device makes the one before
+            weight, losses = np.float32(1 / sum((row.records >= 0).sum() for row in rows)), []
+            for row in rows:
+                total, loss = add_row(total, learner.weights, jax.device_put(row, P("data")), weight)
+                losses.append(loss)
+            learner, total = update(learner, total)
+            if step % max(steps // 10, 1) == 0:
+                display.note(f"warm start {step}/{steps}: loss {sum(map(float, losses)):.3f}")
+            advance()
+    return learner.weights
+
+
+def _demonstrations(setup: Setup, questions: Sequence[Question], rng: random.Random) -> list[Row]:
+    """Packed, with a row for each data shard in every batch."""
+    config, shards = setup.config, setup.model.mesh.shape["data"]
+    teacher = hasty_teacher if config.data.train == world.TRAIN else reading_teacher
+    rollouts = [demonstrate(setup.agent, teacher, question, rng) for question in questions]
+    packed = pack([segment for calls in rollouts for segment in segments_of(enumerate(calls))], row_tokens(config))
+    if not packed:
+        raise UserError(f"config.context_tokens ({config.context_tokens}) leaves no room after the prompt")
+    rows = [fill_row(segments, row_tokens(config)) for segments in packed + [[]] * (-len(packed) % shards)]
+    return [Row(*np.stack(rows[start : start + shards], axis=1)) for start in range(0, len(rows), shards)]

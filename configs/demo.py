@@ -13,8 +13,8 @@ def get_config() -> ConfigDict:
     config.model = "tiny"
     config.data.update(train="world:train", eval="world:test", corpus="world:corpus")
     config.deterministic = True
-    config.steps = 100
-    config.eval_every = 20
+    config.steps = 40
+    config.eval_every = 5
     config.checkpoint_every = 20
     config.questions_per_step = 16
     config.context_tokens = 256
@@ -27,7 +27,7 @@ def get_config() -> ConfigDict:
         observation="<information>{passages}</information>",
         passage=" {text}",
     )
-    config.warm_start.update(steps=600, batch_size=16, learning_rate=5e-3)
+    config.warm_start.update(steps=800, batch_size=16, learning_rate=5e-3)
     config.optimizer.learning_rate = 3e-4
     config.engine.update(slots=80, prefill_tokens=256, micro_batch_tokens=768, remat=False)
     return config

@@ -96,7 +96,7 @@ class _Run:
         try:
             with display.bar("rollouts", len(groups) * config.group_size) as advance:
                 rollouts, metrics = self.trainer(step, groups, advance)
-        except (UserError, KeyboardInterrupt):
+        except BaseException:
             if self.trainer.updates_applied == 0:
                 self._save(step - 1)
             display.note(f"Stopped in step {step}. The same command resumes after step {self.workdir.latest_step()}.")

@@ -1,0 +1,42 @@
+import random
+
+import numpy as np
+import pytest
+
+from mrsearch_jax.engine.packing import fill_row, pack, segments_of
+from mrsearch_jax.engine.requests import Call, Generate
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_sampled_token_is_trained_once_after_its_own_context(seed):
+    rng, calls, segments = random.Random(seed), {}, []
+
+    def some_tokens(least):
+        return tuple(rng.choices(range(3), k=rng.randint(least, 6)))  # 0, the padding, is an ordinary token too
+
+    for _ in range(8):
+        context, kept = some_tokens(1), []
+        for _ in range(rng.randint(1, 6)):
+            tokens = some_tokens(1)
+            if rng.random() < 0.8:
+                kept.append(
+                    (len(calls), Call(Generate(context, 6), tokens, tuple(-rng.randint(1, 99) for _ in tokens)))
+                )
+                calls.update(kept)
+            context = rng.choice([context + tokens, context + tokens[:-1], context[:2]]) + some_tokens(0)
+        segments += segments_of(kept)
+
+    found = {record: [] for record in calls}
+    for row in (fill_row(row, 80) for row in pack(segments, 80)):
+        for place in np.flatnonzero(row.records >= 0):
+            seen = tuple(row.tokens[place - row.positions[place] : place + 1])
+            found[row.records[place]].append((seen, row.targets[place], row.log_probs.view(np.float32)[place]))
+    for record, call in calls.items():
+        contexts = [call.request.context + call.tokens[:index] for index in range(len(call.tokens))]
+        assert found[record] == list(zip(contexts, call.tokens, call.log_probs, strict=True))
+
+
+def test_appended_turns_share_a_segment_that_ends_with_the_last_one_given():
+    first, second = Call(Generate((1, 2), 9), (3, 4)), Call(Generate((1, 2, 3, 4, 5), 9), (6, 7))
+    assert [segment.tokens for segment in segments_of(enumerate([first, second]))] == [(1, 2, 3, 4, 5, 6)]
+    assert [segment.tokens for segment in segments_of(enumerate([first]))] == [(1, 2, 3)]

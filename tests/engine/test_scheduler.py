@@ -1,0 +1,135 @@
+"""The scheduler against a stand-in device whose cache holds token ids, so that any misplaced page shows."""
+
+import random
+import threading
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from toys import echo
+
+from mrsearch_jax.engine.messages import Layout, Slots
+from mrsearch_jax.engine.requests import Generate, Rollout, UseTool
+from mrsearch_jax.engine.scheduler import Scheduler
+
+
+def next_token(context, rollout):
+    return zlib.crc32(np.array([*context, rollout % 2], np.int32).tobytes()) % 5  # so siblings often agree
+
+
+def run_on_fake_device(scheduler, layout, between=lambda: None):
+    cache, report = np.full((layout.pages, layout.page_tokens), -1), layout.blank_report()
+    for _ in range(100_000):
+        orders = scheduler.exchange(report)
+        if not orders.unfinished:
+            return
+        for tile in np.ndindex(orders.prefill_passes, layout.tiles):
+            real = orders.tile_positions[tile] >= 0
+            page, offset = np.divmod(orders.tile_positions[tile][real], layout.page_tokens)
+            cache[orders.page_table[orders.tile_slot[tile], page], offset] = orders.tile_tokens[tile][real]
+        slots, report = Slots(*np.array(orders.slots)), layout.blank_report()
+        for step in range(min(orders.decode_steps, 3)):
+            for slot in np.flatnonzero(slots.remaining):
+                table, position = orders.page_table[slot], slots.position[slot]
+                cache[table[position // layout.page_tokens], position % layout.page_tokens] = slots.token[slot]
+                token = next_token(cache[table].ravel()[: position + 1], slots.rollout[slot])
+                report.tokens[slot, step] = slots.token[slot] = token
+                slots.position[slot] += 1
+                slots.offset[slot] += 1
+                slots.remaining[slot] = slots.remaining[slot] - 1 if token else 0
+        report = report._replace(slots=slots, busy=1)
+        between()
+    pytest.fail("the scheduler never finished")
+
+
+def wandering_agent(prompt, limit, rng):
+    """Appends, cuts its context anywhere, or starts again."""
+    context = prompt
+    for _ in range(rng.randint(0, 6)):
+        context = context[: limit - 1]
+        call = yield Generate(context, rng.randint(1, limit - len(context)))
+        context = rng.choice([context + call.tokens] * 3 + [context[: rng.randint(1, len(context))], prompt])
+        if rng.random() < 0.7:
+            context += yield UseTool(echo, tuple(rng.choices(range(2), k=rng.randint(0, 30))))
+    return "done"
+
+
+class LateWorkers:
+    """Finishes tools in a random order, many exchanges later."""
+
+    def __init__(self, rng):
+        self.rng, self.pending = rng, []
+
+    def submit(self, tool, arguments):
+        self.pending.append((future := Future(), tool(arguments)))
+        return future
+
+    def sometimes_finish(self):
+        if self.pending and self.rng.random() < 0.4:
+            future, result = self.pending.pop(self.rng.randrange(len(self.pending)))
+            future.set_result(result)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_call_reads_exactly_its_context(seed):
+    rng = random.Random(seed)
+    layout = Layout(rng.randint(1, 4), rng.choice([45, 64, 700]), rng.choice([4, 16]), 16, ())
+    prompts = [tuple(rng.choices(range(2), k=rng.randint(1, layout.context_tokens))) for _ in range(4)]
+    agents = [wandering_agent(prompts[i // 4], layout.context_tokens, random.Random(seed + i)) for i in range(16)]
+    rollouts = [Rollout(i, i // 4, agent) for i, agent in enumerate(agents)]
+    late = LateWorkers(rng)
+    with ThreadPoolExecutor(1) as prompt_workers:
+        scheduler = Scheduler(layout, rollouts, prompt_workers if seed % 2 else late, bool(seed % 2), lambda: None)
+        run_on_fake_device(scheduler, layout, late.sometimes_finish)
+    for rollout in rollouts:
+        assert rollout.result == "done"
+        for call in rollout.calls:
+            assert call.tokens[-1] == 0 or len(call.tokens) == call.request.max_tokens
+            for index, token in enumerate(call.tokens):
+                assert token == next_token(call.request.context + call.tokens[:index], rollout.index)
+
+
+@pytest.mark.parametrize("slots", [1, 5])
+def test_a_prompt_is_prefilled_once_and_a_turn_never_again(slots):
+    def agent(number):
+        context = tuple(range(65))
+        for _ in range(3):
+            context += (yield Generate(context, 4)).tokens + (100 + number,) * 10
+
+    layout = Layout(slots, 128, 16, 32, ())
+    scheduler = Scheduler(layout, [Rollout(i, 0, agent(i)) for i in range(5)], None, True, lambda: None)
+    run_on_fake_device(scheduler, layout)
+    assert scheduler.counts["prefilled_tokens"] == 64 + 5 * 2 * 10
+
+
+def test_a_rollout_that_waits_gives_up_its_slot():
+    """The only slot's first rollout gets its reply only once all the others have finished."""
+    others_finished, order = threading.Event(), []
+
+    def slow(arguments):
+        assert others_finished.wait(30)
+        return arguments
+
+    def agent(number):
+        yield Generate((1, 2, 3), 2)
+        yield UseTool(echo if number else slow, None)
+        yield Generate((1, 2, 3, 4), 2)
+        order.append(number)
+        if len(order) == 3:
+            others_finished.set()
+
+    layout = Layout(1, 64, 4, 16, ())
+    with ThreadPoolExecutor(2) as workers:
+        rollouts = [Rollout(i, i, agent(i)) for i in range(4)]
+        run_on_fake_device(Scheduler(layout, rollouts, workers, False, lambda: None), layout)
+    assert order[-1] == 0
+
+
+def test_a_request_past_the_context_is_refused():
+    def agent():
+        yield Generate((1,) * 60, 5)
+
+    layout = Layout(1, 64, 4, 16, ())
+    with pytest.raises(ValueError, match="5 tokens after 60"):
+        Scheduler(layout, [Rollout(0, 0, agent())], None, True, lambda: None).exchange(layout.blank_report())

@@ -1,0 +1,95 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from toys import SMOL, make_config_for, save_random_model, torch_model
+
+from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.engine.requests import Generate
+from mrsearch_jax.engine.stops import stop_table
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.model import hugging_face
+from mrsearch_jax.runs.sampler import Sampler
+from mrsearch_jax.runs.setup import Model
+
+TOKENS = np.random.default_rng(0).integers(256, size=(1, 384))
+
+
+def torch_logits(folder):
+    with torch.no_grad():
+        return torch_model(folder)(torch.tensor(TOKENS)).logits.numpy()
+
+
+@pytest.mark.parametrize(
+    ("options", "model_axis"),
+    [
+        ({}, 1),
+        (
+            {"tie_word_embeddings": False, "shard_size": "20KB", "dtype": torch.bfloat16},
+            4,
+        ),  # more devices than KV heads
+        ({"family": "llama", "head_dim": 16}, 2),
+    ],
+)
+def test_logits_match_transformers_and_survive_export(tmp_path, monkeypatch, options, model_axis):
+    folder = save_random_model(tmp_path / "in", **options)
+    model = Model(folder, make_config_for(folder, mesh={"data": 1, "model": model_axis}))
+    decoder = model.load()
+    with jax.set_mesh(model.mesh):
+        logits = jax.jit(lambda d: d.head.logits(d(TOKENS, np.arange(384)[None])))(decoder)
+    np.testing.assert_allclose(logits, torch_logits(folder), atol=1e-4, rtol=0)
+
+    if "shard_size" in options:
+        monkeypatch.setattr(hugging_face, "_SHARD_BYTES", 1000)
+    hugging_face.write_model(tmp_path / "out", model.card, decoder)
+    assert (tmp_path / "out/model.safetensors.index.json").exists() == ("shard_size" in options)
+    np.testing.assert_array_equal(torch_logits(tmp_path / "out"), torch_logits(folder))
+
+
+def test_smollm2_continues_as_transformers_does():
+    config = make_config_for(SMOL, engine={"slots": 2, "prefill_tokens": 32})
+    model = Model(SMOL, config)
+    chat = Chat(model.card.tokenizer, model.card.end_tokens)
+    prompts = [chat.opening(text) for text in ("Why is the sky blue?", "Name three rivers of Europe, and their seas.")]
+
+    def agent(prompt):
+        return (yield Generate(prompt, 40)).tokens
+
+    sampler = Sampler(config, model.mesh, (), stop_table(chat.token_texts(), (), chat.end_tokens))
+    rollouts = sampler.run(model.load(), [[agent(prompt)] for prompt in prompts])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    for prompt, rollout in zip(prompts, rollouts, strict=True):
+        expected = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)[0, len(prompt) :]
+        assert len(expected) > 10
+        assert list(rollout.result) == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}}, "llama3"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"intermediate_size": 64}, "has shape"),
+        ({"tie_word_embeddings": False}, "lack lm_head.weight"),
+        ({"vocab_size": 100}, "vocab_size is 100"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(tmp_path, change, named):
+    folder = save_random_model(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    with pytest.raises(UserError, match=named):
+        Model(folder, make_config_for(folder)).load()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_truncated_download_names_its_folder(tmp_path, file):
+    folder = save_random_model(tmp_path)
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:100])
+    with pytest.raises(UserError, match=tmp_path.name):
+        Model(folder, make_config_for(folder)).load()

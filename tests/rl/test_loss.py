@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.sharding import make_mesh
+from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.rl.loss import PPO, clipped_surrogate, kl_estimate
+from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer
+
+SETTINGS = PPO(1, clip_low=0.2, clip_high=0.3, dual_clip=3.0, kl_weight=0, entropy_weight=0, average="token")
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "slope"),
+    [
+        (1.0, 2, -2.0, -2.0),
+        (1.5, 2, -2.6, 0),
+        (0.5, 2, -1.0, -1.0),
+        (0.5, -2, 1.6, 0),
+        (2.0, -2, 4.0, 4.0),
+        (np.exp(30), -2, 6.0, 0),  # a token sampled at log-probability -30 that has since become certain
+    ],
+)
+def test_clipped_surrogate_by_hand(ratio, advantage, loss, slope):
+    differentiate = jax.value_and_grad(clipped_surrogate, has_aux=True)
+    (value, clipped), gradient = differentiate(jnp.log(ratio), jnp.float32(advantage), SETTINGS)
+    np.testing.assert_allclose([value, gradient], [loss, slope], rtol=1e-6)
+    assert clipped == (slope == 0)
+
+
+def test_kl_estimate_by_hand():
+    np.testing.assert_allclose(kl_estimate(jnp.array([-1.0, -2, -90]), jnp.full(3, -1.0)), [0, np.e - 2, 10], rtol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    with jax.set_mesh(make_mesh(1, 1)):
+        yield jax.jit(lambda: Decoder(tiny_card([], num_hidden_layers=1).architecture, "float32", nnx.Rngs(0)))()
+
+
+def test_untrained_positions_cannot_poison_the_gradient(policy):
+    compute = jax.jit(lambda batch: gradients(policy, None, batch, ppo=SETTINGS, temperature=1.0, remat=False)[0])
+    tokens, weights = np.arange(16)[None], (np.arange(16)[None] == 5).astype(np.float32)
+    batch = MicroBatch(tokens, tokens, tokens, 0 * weights, weights, weights)
+    clean = compute(batch)
+    assert optax.tree.norm(clean) > 0
+    for poison in (np.nan, -np.inf, -1e4):
+        poisoned = compute(batch._replace(old_log_probs=np.where(weights, batch.old_log_probs, np.float32(poison))))
+        jax.tree.map(np.testing.assert_array_equal, poisoned, clean)
+    assert optax.tree.norm(compute(batch._replace(weights=0 * weights))) == 0
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(policy):
+    optimizer = make_optimizer(1e-3, 0.9, 0.999, 0.01, 1.0)
+    apply = jax.jit(lambda learner, grads: apply_gradients(learner, grads, optimizer, jnp.bool(True)))
+    learner, _ = apply(Learner(policy, optimizer.init(policy)), policy)
+    assert not np.array_equal(learner.weights.layers.up[...], policy.layers.up[...])
+    after, norm = apply(learner, jax.tree.map(lambda x: x.at[0].set(jnp.nan), policy))
+    assert np.isnan(norm)
+    jax.tree.map(np.testing.assert_array_equal, after, learner)

@@ -1,0 +1,195 @@
+"""Whole runs, through the command line."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from servers import running_cluster
+from toys import torch_model
+from transformers import AutoTokenizer
+
+from mrsearch_jax.agents.mr_search import MRSearch
+from mrsearch_jax.cli import main
+from mrsearch_jax.config import load_config
+from mrsearch_jax.data import world
+from mrsearch_jax.runs import train
+from mrsearch_jax.runs.workdir import Workdir
+
+CONFIG = str(Path(__file__).with_name("small_run.py"))
+
+
+def train_command(workdir, *flags):
+    return ["train", f"--config={CONFIG}", f"--workdir={workdir}", *flags]
+
+
+def metrics(workdir):
+    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+
+
+def checkpoint(workdir, step):
+    return ocp.PyTreeCheckpointer().restore(workdir / "checkpoints" / str(step) / "default")
+
+
+def assert_same_run(ours, theirs):
+    assert metrics(ours) == metrics(theirs)
+    np.testing.assert_equal(*({k: np.array(v) for k, v in checkpoint(run, 5).items()} for run in (ours, theirs)))
+
+
+def before_each_step(monkeypatch, action):
+    def indices(*arguments, real=train.batch_indices):
+        action(arguments[-1])
+        return real(*arguments)
+
+    monkeypatch.setattr(train, "batch_indices", indices)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """A finished run, and a copy of it from just after the warm start."""
+    folder = tmp_path_factory.mktemp("runs")
+    with pytest.MonkeyPatch.context() as patch:
+        before_each_step(patch, lambda step: step == 1 and shutil.copytree(folder / "finished", folder / "warm"))
+        assert main(train_command(folder / "finished")) == 0
+    return folder
+
+
+@pytest.fixture
+def finished(runs):
+    return runs / "finished"
+
+
+@pytest.fixture
+def warm(runs, tmp_path):
+    return shutil.copytree(runs / "warm", tmp_path / "run")
+
+
+def test_a_run_logs_what_it_promises(finished):
+    rows = metrics(finished)
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 5]
+    assert [row["step"] for row in rows if "eval/em" in row] == [0, 2, 4, 5]
+    promised = {"reward", "reward/episode_2", "loss", "searches", "invalid_share", "overflow_share", "entropy"}
+    for row in rows[1:]:
+        assert promised | {"clip_share", "zero_advantage_share", "log_prob"} <= set(row)
+        assert row["grad_norm"] > 0
+        assert row["searches"] > 0.5
+        assert row["log_prob_gap_max"] < 1e-3
+    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["4", "5"]
+    assert len((finished / "trajectories/000003.jsonl").read_text().splitlines()) == 8
+    assert b"eval/em" in next((finished / "tensorboard").iterdir()).read_bytes()
+    assert (finished / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_killed_run_resumes_exactly(finished, warm):
+    command = [sys.executable, "-m", "mrsearch_jax", *train_command(warm, "--config.steps=1000")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("step 3:") for line in process.stderr)
+        process.kill()
+    assert Workdir(warm).latest_step() in (2, 4)
+    with (warm / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "rew')
+    (warm / "checkpoints/5.orbax-checkpoint-tmp").mkdir()  # as a kill in the middle of a save leaves it
+    assert main(train_command(warm)) == 0
+    assert_same_run(warm, finished)
+
+
+def test_sigterm_saves_the_last_whole_step(warm):
+    flags = ("--config.steps=1000", "--config.checkpoint_every=1000", "--config.engine.slots=1")
+    command = [sys.executable, "-m", "mrsearch_jax", *train_command(warm, *flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("step 1:") for line in process.stderr)
+        process.send_signal(signal.SIGTERM)
+        assert "Traceback" not in process.communicate(timeout=120)[1]
+    assert process.returncode == 130
+    assert Workdir(warm).latest_step() == metrics(warm)[-1]["step"]
+
+
+def test_training_outlives_a_node_and_resumes_after_an_outage(warm, tmp_path, unavailable, monkeypatch, capsys):
+    steady, broken = warm, shutil.copytree(warm, tmp_path / "broken")
+    with running_cluster(unavailable, nodes=2) as cluster:
+        flags = (f"--config.search={cluster.spec('world')}", "--config.search_options.patience=60")
+        assert main(train_command(steady, *flags)) == 0
+        cluster.restart()  # waits for the replica
+
+        with monkeypatch.context() as patch:
+            before_each_step(patch, lambda step: (step == 2 and cluster.kill(1)) or (step == 4 and cluster.kill(0)))
+            capsys.readouterr()
+            assert main(train_command(broken, flags[0], "--config.search_options.patience=8")) == 1
+        error = capsys.readouterr().err
+        assert error.count("mrsearch: error:") == 1
+        assert str(cluster.ports[0]) in error.splitlines()[-1]
+        assert metrics(broken) == metrics(steady)[:4]
+        assert Workdir(broken).latest_step() == 3
+
+        cluster.restart()
+        assert main(train_command(broken, *flags)) == 0
+    assert_same_run(broken, steady)
+
+
+def test_a_retriever_that_raises_ends_the_run_with_a_checkpoint(finished, warm, monkeypatch, capsys):
+    def fail(*_):
+        raise ConnectionResetError("the index went away")
+
+    before_each_step(monkeypatch, lambda step: step == 2 and monkeypatch.setattr(MRSearch, "_search", fail))
+    assert main(train_command(warm)) == 1
+    assert capsys.readouterr().err.endswith("resumes after step 1.\nmrsearch: error: the index went away\n")
+    assert metrics(warm) == metrics(finished)[:2]
+    assert checkpoint(warm, 1)["policy.optimizer.count"] == 2
+
+
+def test_evaluation_scores_every_question_and_an_export_scores_the_same(finished, tmp_path):
+    questions = tmp_path / "odd.jsonl"
+    questions.write_text("".join(json.dumps(vars(question)) + "\n" for question in world.generate()[2][:125]))
+    assert main(["export", str(finished), str(tmp_path / "hf")]) == 0
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "hf").encode("Who is Barak's mentor")) == 4
+    exported = torch_model(tmp_path / "hf").model.embed_tokens.weight.detach()
+    np.testing.assert_array_equal(exported, checkpoint(finished, 5)["policy.weights.head.unembedding"])
+
+    results = []
+    for model, layout in ((finished, "--config.engine.slots=256"), (tmp_path / "hf", "--config.mesh.data=3")):
+        flags = (f"--config.data.eval={questions}", "--config.data.eval_limit=0", layout)
+        assert main(["eval", f"--config={CONFIG}", f"--model={model}", f"--out={tmp_path / 'out'}", *flags]) == 0
+        lines = (tmp_path / "out/trajectories.jsonl").read_text().splitlines()
+        results.append((json.loads((tmp_path / "out/results.json").read_text()), list(map(json.loads, lines))))
+    (report, trajectories), (other_report, other_trajectories) = results
+    assert (report["datasets"], trajectories) == (other_report["datasets"], other_trajectories)
+    scores = report["datasets"]["odd"]
+    assert scores["count"] == len(trajectories) == 125
+    assert scores["em"] == np.mean([t["answer"] in t["question"]["golden_answers"] for t in trajectories])
+    assert len(scores["em_by_episode"]) == 2
+    assert (report["settings"]["retrieval"], report["settings"]["decoding"]["temperature"]) == ("bm25", 0)
+
+
+def test_ask_shows_each_step(finished, capsys):
+    assert main(["ask", f"--model={finished}", "Who is Barak's mentor?"]) == 0
+    shown = capsys.readouterr().out
+    places = [shown.index(part) for part in ("Episode 1", "<search>", " of ", "Episode 2", "Answer: ")]
+    assert places == sorted(places)
+
+
+def test_nothing_is_overwritten(finished, tmp_path, capsys):
+    before = metrics(finished)
+    assert main(train_command(finished, "--config.gamma=0.5", "--config.agent.top_k=1", "--config.steps=9")) == 1
+    assert "gamma (1.0 there, 0.5 now); agent.top_k (2 there, 1 now)." in capsys.readouterr().err
+    with Workdir(finished).claim(load_config(CONFIG)):
+        assert main(train_command(finished)) == 1
+    assert "another process" in capsys.readouterr().err
+    assert main(["export", str(finished), str(finished)]) == 1
+    assert metrics(finished) == before
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    assert main(train_command(tmp_path)) == 1
+    assert (tmp_path / "metrics.jsonl").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("count", "batch"), [(8, 4), (7, 3), (2, 5)])
+def test_batches_are_whole_shuffled_epochs_wherever_a_run_resumes(count, batch):
+    batches = {step: train.batch_indices(count, batch, 0, step) for step in reversed(range(1, 4 * count + 1))}
+    epochs = np.concatenate([batches[step] for step in sorted(batches)]).reshape(-1, count)
+    assert (np.sort(epochs) == np.arange(count)).all()
+    assert len(np.unique(epochs, axis=0)) > 1

@@ -1,0 +1,91 @@
+"""Small models, agents and runs that several test files share."""
+
+import numpy as np
+import torch
+import transformers
+
+from mrsearch_jax.config import make_config
+from mrsearch_jax.engine.requests import Generate, UseTool
+from mrsearch_jax.engine.stops import stop_table
+from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.runs.sampler import Sampler
+from mrsearch_jax.runs.setup import Model
+from mrsearch_jax.runs.step import TrainStep
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+torch.set_num_threads(1)  # the models are tiny, and idle threads spin against other test processes
+
+
+def save_random_model(folder, family="qwen2", dtype=torch.float32, shard_size="1GB", **changes):
+    """Made and saved by transformers, with no bias at 0 and no norm at 1."""
+    card = tiny_card([])
+    shape = {
+        "num_hidden_layers": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 320,
+        "tie_word_embeddings": True,
+        "rope_theta": 1e6,
+        "eos_token_id": card.tokenizer.eos_token_id,
+    }
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | changes))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    card.tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def torch_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def make_config_for(folder, **fields):
+    defaults = {"model": str(folder), "deterministic": True, "context_tokens": 256, "mesh": {"data": 1}}
+    return make_config(defaults | fields)
+
+
+def make_sampler(config, model, stops=()):
+    """Every 16th token ends a turn, so that random models write turns of many lengths."""
+    known = model.card.architecture.known_tokens
+    return Sampler(config, model.mesh, stops, stop_table([" "] * known, stops, range(0, known, 16)))
+
+
+def make_trainer(config):
+    model = Model(config.model, config)
+    trainer = TrainStep(config, make_sampler(config, model), model.abstract, config.episodes * config.agent.max_turns)
+    trainer.start_from(model.load())
+    return trainer, model
+
+
+def echo(arguments):
+    return arguments
+
+
+def toy_agent(prompt, rewards, seed, rebuild=False, tool=echo):
+    """One or two turns an episode, with an observation after each. With `rebuild`, it forgets all but one episode."""
+    rng = np.random.default_rng(seed)
+    context, attempt = prompt, ()
+    for episode, reward in enumerate(rewards):
+        context = prompt + attempt if rebuild else context
+        start = len(context)
+        for _ in range(rng.integers(1, 3)):
+            call = yield Generate(context, int(rng.choice([1, 9, 14])), episode=episode)
+            context += call.tokens[: -1 if rng.random() < 0.3 else None]
+            context += yield UseTool(tool, tuple(rng.integers(256, size=rng.integers(1, 20)).tolist()))
+        call.reward = reward
+        attempt = context[start:]
+
+
+def toy_groups(rewards, **options):
+    """Agents for rewards of shape [questions, G, N]. The first and last questions have the same prompt."""
+    prompts = [tuple(np.random.default_rng(q).integers(256, size=20 + 7 * q).tolist()) for q in range(len(rewards))]
+    prompts[-1] = prompts[0]
+    return [
+        [toy_agent(prompts[q], list(row), [q, g], **options) for g, row in enumerate(group)]
+        for q, group in enumerate(rewards)
+    ]

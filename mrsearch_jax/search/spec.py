@@ -1,5 +1,6 @@
 """What a search SPEC names: a place on disk, an index on a cluster, or a /retrieve server."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +27,9 @@ def parse_spec(spec: str) -> Path | Address:
             "the search spec must hold no credentials and no ? or #: "
             "set MRSEARCH_ES_API_KEY, or MRSEARCH_ES_USER and MRSEARCH_ES_PASSWORD"
         )
-    if not is_url and spec.strip() and "\0" not in spec:
-        return Path(spec).expanduser()
+    mistyped_url = re.match(r"(es\+)?https?:|[\w.-]+:\d+(/|$)", spec)
+    if not (is_url or mistyped_url) and spec.strip() and "\0" not in spec:
+        return Path(os.path.expanduser(spec))  # noqa: PTH111 - pathlib's raises for an unknown ~user
     if scheme not in ("http", "https", "es+http", "es+https"):
         raise UserError(f"the search spec must be {FORMS}")
     hosts, _, path = rest.partition("/")

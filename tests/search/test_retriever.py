@@ -101,6 +101,8 @@ def test_spec_lists_nodes():
         "me:hunter2@host:9200/wiki",
         "https://host/retrieve?key=hunter2",
         "ftp://hunter2/wiki",
+        "localhost:9200/wiki",
+        "es+http:/host:9200/wiki",
         "http://host:8000",
         "es+http://host:9200",
         "es+http://host:99999/wiki",

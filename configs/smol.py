@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.context_tokens = 768
     config.agent.update(max_turns=2, turn_tokens=40, top_k=2, observation_tokens=256)
     config.prompts.update(
-        question="Look things up with <search>query</search>, then reply with <answer>a few words</answer>.\n{question}",
+        question="Look it up with <search>query</search>, then reply with <answer>a few words</answer>.\n{question}",
         reflection="Check that, searching again if need be, and answer once more.",
     )
     config.sampling.temperature = 0.8

@@ -39,7 +39,7 @@ def default_config() -> ConfigDict:
         "data": {
             "train": "",  # comma-separated sources of questions
             "eval": "",
-            "eval_limit": 0,  # evaluate only this many questions from the start of each source; 0 means all
+            "eval_limit": 0,  # during training, evaluate only the first so many of each source; 0 means all
             "corpus": "",  # indexed on first use
         },
         "agent": {
@@ -149,6 +149,10 @@ def check_trainable(config: ConfigDict) -> None:
         raise UserError("config.data.train is empty: name your questions with --config.data.train=FILE")
     if config.group_size < 2:
         raise UserError("config.group_size must be at least 2: each rollout's baseline is the mean of the others")
+    if 0 < config.engine.micro_batch_tokens < config.context_tokens:
+        raise UserError(
+            f"config.engine.micro_batch_tokens must be 0 or at least context_tokens, {config.context_tokens}"
+        )
     if config.ppo.mini_batches > config.questions_per_step:
         raise UserError(
             f"config.ppo.mini_batches ({config.ppo.mini_batches}) exceeds "
@@ -182,10 +186,6 @@ def _check_values(config: ConfigDict) -> None:
         if isinstance(value, int | float) and not (low <= value <= high and value != math.inf):
             limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise UserError(f"config.{name} must be {limits}, not {value}")
-    if 0 < config.engine.micro_batch_tokens < config.context_tokens:
-        raise UserError(
-            f"config.engine.micro_batch_tokens must be 0 or at least context_tokens ({config.context_tokens})"
-        )
     Prompts(**config.prompts)
     SearchOptions(**config.search_options)
     if config.search:

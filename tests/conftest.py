@@ -5,6 +5,8 @@ import pytest
 
 # Before JAX starts: four CPU devices, enough threads for callbacks among them, and no cloud look-ups.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PJRT_NPROC="16", TPU_SKIP_MDS_QUERY="1")
+# The models are tiny, so compiling is most of the time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(scope="session")

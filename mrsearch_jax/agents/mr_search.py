@@ -58,9 +58,10 @@ class MRSearch:
     def __call__(self, question: Question, watch: Callable[[int, Turn], None] | None = None) -> Agent[Trajectory]:
         """One meta-episode. `watch` is shown each finished turn, with its episode's index."""
         trajectory = Trajectory(question, [Episode() for _ in range(self.episodes)])
-        prompt = self.chat.opening(fill(self.prompts.question, question=question.question))
+        prompt = self.opening(question)
         reflection = self.chat.follow_up(self.prompts.reflection)
-        context, attempt = prompt, ()
+        context = prompt
+        attempt: Tokens = ()
         for n, episode in enumerate(trajectory.episodes):
             if n > 0:
                 context = {"all": context, "last": prompt + attempt, "none": prompt}[self.memory] + reflection
@@ -92,6 +93,9 @@ class MRSearch:
                     watch(n, turn)
             attempt = context[start:]
         return trajectory
+
+    def opening(self, question: Question) -> Tokens:
+        return self.chat.opening(fill(self.prompts.question, question=question.question))
 
     def _search(self, queries: list[str]) -> list[list[Hit]]:
         return self.retriever.search(queries, self.top_k)

@@ -40,8 +40,11 @@ def reading_teacher(agent: MRSearch, question: Question, episodes: list[list[Tur
     turns = [turn for episode in episodes for turn in episode]
     hits = [hit for turn in turns for hit in turn.hits]
     seen = " ".join(agent.chat.decode(agent.observe(turn.hits)) for turn in turns if turn.hits)
+    passages = " ".join(f"{hit.title} {hit.text}" for hit in hits)
     for answer in question.golden_answers:
-        if found := re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", seen, re.IGNORECASE):
+        # In a passage, and not only in the text around it; and in the part that shortening left.
+        pattern = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)", re.IGNORECASE)
+        if pattern.search(passages) and (found := pattern.search(seen)):
             return f"<answer>{found[0]}</answer>"
     if not episodes[-1] and agent.max_turns > 1:
         words = question.question.rstrip("?").split()

@@ -17,11 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (runs, search, data):
         module.register(commands)
 
-    args, extra = parser.parse_known_args(argv)
     # Config fields are open-ended, so argparse cannot declare their flags.
-    if extra and not hasattr(args, "overrides"):
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
-    args.overrides = extra
+    words = sys.argv[1:] if argv is None else argv
+    overrides = [word for word in words if word.startswith("--config.")]
+    args, extra = parser.parse_known_args([word for word in words if word not in overrides])
+    if (overrides or extra) and not hasattr(args, "overrides"):
+        parser.error(f"unrecognized arguments: {' '.join(overrides + extra)}")
+    args.overrides = overrides + extra
     try:
         args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

@@ -4,12 +4,13 @@ import argparse
 import json
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
-_MODEL = "a workdir, a Hugging Face folder or a hub id"
+_MODEL = "a workdir, one of its checkpoints, a Hugging Face folder or a hub id"
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file"
 
 
@@ -34,6 +35,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
     parser.add_argument("--model", help=_MODEL + "; by default, the config's")
     parser.add_argument("--out", required=True, type=Path, help="the folder for results.json and trajectories.jsonl")
+    parser.add_argument("--limit", type=int, default=0, help="score only the first so many of each source")
 
     parser = command("ask", "answer one question, showing each search and answer", _ask)
     parser.add_argument("question")
@@ -42,7 +44,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--search", help="an index folder or a server's URL; by default, the workdir's")
 
     parser = command("export", "write a run's latest policy as a folder that transformers loads", _export)
-    parser.add_argument("workdir")
+    parser.add_argument("workdir", help="a workdir, or one of its checkpoints")
     parser.add_argument("out", type=Path)
 
     parser = command("bench", "time one training step on a fixed workload", _bench)
@@ -61,6 +63,8 @@ def _prepare_jax() -> None:
     if os.environ.get("JAX_NUM_CPU_DEVICES", flag[1] if flag else "1") != "1":
         os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count() or 0)))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is absent
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _config(args: argparse.Namespace, *defaults: str) -> Any:
@@ -71,7 +75,8 @@ def _config(args: argparse.Namespace, *defaults: str) -> Any:
     overrides = [*defaults, *args.overrides]
     if args.config:
         return load_config(args.config, overrides)
-    saved = Workdir(args.model).saved_config() if Workdir.holds_run(args.model) else {}
+    checkpoint = Workdir.find_checkpoint(args.model or "")
+    saved = checkpoint[0].read()["config"] if checkpoint else {}
     return make_config(saved | {"mesh": {}}, overrides)
 
 
@@ -93,7 +98,9 @@ def _evaluate(args: argparse.Namespace) -> None:
     config = _config(args)
     if not (model := args.model or config.model):
         raise UserError("there is no model to evaluate: name one with --model")
-    print_results(evaluate(config, model, args.out.expanduser())["datasets"])
+    if args.limit < 0:
+        raise UserError(f"--limit must be at least 0, not {args.limit}")
+    print_results(evaluate(config, model, args.out.expanduser(), args.limit)["datasets"])
 
 
 def _ask(args: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ class Host:
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.error: BaseException | None = None  # setting it from outside ends the step at the next call
+        self.error: BaseException | None = None
 
     def call(self, function: Callable[[int, Any], Tree], message: Any, like: Tree) -> tuple[Tree, jax.Array]:
         """Traces `function(shard, message of that shard)`. Returns the replies, and whether any shard failed.
@@ -79,4 +79,4 @@ def _unravel(flat: Any, like: Any) -> Any:
     for leaf in leaves:
         pieces.append(flat[..., start : start + np.size(leaf)].reshape(flat.shape[:-1] + np.shape(leaf)))
         start += np.size(leaf)
-    return structure.unflatten(pieces)
+    return jax.tree.unflatten(structure, pieces)

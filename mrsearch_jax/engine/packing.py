@@ -35,7 +35,7 @@ def blank_row(length: int) -> Row:
 
 
 def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
-    """One rollout's calls, in order. A call that extends the one before joins its segment; a rebuilt context starts one.
+    """One rollout's calls, in order. A call that extends the one before joins its segment; any other starts one.
 
     A segment ends with the last call given, so leaving out the calls that need no training drops their tails.
     """

@@ -4,6 +4,7 @@ A rollout holds a slot only while it generates. While it waits for a tool it kee
 """
 
 import itertools
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -25,11 +26,13 @@ class Scheduler:
         rollouts: Sequence[Rollout],
         workers: futures.Executor,
         deterministic: bool,
-        on_finish: Callable[[], None],
+        on_finish: Callable[[], None] = lambda: None,
+        interrupted: threading.Event | None = None,
     ) -> None:
         self.rollouts = rollouts
         self.counts: Counter[str] = Counter()
         self._layout, self._workers, self._deterministic, self._on_finish = layout, workers, deterministic, on_finish
+        self._interrupted = interrupted or threading.Event()
         self._pool = PagePool(layout.pages, layout.page_tokens)
         self._page_table = layout.blank_orders().page_table
         self._slots = layout.blank_report().slots
@@ -44,12 +47,17 @@ class Scheduler:
         self._tiles: deque[tuple[int, int, np.ndarray]] = deque()  # (slot, position, tokens) to prefill, in order
 
     def exchange(self, report: Report) -> Orders:
+        self._stop_if_asked()
         self._take_samples(report)
         if self._deterministic:
             self._fill_slots_in_order()
         else:
             self._fill_slots_without_blocking(idle=not report.busy)
         return self._orders()
+
+    def _stop_if_asked(self) -> None:
+        if self._interrupted.is_set():
+            raise KeyboardInterrupt
 
     def _take_samples(self, report: Report) -> None:
         counts = report.slots.offset - self._slots.offset
@@ -95,6 +103,8 @@ class Scheduler:
         while True:
             self._submit_tools()
             if self._waiting:
+                while futures.wait(self._waiting, 0.1).not_done:
+                    self._stop_if_asked()
                 self._admit(list(self._waiting))
             elif not self._fill_one_slot():
                 return

@@ -141,10 +141,10 @@ def write_model(folder: Path, card: ModelCard, decoder: Decoder) -> None:
     leaves = jax.tree.leaves_with_path(decoder)
     total = sum(leaf.nbytes for _, leaf in leaves)
     groups = [leaves] if total <= _SHARD_BYTES else [[leaf] for leaf in leaves]
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for path, leaf in group:
             arrays = [layer.T for layer in np.asarray(leaf)] if _is_stacked(path) else [np.asarray(leaf)]
             tensors |= dict(zip(_tensor_names(path, card.architecture), map(np.ascontiguousarray, arrays), strict=True))

@@ -14,7 +14,7 @@ from mrsearch_jax.config import check_trainable, make_config
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.sampler import Sampler, stopping_on_signals
+from mrsearch_jax.runs.sampler import Sampler
 from mrsearch_jax.runs.setup import Model
 from mrsearch_jax.runs.step import TrainStep
 
@@ -52,7 +52,7 @@ def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
     start = time.perf_counter()
     _ = trainer.compiled
     times = [time.perf_counter()]
-    with stopping_on_signals(sampler.host):
+    with sampler.stopping_on_signals():
         rollouts, metrics = trainer(1, agents, lambda: times.append(time.perf_counter()))
     end = time.perf_counter()
     seconds = {
@@ -66,7 +66,7 @@ def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
     return {
         **{name: round(value, 2) for name, value in seconds.items()},
         "sampled_tokens": sum(len(call.tokens) for rollout in rollouts for call in rollout.calls),
-        **{name: metrics.get(name, 0) for name in counts},
+        **{name: metrics[name] for name in counts},
         "grad_norm": metrics["grad_norm"],
         "log_prob_gap": metrics["log_prob_gap"],
         "peak_gb": round(peak / 1e9, 2),

@@ -95,6 +95,9 @@ def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
             episodes,
         )
     Console().print(table)
+    for name, scores in datasets.items():
+        if scores["overflow_share"]:
+            note(f"{name}: {scores['overflow_share']:.1%} of the rollouts ran out of config.context_tokens")
 
 
 def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
@@ -110,7 +113,7 @@ def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: Path) -
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = (("Training reward", "reward/episode_", ""), ("Held-out exact match", "eval/em_episode_", "o"))
+    panels = (("Training reward", "reward_episode_", ""), ("Held-out exact match", "eval/em_episode_", "o"))
     for axes, (title, prefix, marker) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
         for n in range(1, episodes + 1):
             points = [row for row in rows if f"{prefix}{n}" in row]

@@ -8,11 +8,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.mr_search import Trajectory
+from mrsearch_jax.config import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runs import display
-from mrsearch_jax.runs.sampler import stopping_on_signals
 from mrsearch_jax.runs.scores import evaluation_scores, json_lines
 from mrsearch_jax.runs.setup import Setup, load_datasets, searching
 from mrsearch_jax.runs.workdir import Workdir, write_atomically
@@ -31,16 +31,23 @@ def answer_all(
     return trajectories
 
 
-def evaluate(config: ConfigDict, model: str, out: Path) -> dict[str, Any]:
-    datasets = load_datasets(config.data.eval, config.data.eval_limit)
+def evaluate(config: ConfigDict, model: str, out: Path, limit: int = 0) -> dict[str, Any]:
+    datasets = load_datasets(config.data.eval, limit)
     if not datasets:
         raise UserError("config.data.eval is empty: name your questions with --config.data.eval=FILE")
     out.mkdir(parents=True, exist_ok=True)
-    same_corpus = Workdir.holds_run(model) and Workdir(model).saved_config()["data"]["corpus"] == config.data.corpus
-    with searching(config, Workdir(model).path if same_corpus else out) as retriever:
+    home, corpus = out, config.data.corpus
+    if checkpoint := Workdir.find_checkpoint(model):
+        workdir = checkpoint[0]
+        trained_on = workdir.read()["config"]["data"]["corpus"]
+        if corpus in ("", trained_on) and not config.search and (workdir.path / "index").exists():
+            home, corpus = workdir.path, trained_on
+            config = make_config(config.to_dict(), ["--config.data.corpus="])  # indexed already
+    with searching(config, home) as retriever:
         setup = Setup.create(config, model, retriever)
-        settings = setup.settings()
-        with stopping_on_signals(setup.sampler.host):
+        setup.check_room(question for questions in datasets.values() for question in questions)
+        settings = setup.settings() | {"corpus": corpus, "limit": limit}
+        with setup.sampler.stopping_on_signals():
             trajectories = answer_all(setup, setup.model.load(), datasets)
     scores = {name: evaluation_scores(answered) for name, answered in trajectories.items()}
     results = {"format": FORMAT, "datasets": scores, "settings": settings}
@@ -55,10 +62,13 @@ def ask(config: ConfigDict, model: str, question: str) -> Trajectory:
     """Prints each turn as it happens."""
     if not question.strip():
         raise UserError("the question is empty")
-    if not config.search and not Workdir.holds_run(model):
+    checkpoint = Workdir.find_checkpoint(model)
+    if not config.search and not checkpoint:
         raise UserError("there is nothing to search: name an index or a server with --search")
-    with searching(config, Path(model).expanduser()) as retriever:
+    with searching(config, checkpoint[0].path if checkpoint else Path()) as retriever:
         setup = Setup.create(config, model, retriever)
-        agent = setup.agent(Question("", question.strip(), ()), display.turn_printer())
-        with stopping_on_signals(setup.sampler.host):
+        asked = Question("", question.strip(), ())
+        setup.check_room([asked])
+        agent = setup.agent(asked, display.turn_printer())
+        with setup.sampler.stopping_on_signals():
             return setup.sampler.run(setup.model.load(), [[agent]])[0].result

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from mrsearch_jax.config import make_config
+from mrsearch_jax.config import default_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.hugging_face import write_model
 from mrsearch_jax.runs.setup import Model
@@ -11,10 +11,11 @@ from mrsearch_jax.runs.workdir import Workdir
 
 
 def export(workdir: str, out: Path) -> None:
-    config = make_config(Workdir(workdir).saved_config() | {"mesh": {}})  # on whatever devices are here
+    if not Workdir.find_checkpoint(workdir):
+        raise UserError(f"{workdir} is neither a run's workdir nor one of its checkpoints")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty: name a new folder")
-    model = Model(workdir, config)
+    model = Model(workdir, default_config())
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # so that half a model never has the final name
         write_model(Path(scratch, "model"), model.card, model.load())

@@ -20,19 +20,27 @@ class Logs:
         lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
         rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can leave half a line
         self.rows = [row for row in rows if row["step"] < first_new]
-        write_atomically(self._metrics, "".join(json.dumps(row) + "\n" for row in self.rows))
+        self._rewrite()
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new)
 
     def write(self, step: int, metrics: dict[str, float], trajectories: Sequence[Trajectory] = ()) -> None:
-        row: dict = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self.rows.append(row)
-        with self._metrics.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        """Starts the step's row, or adds to it."""
+        values: dict = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        if self.rows and self.rows[-1]["step"] == step:
+            self.rows[-1] |= values
+            self._rewrite()
+        else:
+            self.rows.append({"step": step} | values)
+            with self._metrics.open("a") as file:
+                file.write(json.dumps(self.rows[-1]) + "\n")
         for name, value in metrics.items():
             self._board.add_scalar(name, value, step)
         self._board.flush()
         if trajectories:
             write_atomically(self._folder / "trajectories" / f"{step:06d}.jsonl", json_lines(trajectories, step=step))
+
+    def _rewrite(self) -> None:
+        write_atomically(self._metrics, "".join(json.dumps(row) + "\n" for row in self.rows))
 
     def close(self) -> None:
         self._board.close()

@@ -3,10 +3,10 @@
 import functools
 import signal
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,6 +34,7 @@ class Sampler:
         self.mesh, self.host = mesh, Host(mesh)
         self.schedulers: list[Scheduler] = []
         self.stop_table = stop_table
+        self.interrupted = threading.Event()
         self._deterministic = config.deterministic
         self._sample_alone = jax.jit(functools.partial(self.trace, sampling=Sampling(**config.eval_sampling)))
         self._seed = config.seed
@@ -45,7 +46,7 @@ class Sampler:
     def trace(
         self, policy: Decoder, step: jax.Array, stop_table: jax.Array, sampling: Sampling
     ) -> tuple[Totals, jax.Array]:
-        """The sampling loop, as a part of a jitted program. That program must run inside `serving`."""
+        """The sampling loop, as a part of a jitted program. That program must run through `serve`."""
         return sample_rollouts(
             policy,
             jax.random.fold_in(jax.random.key(self._seed), step),
@@ -56,45 +57,55 @@ class Sampler:
             sampling=sampling,
         )
 
-    @contextmanager
-    def serving(self, groups: Groups, on_finish: Callable[[], None] = lambda: None) -> Iterator[list[Rollout]]:
-        """Deals the groups out to the data shards, and afterwards raises whatever went wrong on the host."""
+    def serve(
+        self, groups: Groups, program: Callable[[], Any], on_finish: Callable[[], None]
+    ) -> tuple[list[Rollout], Any]:
+        """Deals the groups out to the data shards and runs the program. The caller raises the host's error."""
         shards, per_shard = self.mesh.shape["data"], -(-len(groups) // self.mesh.shape["data"])
         pairs = ((group, agent) for group, agents in enumerate(groups) for agent in agents)
         rollouts = [Rollout(index, group, agent) for index, (group, agent) in enumerate(pairs)]
-        workers = ThreadPoolExecutor(_TOOL_THREADS, "tool")
+        workers = ThreadPoolExecutor(1 + _TOOL_THREADS)
         shares = [[rollout for rollout in rollouts if rollout.group // per_shard == shard] for shard in range(shards)]
-        self.schedulers = [Scheduler(self.layout, share, workers, self._deterministic, on_finish) for share in shares]
-        try:
+        self.schedulers = [
+            Scheduler(self.layout, share, workers, self._deterministic, on_finish, self.interrupted) for share in shares
+        ]
+
+        def run_to_end() -> Any:
             with jax.set_mesh(self.mesh):
-                yield rollouts
+                return jax.block_until_ready(program())
+
+        try:
+            # On another thread, because Python handles no signal while its main thread is inside a program.
+            return rollouts, workers.submit(run_to_end).result()
         finally:
             workers.shutdown(wait=False, cancel_futures=True)
-        self.host.raise_error()
 
     def run(self, policy: Decoder, groups: Groups, on_finish: Callable[[], None] = lambda: None) -> list[Rollout]:
         """Samples without training, under `config.eval_sampling`. Its draws are those of step 0, which never trains."""
-        with self.serving(groups, on_finish) as rollouts:
-            jax.block_until_ready(self._sample_alone(policy, np.int32(0), self.device_stop_table))
+        rollouts, _ = self.serve(
+            groups, lambda: self._sample_alone(policy, np.int32(0), self.device_stop_table), on_finish
+        )
+        self.host.raise_error()
         return rollouts
 
-    def counts(self) -> Counter[str]:
-        return sum((scheduler.counts for scheduler in self.schedulers), Counter())
+    def counts(self) -> dict[str, int]:
+        names = ("prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens")
+        return {name: sum(scheduler.counts[name] for scheduler in self.schedulers) for name in names}
 
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        """Ctrl-C or SIGTERM ends sampling at once, but lets updates finish. A second one ends those too."""
 
-@contextmanager
-def stopping_on_signals(host: Host) -> Iterator[None]:
-    """Ctrl-C and SIGTERM end the running program at its next call to the host, instead of breaking into it."""
+        def stop(*_: object) -> None:
+            if self.interrupted.is_set():
+                self.host.error = KeyboardInterrupt()
+                raise KeyboardInterrupt
+            self.interrupted.set()
 
-    def stop(*_: object) -> None:
-        if isinstance(host.error, KeyboardInterrupt):  # asked twice
-            raise KeyboardInterrupt
-        host.error = KeyboardInterrupt()
-
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, stop) for number in signals}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        handlers = {number: signal.signal(number, stop) for number in signals}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

@@ -24,7 +24,7 @@ def behaviour(trajectories: Sequence[Trajectory]) -> dict[str, float]:
 
 def training_scores(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     by_episode = np.mean([[episode.reward for episode in t.episodes] for t in trajectories], axis=0)
-    scores = {f"reward/episode_{n}": float(reward) for n, reward in enumerate(by_episode, 1)}
+    scores = {f"reward_episode_{n}": float(reward) for n, reward in enumerate(by_episode, 1)}
     return {"reward": float(by_episode.mean()), **scores, **behaviour(trajectories)}
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,8 @@ def load_datasets(sources: str, limit: int = 0) -> dict[str, list[Question]]:
     datasets: dict[str, list[Question]] = {}
     for source in filter(None, map(str.strip, sources.split(","))):
         if source in (world.TRAIN, world.TEST):
-            name, questions = "world", world.generate()[1 if source == world.TRAIN else 2]
+            _, train, test = world.generate()
+            name, questions = "world", train if source == world.TRAIN else test
         else:
             name, questions = dataset_name(source), read_questions(source)
         datasets[source if name in datasets else name] = questions[: limit or None]
@@ -65,10 +66,10 @@ class Model:
     def __init__(self, name: str, config: ConfigDict) -> None:
         self.name, self._seed = name, config.seed
         self.mesh = make_mesh(**config.mesh)
-        if Workdir.holds_run(name):
-            if Workdir(name).latest_step() is None:
-                raise UserError(f"{name} has no checkpoint yet")
-            self.card = hugging_face.read_card(Workdir(name).card)
+        self.checkpoint = Workdir.find_checkpoint(name)
+        if self.checkpoint:
+            self.checkpoint[0].read()  # refuses a later format
+            self.card = hugging_face.read_card(self.checkpoint[0].card)
         elif name == TINY:
             self.card = tiny_card([*_TAGS, *world.vocabulary()])
         else:
@@ -77,8 +78,9 @@ class Model:
         self.abstract = self.card.abstract_decoder(automatic if config.dtype == "auto" else config.dtype, self.mesh)
 
     def load(self) -> Decoder:
-        if Workdir.holds_run(self.name):
-            return Workdir(self.name).restore({"policy": {"weights": self.abstract}})["policy"]["weights"]
+        if self.checkpoint:
+            workdir, step = self.checkpoint
+            return workdir.restore(step, {"policy": {"weights": self.abstract}})["policy"]["weights"]
         if self.name == TINY:
             return random_decoder(self.abstract, self._seed)
         return hugging_face.read_weights(hugging_face.find_folder(self.name, weights=True), self.abstract)
@@ -105,14 +107,22 @@ class Setup:
         table = stop_table(chat.token_texts(), agent.stops, chat.end_tokens)
         return cls(config, model, agent, Sampler(config, model.mesh, agent.stops, table))
 
+    def check_room(self, questions: Iterable[Question]) -> None:
+        """Long questions fall under the overflow rule. If even the shortest does, the config is at fault."""
+        needed = len(self.agent.opening(min(questions, key=lambda question: len(question.question))))
+        if needed >= self.config.context_tokens:
+            raise UserError(
+                f"config.context_tokens is {self.config.context_tokens}, but the prompt alone takes {needed}"
+            )
+
     def settings(self) -> dict[str, object]:
         """All that a score depends on."""
         fields = ("episodes", "context_tokens", "seed", "deterministic", "search")
         return {name: self.config[name] for name in fields} | {
             "model": self.model.name,
-            "checkpoint": Workdir(self.model.name).latest_step() if Workdir.holds_run(self.model.name) else None,
+            "checkpoint": self.model.checkpoint and self.model.checkpoint[1],
             "dtype": self.model.abstract.dtype,
-            "data": self.config.data.to_dict(),
+            "questions": self.config.data.eval,
             "retrieval": self.agent.retriever.kind,
             "agent": self.config.agent.to_dict(),
             "prompts": dataclasses.asdict(self.agent.prompts),

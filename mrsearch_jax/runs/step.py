@@ -49,7 +49,7 @@ class TrainStep:
         self._optimizer = make_optimizer(**config.optimizer)
         self._records_shape = (config.questions_per_step // shards, config.group_size, max_calls)  # of one shard
         self._rows: dict[int, list[list[Segment]]] = {}  # by shard, of the current mini-batch
-        self.updates_applied: int | None = 0  # by the last call; after a fault, 0 means that the state is as it was
+        self.steps_done: int | None = 0  # None while a step runs, and after one that failed between two of its updates
         self.abstract_state = with_shardings(jax.eval_shape(self._initial_state, abstract_policy), sampler.mesh)
 
     def start_from(self, policy: Decoder) -> None:
@@ -70,18 +70,19 @@ class TrainStep:
     def __call__(
         self, step: int, groups: Groups, on_finish: Callable[[], None] = lambda: None
     ) -> tuple[list[Rollout], dict[str, float]]:
-        self.updates_applied = 0
-        compiled = self.compiled
-        self.updates_applied = None
-        with self.sampler.serving(groups, on_finish) as rollouts:
-            self.state, results = compiled(self.state, np.int32(step), self.sampler.device_stop_table)
-            metrics = {name: value.item() for name, value in jax.device_get(results).items()}
-            self.updates_applied = metrics.pop("updates")
+        program = functools.partial(self.compiled, self.state, np.int32(step), self.sampler.device_stop_table)
+        self.steps_done = None
+        rollouts, (self.state, results) = self.sampler.serve(groups, program, on_finish)
+        metrics = {name: value.item() for name, value in jax.device_get(results).items()}
+        fault, updates = metrics.pop("fault"), metrics.pop("updates_tried")
+        if not fault or updates <= 1:  # the update in which a fault falls is not applied
+            self.steps_done = step - fault
+        self.sampler.host.raise_error()
         return rollouts, metrics | self.sampler.counts()
 
     # On the device.
 
-    def _step(self, state: State, step: jax.Array, stop_table: jax.Array) -> tuple[State, dict[str, jax.Array]]:
+    def _step(self, state: State, step: jax.Array, stop_table: jax.Array) -> tuple[State, dict[str, Any]]:
         config, ppo, host = self._config, self._ppo, self.sampler.host
         totals, fault = self.sampler.trace(state["policy"].weights, step, stop_table, Sampling(**config.sampling))
 
@@ -90,29 +91,31 @@ class TrainStep:
         records = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), records._replace(reward=as_float(records.reward)))
         advantages = record_advantages(records, config.episodes, config.gamma)
         mini_batch = assign_mini_batches(records, ppo.mini_batches)
+        updates = mini_batch.max() + 1
         reference = state["reference"].weights if ppo.kl_weight else None
 
         def update(loop: tuple) -> tuple:
-            index, learner, sums, norms, _ = loop
+            index, learner, sums, norms, skipped, _ = loop
             weights = token_weights(records, mini_batch == index, ppo.average)
             grads, new, fault = self._mini_batch_gradients(learner.weights, reference, advantages, weights)
             learner, norm = apply_gradients(learner, grads, self._optimizer, ~fault)
             # Only before the first update do sampler and trainer have the same weights.
             first = index == 0
             new = new._replace(tokens=new.tokens * first, gap=new.gap * first, largest_gap=new.largest_gap * first)
-            return index + 1, learner, sums.merge(new), norms.at[index].set(norm), fault
+            return index + 1, learner, sums.merge(new), norms + norm, skipped + ~jnp.isfinite(norm), fault
 
-        start = (0, state["policy"], Sums.zeros(), jnp.zeros(ppo.mini_batches), fault | failed)
-        tried, learner, sums, norms, fault = jax.lax.while_loop(
-            lambda loop: (loop[0] < ppo.mini_batches) & ~loop[-1], update, start
+        start = (0, state["policy"], Sums.zeros(), 0.0, 0, fault | failed)
+        tried, learner, sums, norms, skipped, fault = jax.lax.while_loop(
+            lambda loop: (loop[0] < updates) & ~loop[-1], update, start
         )
         sampled = jnp.maximum(totals.tokens, 1)
         metrics = {
-            "updates": jnp.maximum(tried - fault, 0),
-            "loss": sums.loss / ppo.mini_batches,
-            "grad_norm": norms.mean(),
-            "skipped_updates": (~jnp.isfinite(norms)).sum(),
-            "clip_share": sums.clipped / ppo.mini_batches,
+            "fault": fault,
+            "updates_tried": tried,
+            "loss": sums.loss / updates,
+            "grad_norm": norms / updates,
+            "skipped_updates": skipped,
+            "clip_share": sums.clipped / updates,
             "entropy": totals.entropy / sampled,
             "log_prob": totals.log_prob / sampled,
             "log_prob_gap": sums.gap / jnp.maximum(sums.tokens, 1),
@@ -121,7 +124,7 @@ class TrainStep:
             "decode_steps": totals.decode_steps.astype(int),
             "prefill_passes": totals.prefill_passes.astype(int),
         }
-        return state | {"policy": learner}, metrics | ({"kl": sums.kl / ppo.mini_batches} if ppo.kl_weight else {})
+        return state | {"policy": learner}, metrics | ({"kl": sums.kl / updates} if ppo.kl_weight else {})
 
     def _mini_batch_gradients(
         self, policy: Decoder, reference: Decoder | None, advantages: jax.Array, weights: jax.Array

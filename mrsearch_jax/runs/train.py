@@ -1,8 +1,12 @@
 """The training run: warm start or resume, then one compiled step after another."""
 
+import copy
+import hashlib
+import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -10,13 +14,11 @@ from ml_collections import ConfigDict
 from mrsearch_jax.agents.mr_search import Trajectory
 from mrsearch_jax.config import check_trainable
 from mrsearch_jax.data import Question
-from mrsearch_jax.errors import UserError
 from mrsearch_jax.runs import display
 from mrsearch_jax.runs.evaluate import answer_all
 from mrsearch_jax.runs.logs import Logs
-from mrsearch_jax.runs.sampler import stopping_on_signals
 from mrsearch_jax.runs.scores import evaluation_scores, training_scores
-from mrsearch_jax.runs.setup import Setup, load_datasets, searching
+from mrsearch_jax.runs.setup import TINY, Setup, load_datasets, searching
 from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.warm_start import warm_start
 from mrsearch_jax.runs.workdir import Workdir
@@ -24,13 +26,16 @@ from mrsearch_jax.runs.workdir import Workdir
 
 def train(config: ConfigDict, folder: str) -> None:
     check_trainable(config)
-    workdir = Workdir(folder)
+    config, workdir = _with_absolute_paths(config), Workdir(folder)
     questions = [question for dataset in load_datasets(config.data.train).values() for question in dataset]
     held_out = load_datasets(config.data.eval, config.data.eval_limit)
-    with workdir.claim(config), searching(config, workdir.path) as retriever:
+    digest = hashlib.sha256(json.dumps([(q.question, q.golden_answers) for q in questions]).encode()).hexdigest()
+    with workdir.claim(), searching(config, workdir.path) as retriever:
+        workdir.begin(config, {"training questions": f"{len(questions)}, {digest[:16]}", "retrieval": retriever.kind})
         checkpoint = workdir.latest_step()
         setup = Setup.create(config, config.model if checkpoint is None else str(workdir.path), retriever)
-        with closing(Logs(workdir.path, checkpoint)) as logs, stopping_on_signals(setup.sampler.host):
+        setup.check_room(questions)
+        with closing(Logs(workdir.path, checkpoint)) as logs, setup.sampler.stopping_on_signals():
             run = _Run(setup, workdir, logs, questions, held_out)
             run.finish()
     display.print_curve(logs.rows)
@@ -38,6 +43,24 @@ def train(config: ConfigDict, folder: str) -> None:
         display.print_trajectory(_most_telling(run.evaluated))
     display.plot_curve(logs.rows, config.episodes, workdir.path / "curve.png")
     display.note(f"\nThe run is in {workdir.path}, with its learning curve in curve.png.")
+
+
+def _with_absolute_paths(config: ConfigDict) -> ConfigDict:
+    """So that the saved config means the same from any folder."""
+
+    def absolute(name: str) -> str:
+        path = Path(name).expanduser()
+        return str(path.absolute()) if name and path.exists() else name
+
+    config = copy.deepcopy(config)
+    for field in ("train", "eval"):
+        config.data[field] = ",".join(absolute(source.strip()) for source in config.data[field].split(","))
+    config.data.corpus = absolute(config.data.corpus)
+    if config.model != TINY:
+        config.model = absolute(config.model)
+    if config.search and "://" not in config.search:
+        config.search = str(Path(config.search).expanduser().absolute())
+    return config
 
 
 def batch_indices(count: int, batch: int, seed: int, step: int) -> list[int]:
@@ -64,21 +87,28 @@ class _Run:
         self.evaluated: list[Trajectory] = []
 
     def finish(self) -> None:
-        done = self._start()
-        if not self.logs.rows:
-            self._log(0, self._evaluate(), [])
-        with display.bar("training", self.config.steps, done) as advance:
-            for step in range(done + 1, self.config.steps + 1):
-                self._step(step)
-                if step % self.config.checkpoint_every == 0 or step == self.config.steps:
-                    self._save(step)
-                advance()
+        done = self.trainer.steps_done = self._start()
+        try:
+            self._evaluate_if_due(done)
+            with display.bar("training", self.config.steps, done) as advance:
+                while done < self.config.steps:
+                    self._step(done + 1)
+                    done += 1
+                    if done % self.config.checkpoint_every == 0 or done == self.config.steps:
+                        self._save(done)
+                    self._evaluate_if_due(done)
+                    advance()
+        except BaseException:
+            if self.trainer.steps_done == done:
+                self._save(done)
+            display.note(f"Stopped. The same command resumes after step {self.workdir.latest_step()}.")
+            raise
 
     def _start(self) -> int:
         """Gives the trainer its state, and returns the number of steps behind it."""
         if (done := self.workdir.latest_step()) is not None:
             display.note(f"Resuming after step {done}.")
-            self.trainer.state = self.workdir.restore(self.trainer.abstract_state)
+            self.trainer.state = self.workdir.restore(done, self.trainer.abstract_state)
             return done
         policy = self.setup.model.load()
         if self.config.warm_start.steps:
@@ -93,24 +123,17 @@ class _Run:
         indices = batch_indices(len(self.questions), config.questions_per_step, config.seed, step)
         groups = [[self.setup.agent(self.questions[index]) for _ in range(config.group_size)] for index in indices]
         start = time.perf_counter()
-        try:
-            with display.bar("rollouts", len(groups) * config.group_size) as advance:
-                rollouts, metrics = self.trainer(step, groups, advance)
-        except BaseException:
-            if self.trainer.updates_applied == 0:
-                self._save(step - 1)
-            display.note(f"Stopped in step {step}. The same command resumes after step {self.workdir.latest_step()}.")
-            raise
+        with display.bar("rollouts", len(groups) * config.group_size) as advance:
+            rollouts, metrics = self.trainer(step, groups, advance)
         trajectories = [rollout.result for rollout in rollouts]
         metrics = training_scores(trajectories) | metrics | {"seconds": time.perf_counter() - start}
-        if not metrics["tokens"]:
-            raise UserError(f"config.context_tokens ({config.context_tokens}) leaves no room after the prompt")
-        if step == config.steps or (config.eval_every and step % config.eval_every == 0):
-            metrics |= self._evaluate()
         self._log(step, metrics, trajectories[: config.logged_trajectories])
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate_if_due(self, step: int) -> None:
         """`eval/em` and the like are means over data sets, as in the paper's tables."""
+        due = step in (0, self.config.steps) or (self.config.eval_every and step % self.config.eval_every == 0)
+        if not (due and self.held_out) or any(row["step"] == step and "eval/em" in row for row in self.logs.rows):
+            return
         answered = answer_all(self.setup, self.trainer.state["policy"].weights, self.held_out)
         self.evaluated = [trajectory for dataset in answered.values() for trajectory in dataset]
         metrics: dict[str, float] = {}
@@ -121,13 +144,12 @@ class _Run:
             for key, value in figures.items():
                 metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(answered)
             metrics[f"eval/{name}/em"] = scores["em"]
-        return metrics
+        self._log(step, metrics, [])
 
     def _log(self, step: int, metrics: dict[str, float], trajectories: Sequence[Trajectory]) -> None:
         self.logs.write(step, metrics, trajectories)
         shown = [name for name in ("reward", "searches", "grad_norm", "seconds", "eval/em") if name in metrics]
-        if shown:
-            display.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
+        display.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
 
     def _save(self, step: int) -> None:
         if self.workdir.latest_step() != step:

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 from mrsearch_jax.agents.teachers import demonstrate, hasty_teacher, reading_teacher
 from mrsearch_jax.data import Question, world
 from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
-from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import spread
 from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer
@@ -41,12 +40,14 @@ def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> 
 
     with jax.set_mesh(setup.model.mesh), display.bar("warm start", steps) as advance:
         learner, total = jax.jit(lambda p: spread((Learner(p, optimizer.init(p)), optax.tree.zeros_like(p))))(policy)
-        rng, losses = random.Random(config.seed), []
+        rng = random.Random(config.seed)
+        losses: list[jax.Array] = []
         for step in range(1, steps + 1):
             rows = _demonstrations(setup, rng.choices(questions, k=config.warm_start.batch_size), rng)
-            setup.sampler.host.raise_error()  # an interruption
+            if setup.sampler.interrupted.is_set():
+                raise KeyboardInterrupt
             jax.block_until_ready(losses)  # the host prepares one update while the device makes the one before
-            weight, losses = np.float32(1 / sum((row.records >= 0).sum() for row in rows)), []
+            weight, losses = np.float32(1 / max(sum((row.records >= 0).sum() for row in rows), 1)), []
             for row in rows:
                 total, loss = add_row(total, learner.weights, jax.device_put(row, P("data")), weight)
                 losses.append(loss)
@@ -63,7 +64,5 @@ def _demonstrations(setup: Setup, questions: Sequence[Question], rng: random.Ran
     teacher = hasty_teacher if config.data.train == world.TRAIN else reading_teacher
     rollouts = [demonstrate(setup.agent, teacher, question, rng) for question in questions]
     packed = pack([segment for calls in rollouts for segment in segments_of(enumerate(calls))], row_tokens(config))
-    if not packed:
-        raise UserError(f"config.context_tokens ({config.context_tokens}) leaves no room after the prompt")
     rows = [fill_row(segments, row_tokens(config)) for segments in packed + [[]] * (-len(packed) % shards)]
     return [Row(*np.stack(rows[start : start + shards], axis=1)) for start in range(0, len(rows), shards)]

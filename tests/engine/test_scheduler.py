@@ -80,7 +80,7 @@ def test_every_call_reads_exactly_its_context(seed):
     rollouts = [Rollout(i, i // 4, agent) for i, agent in enumerate(agents)]
     late = LateWorkers(rng)
     with ThreadPoolExecutor(1) as prompt_workers:
-        scheduler = Scheduler(layout, rollouts, prompt_workers if seed % 2 else late, bool(seed % 2), lambda: None)
+        scheduler = Scheduler(layout, rollouts, prompt_workers if seed % 2 else late, bool(seed % 2))
         run_on_fake_device(scheduler, layout, late.sometimes_finish)
     for rollout in rollouts:
         assert rollout.result == "done"
@@ -98,7 +98,7 @@ def test_a_prompt_is_prefilled_once_and_a_turn_never_again(slots):
             context += (yield Generate(context, 4)).tokens + (100 + number,) * 10
 
     layout = Layout(slots, 128, 16, 32, ())
-    scheduler = Scheduler(layout, [Rollout(i, 0, agent(i)) for i in range(5)], None, True, lambda: None)
+    scheduler = Scheduler(layout, [Rollout(i, 0, agent(i)) for i in range(5)], None, True)
     run_on_fake_device(scheduler, layout)
     assert scheduler.counts["prefilled_tokens"] == 64 + 5 * 2 * 10
 
@@ -122,7 +122,7 @@ def test_a_rollout_that_waits_gives_up_its_slot():
     layout = Layout(1, 64, 4, 16, ())
     with ThreadPoolExecutor(2) as workers:
         rollouts = [Rollout(i, i, agent(i)) for i in range(4)]
-        run_on_fake_device(Scheduler(layout, rollouts, workers, False, lambda: None), layout)
+        run_on_fake_device(Scheduler(layout, rollouts, workers, False), layout)
     assert order[-1] == 0
 
 
@@ -132,4 +132,4 @@ def test_a_request_past_the_context_is_refused():
 
     layout = Layout(1, 64, 4, 16, ())
     with pytest.raises(ValueError, match="5 tokens after 60"):
-        Scheduler(layout, [Rollout(0, 0, agent())], None, True, lambda: None).exchange(layout.blank_report())
+        Scheduler(layout, [Rollout(0, 0, agent())], None, True).exchange(layout.blank_report())

@@ -22,7 +22,8 @@ def test_agrees_with_searching_the_text():
     rng, stopped = random.Random(0), 0
     phrases = [[piece] for piece in PIECES[:-1]] + [["</", "search"], ["<", "/", "answer"], ["<</", "search", ">."]]
     for _ in range(2000):
-        pieces, chosen = sum(rng.choices(phrases, k=12), []), rng.sample(STOPS, rng.randint(0, 3))
+        pieces = [piece for phrase in rng.choices(phrases, k=12) for piece in phrase]
+        chosen = rng.sample(STOPS, rng.randint(0, 3))
         ends = [i for i in range(len(pieces)) if any(stop in "".join(pieces[: i + 1]) for stop in chosen)]
         assert first_stop(pieces, chosen) == min(ends, default=None)
         stopped += bool(ends)

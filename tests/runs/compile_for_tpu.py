@@ -6,6 +6,7 @@ import re
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
+    XLA_FLAGS="",
     TPU_SKIP_MDS_QUERY="1",
     TPU_ACCELERATOR_TYPE="v6e-16",
     TPU_WORKER_HOSTNAMES="localhost",

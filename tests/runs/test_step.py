@@ -163,7 +163,7 @@ def test_draws_differ_between_rollouts_and_steps(plain, compiled_once):
 
 def test_rows_without_advantage_are_not_computed(plain):
     _, metrics = plain(1, toy_groups(np.zeros(REWARDS.shape)))
-    assert (metrics["zero_advantage_share"], metrics.get("trained_rows", 0)) == (1, 0)
+    assert (metrics["zero_advantage_share"], metrics["trained_rows"]) == (1, 0)
 
 
 def test_a_failing_tool_leaves_the_state_untouched(plain):
@@ -178,7 +178,7 @@ def test_a_failing_tool_leaves_the_state_untouched(plain):
     before = jax.device_get(jax.tree.map(np.array, plain.state))
     with pytest.raises(SearchError, match="the server is down"):
         plain(1, toy_groups(REWARDS, tool=flaky))
-    assert plain.updates_applied == 0
+    assert plain.steps_done == 0
     jax.tree.map(np.testing.assert_array_equal, plain.state, before)
     assert plain(1, toy_groups(REWARDS))[1]["grad_norm"] > 0
 

@@ -1,10 +1,12 @@
 """Whole runs, through the command line."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,12 @@ from transformers import AutoTokenizer
 
 from mrsearch_jax.agents.mr_search import MRSearch
 from mrsearch_jax.cli import main
-from mrsearch_jax.config import load_config
 from mrsearch_jax.data import world
 from mrsearch_jax.runs import train
+from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.workdir import Workdir
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")  # by this file's own reads
 CONFIG = str(Path(__file__).with_name("small_run.py"))
 
 
@@ -74,13 +77,13 @@ def test_a_run_logs_what_it_promises(finished):
     rows = metrics(finished)
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 5]
     assert [row["step"] for row in rows if "eval/em" in row] == [0, 2, 4, 5]
-    promised = {"reward", "reward/episode_2", "loss", "searches", "invalid_share", "overflow_share", "entropy"}
+    promised = {"reward", "reward_episode_2", "loss", "searches", "invalid_share", "overflow_share", "entropy"}
     for row in rows[1:]:
         assert promised | {"clip_share", "zero_advantage_share", "log_prob"} <= set(row)
         assert row["grad_norm"] > 0
         assert row["searches"] > 0.5
         assert row["log_prob_gap_max"] < 1e-3
-    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["4", "5"]
+    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["0", "4", "5"]
     assert len((finished / "trajectories/000003.jsonl").read_text().splitlines()) == 8
     assert b"eval/em" in next((finished / "tensorboard").iterdir()).read_bytes()
     assert (finished / "curve.png").read_bytes().startswith(b"\x89PNG")
@@ -99,15 +102,36 @@ def test_a_killed_run_resumes_exactly(finished, warm):
     assert_same_run(warm, finished)
 
 
-def test_sigterm_saves_the_last_whole_step(warm):
-    flags = ("--config.steps=1000", "--config.checkpoint_every=1000", "--config.engine.slots=1")
-    command = [sys.executable, "-m", "mrsearch_jax", *train_command(warm, *flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any(line.startswith("step 1:") for line in process.stderr)
-        process.send_signal(signal.SIGTERM)
-        assert "Traceback" not in process.communicate(timeout=120)[1]
-    assert process.returncode == 130
-    assert Workdir(warm).latest_step() == metrics(warm)[-1]["step"]
+def test_sigterm_ends_a_step_that_waits_for_a_search(finished, warm, monkeypatch):
+    released, answered = threading.Event(), []
+
+    def stuck(_, queries):
+        os.kill(os.getpid(), signal.SIGTERM)
+        released.wait(60)
+        answered.append(queries)
+
+    before_each_step(monkeypatch, lambda step: step == 2 and monkeypatch.setattr(MRSearch, "_search", stuck))
+    assert main(train_command(warm)) == 130
+    assert not answered
+    released.set()
+    assert Workdir(warm).latest_step() == 1
+    assert metrics(warm) == metrics(finished)[:2]
+
+
+def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finished, warm, monkeypatch):
+    def signalling(trainer, *arguments, real=TrainStep._collect):
+        if len(metrics(warm)) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            assert trainer.sampler.interrupted.wait(60)
+        return real(trainer, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainStep, "_collect", signalling)
+        assert main(train_command(warm, "--config.checkpoint_every=100")) == 130
+    assert Workdir(warm).latest_step() == 2
+    assert "eval/em" not in metrics(warm)[2]
+    assert main(train_command(warm)) == 0
+    assert_same_run(warm, finished)
 
 
 def test_training_outlives_a_node_and_resumes_after_an_outage(warm, tmp_path, unavailable, monkeypatch, capsys):
@@ -153,7 +177,7 @@ def test_evaluation_scores_every_question_and_an_export_scores_the_same(finished
 
     results = []
     for model, layout in ((finished, "--config.engine.slots=256"), (tmp_path / "hf", "--config.mesh.data=3")):
-        flags = (f"--config.data.eval={questions}", "--config.data.eval_limit=0", layout)
+        flags = (f"--config.data.eval={questions}", layout)
         assert main(["eval", f"--config={CONFIG}", f"--model={model}", f"--out={tmp_path / 'out'}", *flags]) == 0
         lines = (tmp_path / "out/trajectories.jsonl").read_text().splitlines()
         results.append((json.loads((tmp_path / "out/results.json").read_text()), list(map(json.loads, lines))))
@@ -167,17 +191,25 @@ def test_evaluation_scores_every_question_and_an_export_scores_the_same(finished
 
 
 def test_ask_shows_each_step(finished, capsys):
-    assert main(["ask", f"--model={finished}", "Who is Barak's mentor?"]) == 0
+    assert (
+        main(["ask", f"--model={finished}/checkpoints/0", "--config.prompts.invalid=not so", "Who is Barak's mentor?"])
+        == 0
+    )
     shown = capsys.readouterr().out
     places = [shown.index(part) for part in ("Episode 1", "<search>", " of ", "Episode 2", "Answer: ")]
     assert places == sorted(places)
 
 
-def test_nothing_is_overwritten(finished, tmp_path, capsys):
+def test_nothing_is_overwritten(finished, warm, tmp_path, capsys):
     before = metrics(finished)
     assert main(train_command(finished, "--config.gamma=0.5", "--config.agent.top_k=1", "--config.steps=9")) == 1
-    assert "gamma (1.0 there, 0.5 now); agent.top_k (2 there, 1 now)." in capsys.readouterr().err
-    with Workdir(finished).claim(load_config(CONFIG)):
+    assert "agent.top_k (2 there, 1 now); gamma (1.0 there, 0.5 now)." in capsys.readouterr().err
+    assert main(train_command(finished, "--config.data.train=world:test")) == 1
+    assert "training questions" in capsys.readouterr().err
+    shutil.rmtree(warm / "checkpoints")
+    assert main(train_command(warm)) == 1
+    assert metrics(warm) == before[:1]
+    with Workdir(finished).claim():
         assert main(train_command(finished)) == 1
     assert "another process" in capsys.readouterr().err
     assert main(["export", str(finished), str(finished)]) == 1

@@ -118,8 +118,10 @@ def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: Path) -
         for n in range(1, episodes + 1):
             points = [row for row in rows if f"{prefix}{n}" in row]
             steps, values = ([row[key] for row in points] for key in ("step", f"{prefix}{n}"))
-            axes.plot(steps, values, marker=marker, markersize=4, label=f"episode {n}")
+            width = 1 + 2 * (episodes - n) / episodes  # earlier ones wider, so that equal curves all show
+            axes.plot(steps, values, marker=marker, markersize=3 * width, linewidth=width, label=f"episode {n}")
         axes.set(title=title, xlabel="RL step", ylim=(-0.02, 1.02))
+        axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(handles=axes.lines, loc="outside right center")
     figure.savefig(path, dpi=120)

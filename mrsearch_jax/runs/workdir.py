@@ -81,6 +81,9 @@ class Workdir:
         if self.latest_step() is not None:
             run = self.read()
             saved = dict(flatten(make_config(run["config"]).to_dict())) | run["inputs"]
+            start = Path(saved["model"])
+            if start.is_absolute() and not start.exists() and start.name == Path(config.model).name:
+                saved["model"] = config.model  # the run has moved, and needs its starting weights no more
             changes = [
                 f"{name} ({saved[name]!r} there, {value!r} now)"
                 for name, value in [*flatten(config.to_dict()), *inputs.items()]

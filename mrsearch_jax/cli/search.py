@@ -91,11 +91,13 @@ def _keep_up(args: argparse.Namespace) -> None:
     if args.questions is None:
         raise UserError("--config needs --questions=FILE, whose questions stand in for the agent's queries")
     config = load_config(args.config, args.overrides)
+    if not (spec := args.search or config.search):
+        raise UserError(f"give --search=SPEC: the config {args.config} names no retriever")
     # At worst, every turn of every episode searches, and no query is repeated.
     per_step = config.questions_per_step * config.group_size * config.episodes * config.agent.max_turns
     options = replace(_options(args, **dict(config.search_options.items())), cache_size=0)
     queries = list(dict.fromkeys(_queries(args)))
-    with closing(open_retriever(args.search or config.search, options)) as retriever:
+    with closing(open_retriever(spec, options)) as retriever:
         rate = _queries_per_second(retriever, queries, config.agent.top_k if args.top_k is None else args.top_k)
         report = {"kind": retriever.kind, "queries": len(queries), "queries_per_second": round(rate, 1)}
     print(json.dumps(report | {"queries_per_step": per_step, "search_seconds_per_step": round(per_step / rate, 3)}))

@@ -1,6 +1,7 @@
 """Streams a corpus into any kind of index, so that the work can be interrupted and taken up again."""
 
 import hashlib
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -72,6 +73,9 @@ def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS
     A complete index of the same passages is left as it is. Any other index is an error, unless `overwrite` is set.
     """
     store = _store(spec, options)
+    source = Path(os.path.expanduser(corpus))  # noqa: PTH111 - pathlib's raises for an unknown ~user
+    if source.is_fifo() or source.is_char_device():  # each pass would begin where the last one stopped
+        raise UserError(f"{corpus} is a pipe or device, and indexing reads it twice: name a file, compressed or not")
     if not _Reader(corpus).skip(1).count:
         raise UserError(f"{corpus} holds no passages")
     if not overwrite and (stamp := store.read_stamp()) and stamp.complete:  # takes no lock: it may be read-only

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -61,6 +62,21 @@ def test_index_then_search(write_corpus, tmp_path, questions, capsys):
     assert [(row["query"], len(row["passages"])) for row in rows] == [("stripes", 1), ("giraffe", 0), ("stripes", 1)]
     assert main(["index", write_corpus(ROWS[:1]), search]) == 1
     assert printed(capsys, "index", write_corpus(ROWS[:1]), search, "--overwrite")[0]["passages"] == 1
+
+
+def test_a_piped_corpus_is_refused_and_costs_no_index(index, capsys):
+    reading, writing = os.pipe()
+    os.write(writing, b'{"text": "giraffe"}\n')
+    os.close(writing)
+    assert main(["index", f"/dev/fd/{reading}", f"--search={index}", "--overwrite"]) == 1
+    os.close(reading)
+    assert "is a pipe" in capsys.readouterr().err
+    assert printed(capsys, "search", f"--search={index}", "dog")[0]["passages"]
+
+
+def test_a_config_without_a_retriever_asks_for_one(questions, capsys):
+    assert main(["search", "--config=demo", f"--questions={questions}"]) == 1
+    assert "give --search=SPEC" in capsys.readouterr().err
 
 
 def test_reports_the_search_time_of_a_step(index, questions, capsys):

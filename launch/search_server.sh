@@ -52,6 +52,7 @@ if [[ ! -e $prefix/installed ]]; then
 fi
 if $install_only; then exit; fi
 
+data=${data/#\~\//$HOME/} # the shell leaves it in --data=~/DIR
 data=$(realpath -m -- "${data:-$cache/node-$port}")
 node=$data/opensearch # only this folder is ours to change
 mkdir -p "$node"/{config,logs,tmp}

@@ -48,6 +48,8 @@ def searching(config: ConfigDict, home: Path) -> Iterator[Retriever]:
     """The config's retriever, indexing its corpus first if need be. Without `search`, the index lives in `home`."""
     spec, corpus = config.search or str(home / "index"), config.data.corpus
     options = SearchOptions(**config.search_options)
+    if spec.startswith(("http://", "https://")):
+        corpus = ""  # a /retrieve server has an index of its own
     if corpus == world.CORPUS:
         with tempfile.TemporaryDirectory() as folder:
             world.write_corpus(Path(folder, "world.jsonl"))

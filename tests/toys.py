@@ -8,8 +8,8 @@ from mrsearch_jax.config import make_config
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.setup import Model
 from mrsearch_jax.runs.step import TrainStep
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

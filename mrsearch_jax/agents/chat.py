@@ -26,7 +26,9 @@ class Chat:
         def around_messages(*roles: str) -> list[Tokens]:
             """What the template writes before, between and after the messages."""
             messages = [{"role": role, "content": f"@message{index}@"} for index, role in enumerate(roles)]
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
             parts = re.split(r"@message\d@", text)
             if len(parts) != len(roles) + 1:
                 raise UserError(f"the chat template of {tokenizer.name_or_path} drops or repeats messages")
@@ -53,6 +55,10 @@ class Chat:
     def follow_up(self, message: str) -> Tokens:
         """Closes the assistant's turn, adds a user message and opens the next turn."""
         return self._to_user + self.encode(message) + self._back_to_assistant
+
+    def written(self, sampled: Tokens) -> Tokens:
+        """An end token is trained on but not fed back, since the conversation goes on."""
+        return sampled[:-1] if sampled[-1] in self.end_tokens else sampled
 
     def shorten(self, text: str, limit: int) -> Tokens:
         """At most `limit` tokens from the start of `text`, cut between characters."""

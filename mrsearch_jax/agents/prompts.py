@@ -20,6 +20,12 @@ class Prompts:
         "Think it through between <think> and </think>, fill any gap with <search>your query</search>, "
         "and then answer once more between <answer> and </answer>."
     )
+    review: str = (  # asks for a separate reflection
+        "Before you try again, go over that attempt: what did the searches settle, and what is still open? "
+        "End with a short plan for the next attempt, between <remark> and </remark>."
+    )
+    right: str = "That answer was right. "  # these two begin the next message if the outcome is revealed
+    wrong: str = "That attempt did not find the right answer. "
     invalid: str = (
         "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
         "and an answer between <answer> and </answer>.\n"
@@ -31,6 +37,13 @@ class Prompts:
         for name, placeholder in (("question", "{question}"), ("observation", "{passages}"), ("passage", "{text}")):
             if placeholder not in getattr(self, name):
                 raise UserError(f"config.prompts.{name} must contain {placeholder}")
+
+
+def tagged(text: str, tag: str) -> str:
+    """The content of the block that the first `</tag>` closes, stripped. Empty if there is none."""
+    before, closing, _ = text.partition(f"</{tag}>")
+    _, opening, content = before.rpartition(f"<{tag}>")
+    return content.strip() if opening and closing else ""
 
 
 def fill(template: str, **values: object) -> str:

@@ -1,26 +1,39 @@
 """Scripted policies whose meta-episodes are the warm start's demonstrations.
 
-A teacher writes the text of the next turn, given the turns so far in each episode.
+A teacher writes the text of the next turn, given the turns so far in each episode, without reflections.
 """
 
 import random
 import re
 from collections.abc import Callable
+from typing import Any
 
-from mrsearch_jax.agents.mr_search import MRSearch, Turn
+from mrsearch_jax.agents.mr_search import MRSearch
+from mrsearch_jax.agents.trajectory import Turn
 from mrsearch_jax.data import Question, world
 from mrsearch_jax.engine.requests import Call, Generate
 
-Teacher = Callable[[MRSearch, Question, list[list[Turn]], random.Random], str]
+Teacher = Callable[[Any, Question, list[list[Turn]], random.Random], str]  # its first argument is the agent
 
 HASTE = 0.6  # above one half, so that the greedy warm-started policy is hasty too and RL has something to fix
 
 
-def demonstrate(agent: MRSearch, teacher: Teacher, question: Question, rng: random.Random) -> list[Call]:
+def recall_last_action(agent: Any, question: Question, episodes: list[list[Turn]], rng: random.Random) -> str:
+    return f"<remark> {episodes[-2][-1].argument or 'none'}</remark>"
+
+
+def demonstrate(
+    agent: Any, teacher: Teacher, question: Question, rng: random.Random, reflect: Teacher = recall_last_action
+) -> list[Call]:
     """Runs the real agent with the teacher in the model's place, so that contexts are exactly those of RL."""
     calls: list[Call] = []
     episodes: list[list[Turn]] = [[] for _ in range(agent.episodes)]
-    rollout = agent(question, watch=lambda n, turn: episodes[n].append(turn))
+
+    def remember(n: int, turn: Turn) -> None:
+        if turn.action != "reflect":
+            episodes[n].append(turn)
+
+    rollout = agent(question, watch=remember)
     reply = None
     while True:
         try:
@@ -28,7 +41,7 @@ def demonstrate(agent: MRSearch, teacher: Teacher, question: Question, rng: rand
         except StopIteration:
             return calls
         if isinstance(request, Generate):
-            text = teacher(agent, question, episodes[: request.episode + 1], rng)
+            text = (reflect if request.reflection else teacher)(agent, question, episodes[: request.episode + 1], rng)
             tokens = agent.chat.encode(text)[: request.max_tokens]
             calls.append(reply := Call(request, tokens, (0.0,) * len(tokens)))
         else:

@@ -11,7 +11,7 @@ from typing import Any
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder or a hub id"
-_CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file"
+_CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -34,7 +34,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = command("eval", "score a model on the config's data.eval", _evaluate)
     parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
     parser.add_argument("--model", help=_MODEL + "; by default, the config's")
-    parser.add_argument("--out", required=True, type=Path, help="the folder for results.json and trajectories.jsonl")
+    parser.add_argument("--out", required=True, help="the folder for results.json and trajectories.jsonl")
     parser.add_argument("--limit", type=int, default=0, help="score only the first so many of each source")
 
     parser = command("ask", "answer one question, showing each search and answer", _ask)
@@ -100,7 +100,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise UserError("there is no model to evaluate: name one with --model")
     if args.limit < 0:
         raise UserError(f"--limit must be at least 0, not {args.limit}")
-    print_results(evaluate(config, model, args.out.expanduser(), args.limit)["datasets"])
+    print_results(evaluate(config, model, args.out, args.limit)["datasets"])
 
 
 def _ask(args: argparse.Namespace) -> None:
@@ -108,7 +108,9 @@ def _ask(args: argparse.Namespace) -> None:
     from mrsearch_jax.runs.evaluate import ask
 
     search = [f"--config.search={args.search}"] if args.search else []
-    config = _config(args, "--config.engine.slots=1", "--config.mesh.data=1", "--config.data.corpus=", *search)
+    alone = ("engine.slots=1", "mesh.data=1", "data.corpus=")
+    without_gold = ("reward=em", "agent.reveal_outcome=false", "agent.stop_on_success=false")
+    config = _config(args, *(f"--config.{field}" for field in alone + without_gold), *search)
     print_answer(ask(config, args.model, args.question))
 
 

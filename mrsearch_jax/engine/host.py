@@ -59,14 +59,13 @@ class Host:
         shards = self.mesh.shape["data"]
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (shards, *jnp.shape(leaf))), tree)
 
-    def raise_error(self) -> None:
-        error, self.error = self.error, None
-        if error is not None:
-            raise error
 
-
-def as_float(bits: jax.Array) -> jax.Array:
+def as_float(bits: jax.typing.ArrayLike) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def as_bits(floats: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(floats, jnp.int32)
 
 
 def _ravel(tree: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mrsearch_jax.engine.host import Host
+from mrsearch_jax.engine.host import Host, as_bits
 from mrsearch_jax.engine.messages import Layout, Orders, Report, Slots
 from mrsearch_jax.engine.sampling import Sampling, draw
 from mrsearch_jax.engine.stops import STATE_SHIFT
@@ -77,7 +77,7 @@ def sample_rollouts(
         report = loop.report._replace(
             slots=jax.tree.map(lambda new, old: jnp.where(live, new, old), advanced, slots),
             tokens=loop.report.tokens.at[..., step].set(token),
-            log_probs=loop.report.log_probs.at[..., step].set(jax.lax.bitcast_convert_type(log_prob, jnp.int32)),
+            log_probs=loop.report.log_probs.at[..., step].set(as_bits(log_prob)),
         )
         added = (live.sum(), entropy.sum(), log_prob.sum(), 1, 0)
         return _Loop(cache, report, Totals(*map(jnp.add, loop.totals, added)))

@@ -1,6 +1,6 @@
 """From model calls to packed training rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ class Row(NamedTuple):
     targets: Array  # the token sampled after each input, which need not be the next input
     log_probs: Array  # the bits of the sampler's log-probability of the target
     records: Array  # which call sampled the target; -1 where nothing is trained
+    values: Array  # under a critic, the bits of its value before the target, and of the target's advantage
+    advantages: Array
 
 
 @dataclass
@@ -64,17 +66,27 @@ def pack(segments: Iterable[Segment], length: int) -> list[list[Segment]]:
     return rows
 
 
+def spans(segments: Sequence[Segment]) -> Iterator[tuple[int, Call, slice]]:
+    """For each call in a row: its record, and the positions at which its tokens are predicted."""
+    start = 0
+    for segment in segments:
+        for record, call in segment.calls:
+            first = start + len(call.request.context) - 1
+            yield record, call, slice(first, first + len(call.tokens))
+        start += len(segment.tokens)
+
+
 def fill_row(segments: Sequence[Segment], length: int) -> Row:
     row, start = blank_row(length), 0
     for segment in segments:
         end = start + len(segment.tokens)
         row.tokens[start:end] = segment.tokens
         row.positions[start:end] = np.arange(end - start)
-        for record, call in segment.calls:
-            first = start + len(call.request.context) - 1
-            span = slice(first, first + len(call.tokens))
-            row.targets[span] = call.tokens
-            row.log_probs[span] = np.array(call.log_probs, np.float32).view(np.int32)
-            row.records[span] = record
         start = end
+    for record, call, span in spans(segments):
+        row.targets[span], row.records[span] = call.tokens, record
+        row.log_probs.view(np.float32)[span] = call.log_probs
+        if call.token_advantages:
+            row.values.view(np.float32)[span] = call.values
+            row.advantages.view(np.float32)[span] = call.token_advantages
     return row

@@ -1,6 +1,6 @@
 """What an agent may ask of the engine. An agent is a generator that yields these requests and returns its result."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ class Generate:
     max_tokens: int
     stops: tuple[str, ...] = ()
     episode: int = 0
+    reflection: bool = False  # a call between episodes; `episode` is the one that follows
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,20 @@ class UseTool:
 
 @dataclass
 class Call:
-    """The record of one model call. Its tokens, and no others, are trained on. The agent sets its reward."""
+    """The record of one model call. Its tokens, and no others, are trained on."""
 
     request: Generate
     tokens: tuple[int, ...] = ()
     log_probs: tuple[float, ...] = ()
+    # The agent sets these.
     reward: float = 0.0
+    invalid: bool = False  # the response did not parse
+    solved: bool = False  # the rollout stops here, because it has won
+    anchor: str = ""  # the state that the call was made in, for GiGPO
+    # Training sets these; the last two only under a critic.
+    advantage: float | None = None
+    values: Sequence[float] = ()
+    token_advantages: Sequence[float] = ()
 
 
 Result = TypeVar("Result")

@@ -18,6 +18,7 @@ class Architecture:
     vocabulary: int  # rows of the embedding
     known_tokens: int  # rows that the tokenizer can spell; the spare ones get no probability
     qkv_bias: bool
+    qk_norm: bool
     tied_head: bool
     rope_theta: float
     norm_epsilon: float
@@ -37,6 +38,7 @@ class Architecture:
             vocabulary=config["vocab_size"],
             known_tokens=known_tokens,
             qkv_bias=config["model_type"] == "qwen2",
+            qk_norm=config["model_type"] == "qwen3",
             tied_head=config["tie_word_embeddings"],
             rope_theta=float(config["rope_parameters"]["rope_theta"]),
             norm_epsilon=config["rms_norm_eps"],
@@ -45,8 +47,8 @@ class Architecture:
 
 def check_supported(config: Mapping[str, Any]) -> None:
     """Refuses what the decoder would compute wrongly. Takes a config.json of any age."""
-    if config.get("model_type") not in ("qwen2", "llama"):
-        raise UserError(f"model_type {config.get('model_type')!r} is not supported: only 'qwen2' and 'llama' are")
+    if config.get("model_type") not in ("qwen2", "qwen3", "llama"):
+        raise UserError(f"model_type {config.get('model_type')!r} is not supported: only qwen2, qwen3 and llama are")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     settings = {
         "RoPE type": (rope.get("rope_type", rope.get("type")), "default"),
@@ -55,7 +57,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
     }
     for name in ("rope_interleaved", "use_sliding_window", "mlp_bias", "quantization_config"):
         settings[name] = (config.get(name), False)
-    if config["model_type"] == "llama":
+    if config["model_type"] != "qwen2":
         settings["attention_bias"] = (config.get("attention_bias"), False)
     for name, (value, supported) in settings.items():
         if value not in (None, supported):

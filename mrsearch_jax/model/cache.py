@@ -33,7 +33,7 @@ class CachedDecoder:
     """The sampling copy of a decoder: cast and gathered once, and with its layers apart so that no loop slices them."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder = for_compute(decoder, decoder.dtype)
+        self._decoder = for_compute(decoder.merged(), decoder.dtype)
         layers = [
             jax.tree.map(lambda stacked, index=index: stacked[index], self._decoder.layers)
             for index in range(decoder.architecture.layers)

@@ -1,5 +1,6 @@
-"""Qwen2.5 in Flax. Without the attention biases it is Llama."""
+"""Qwen2.5 in Flax. Without the attention biases it is Llama; with normed queries and keys in their place, Qwen3."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from flax import nnx
 
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention import packed_attention
+from mrsearch_jax.model.lora import Adapters, replaced
 from mrsearch_jax.model.sharding import by_shard, for_compute, one_head_per_device
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # (query_BTHE, key_BTKE, value_BTKE) -> _BTHE
@@ -35,6 +37,9 @@ class Layers(nnx.Module):
             self.query_bias = nnx.Param(jnp.zeros((L, HE)))
             self.key_bias = nnx.Param(jnp.zeros((L, KE)))
             self.value_bias = nnx.Param(jnp.zeros((L, KE)))
+        if a.qk_norm:
+            self.query_norm = nnx.Param(jnp.ones((L, a.head_width)))
+            self.key_norm = nnx.Param(jnp.ones((L, a.head_width)))
         self.attention_out = _random(rngs, L, HE, D, fan_in=HE * 2 * L)
         self.mlp_norm = nnx.Param(jnp.ones((L, D)))
         self.gate = _random(rngs, L, D, F, fan_in=D)
@@ -49,6 +54,11 @@ class Layers(nnx.Module):
             if a.qkv_bias:
                 q, k, v = q + self.query_bias[...], k + self.key_bias[...], v + self.value_bias[...]
             q, k, v = (y.reshape(*y.shape[:2], -1, a.head_width) for y in (q, k, v))
+            if a.qk_norm:
+                q, k = (
+                    rms_norm(q, self.query_norm[...], a.norm_epsilon),
+                    rms_norm(k, self.key_norm[...], a.norm_epsilon),
+                )
             out_BTHE = attend(rotate(q, rotation), one_head_per_device(rotate(k, rotation)), one_head_per_device(v))
             x_BTD = by_shard(x_BTD + out_BTHE.reshape(*x_BTD.shape[:2], -1) @ self.attention_out[...])
         with jax.named_scope("mlp"):
@@ -81,6 +91,7 @@ class Decoder(nnx.Module):
         self.architecture, self.dtype = architecture, dtype
         self.layers = Layers(architecture, rngs)
         self.head = Head(architecture, rngs)
+        self.adapters: Adapters | None = nnx.data(None)
         if not architecture.tied_head:
             self.embedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
 
@@ -93,14 +104,48 @@ class Decoder(nnx.Module):
         rotation = rotation_at(positions_BT, self.architecture)
         attend = functools.partial(packed_attention, positions_BT)
 
-        def layer(x_BTD: jax.Array, weights: Layers) -> tuple[jax.Array, None]:
+        def layer(x_BTD: jax.Array, parts: tuple[Layers, Adapters | None]) -> tuple[jax.Array, None]:
+            weights = parts[0] if parts[1] is None else parts[1].added_to(parts[0])
             return for_compute(weights, self.dtype)(x_BTD, rotation, attend), None
 
         # Even without remat, keep only what is costly to compute again: products and attention.
         policies = jax.checkpoint_policies
         costly = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names("attention"))
         layer = jax.checkpoint(layer, prevent_cse=False, policy=None if remat else costly)
-        return jax.lax.scan(layer, self.embed(tokens_BT), self.layers)[0]
+        return jax.lax.scan(layer, self.embed(tokens_BT), (self.layers, self.adapters))[0]
+
+    def values(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
+        """Of a critic."""
+        return for_compute(self.head, self.dtype).logits(self(tokens_BT, positions_BT, remat))[..., 0]
+
+    def with_adapters(self, rank: int, alpha: float, rngs: nnx.Rngs) -> "Decoder":
+        return replaced(self, adapters=Adapters(self.layers, rank, alpha, rngs))
+
+    def merged(self) -> "Decoder":
+        """The same function, without adapters."""
+        if self.adapters is None:
+            return self
+        return replaced(self, layers=self.adapters.added_to(self.layers), adapters=None)
+
+    @property
+    def trainable(self) -> "Trainable":
+        return self if self.adapters is None else self.adapters
+
+    def with_trainable(self, part: "Trainable") -> "Decoder":
+        return part if isinstance(part, Decoder) else replaced(self, adapters=part)
+
+
+Trainable = Decoder | Adapters
+
+
+def make_critic(policy: Decoder) -> Decoder:
+    """The policy's layers under a head with one output, which starts at 0."""
+    architecture = dataclasses.replace(policy.architecture, vocabulary=1, known_tokens=1, tied_head=False)
+    critic = Decoder(architecture, policy.dtype, nnx.Rngs(0))
+    critic.head.unembedding[...] *= 0
+    critic.head.final_norm[...] = policy.head.final_norm[...]
+    table = policy.head.unembedding if policy.architecture.tied_head else policy.embedding
+    return jax.tree.map(jnp.copy, replaced(critic, layers=policy.layers, embedding=table))
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.sharding import check_mesh, leaf_name, weight_shardings
+from mrsearch_jax.model.sharding import check_mesh, leaf_name, with_shardings
 
 _LAYER_NAMES = {
     "attention_norm": "input_layernorm.weight",
@@ -26,6 +26,8 @@ _LAYER_NAMES = {
     "query_bias": "self_attn.q_proj.bias",
     "key_bias": "self_attn.k_proj.bias",
     "value_bias": "self_attn.v_proj.bias",
+    "query_norm": "self_attn.q_norm.weight",
+    "key_norm": "self_attn.k_norm.weight",
     "attention_out": "self_attn.o_proj.weight",
     "mlp_norm": "post_attention_layernorm.weight",
     "gate": "mlp.gate_proj.weight",
@@ -62,14 +64,6 @@ class ModelCard:
         self.tokenizer.save_pretrained(folder)
         if self.generation:
             (folder / "generation_config.json").write_text(json.dumps(self.generation, indent=2))
-
-
-def with_shardings(shapes: Any, mesh: Mesh) -> Any:
-    return jax.tree.map(
-        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-        shapes,
-        weight_shardings(shapes, mesh),
-    )
 
 
 def find_folder(model: str, weights: bool) -> Path:

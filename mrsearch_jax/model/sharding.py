@@ -53,6 +53,18 @@ def weight_shardings(tree: Any, mesh: Any, axes: tuple[str, ...] = ("data", "mod
     return jax.tree.map_with_path(sharding, tree)
 
 
+def with_shardings(shapes: Any, mesh: Mesh) -> Any:
+    return jax.tree.map(
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+        shapes,
+        weight_shardings(shapes, mesh),
+    )
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
 def leaf_name(path: tuple) -> str:
     """Such as "layers/query". It leaves out what libraries add, tuple indices and boxes, so that it can be stored."""
     keys = [jax.tree_util.keystr((key,), simple=True) for key in path]

@@ -1,5 +1,6 @@
-"""From rewards to the advantage, mini-batch and loss weight of each model call."""
+"""From the rewards of model calls to their advantages, by comparing the episodes of a group."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import chex
@@ -7,52 +8,100 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+EPSILON = 1e-6
+
 
 class Records(NamedTuple):
-    """One entry per model call, [Q, G, C]. A rollout's unused entries are all zero."""
+    """One entry per model call, [Q, G, C], in the order of the calls. A rollout's unused entries are all zero."""
 
     episode: jax.Array
     tokens: jax.Array
     reward: jax.Array
+    invalid: jax.Array  # the response did not parse
+    solved: jax.Array  # the rollout stopped here, because it had won
+    reflection: jax.Array
+    anchor: jax.Array  # equal, within a group, for calls made in the same state; below G * C
 
 
-def turn_advantages(rewards: ArrayLike, gamma: float) -> jax.Array:
+@dataclass(frozen=True)
+class Credit:
+    """The `credit` section of a config."""
+
+    estimator: str
+    explore_episodes: int
+    invalid_penalty: float
+    outcome_weight: float
+    step_gamma: float
+    step_weight: float
+    returns: str
+    normalize: bool
+    gae_lambda: float
+
+
+def turn_advantages(rewards: ArrayLike, gamma: float, explore_episodes: int = 0) -> jax.Array:
     """Turn-level RLOO (MR-Search, equations 7 and 8), for rewards of shape [questions, G, N].
 
     c[i, n] = r[i, n] - mean over j != i of r[j, n]
-    A[i, n] = sum over k >= n of gamma^(k - n) c[i, k]
+    A[i, n] = sum over k >= n of gamma^(k - n) m[k] c[i, k],   m[k] = 0 in the first `explore_episodes`, else 1
     """
-    rewards_QGN = jnp.asarray(rewards, jnp.float32)
-    chex.assert_rank(rewards_QGN, 3)
-    _, G, N = rewards_QGN.shape
-    if G < 2:
-        raise ValueError("a leave-one-out baseline needs at least two rollouts of each question")
-    # Differences first, so that equal rewards give exactly zero and their rows can be dropped.
-    relative_QGN = (rewards_QGN[:, :, None] - rewards_QGN[:, None]).sum(axis=2) / (G - 1)
+    relative_QGN = _leave_one_out(rewards).at[..., :explore_episodes].set(0)
     backwards = [relative_QGN[..., -1]]
-    for n in reversed(range(N - 1)):
+    for n in reversed(range(relative_QGN.shape[2] - 1)):
         backwards.append(relative_QGN[..., n] + gamma * backwards[-1])
     return jnp.stack(backwards[::-1], axis=-1)
 
 
-def record_advantages(records: Records, episodes: int, gamma: float) -> jax.Array:
-    """Every call gets its episode's advantage. An episode that never ran counts as a reward of 0."""
-    rewards_QGN = (records.reward[..., None] * jax.nn.one_hot(records.episode, episodes)).sum(axis=2)
-    advantages_QGC = jnp.take_along_axis(turn_advantages(rewards_QGN, gamma), records.episode, axis=2)
-    return jnp.where(records.tokens > 0, advantages_QGC, 0)
+def grpo_advantages(rewards: ArrayLike) -> jax.Array:
+    """GRPO (Shao et al. 2024) on the outcome, for rewards of shape [questions, G, N].
 
-
-def assign_mini_batches(records: Records, mini_batches: int) -> jax.Array:
-    """Question q goes to mini-batch q mod M. Groups stay whole, and every data shard has a part of each."""
-    questions = jnp.arange(records.tokens.shape[0])
-    return jnp.broadcast_to(questions[:, None, None] % mini_batches, records.tokens.shape)
-
-
-def token_weights(records: Records, member_QGC: jax.Array, average: str) -> jax.Array:
-    """The weight of each token of a call in its mini-batch's loss; the weights of all its tokens add up to 1.
-
-    They are fixed before any row is dropped or packed, so neither can change the update.
+    z[i, n] = (r[i, n] - mean over j of r[j, n]) / (their standard deviation + 1e-6)
+    A[i, n] = z[i, N - 1]
     """
-    tokens_QG1 = jnp.where(member_QGC, records.tokens, 0).sum(axis=2, keepdims=True)
-    denominator = tokens_QG1.sum() if average == "token" else tokens_QG1 * (tokens_QG1 > 0).sum()
-    return member_QGC / jnp.maximum(denominator, 1)
+    z_QGN = _standardised(rewards)
+    return jnp.broadcast_to(z_QGN[..., -1:], z_QGN.shape)
+
+
+def mt_grpo_advantages(rewards: ArrayLike, outcome_weight: float = 1.0) -> jax.Array:
+    """MT-GRPO (Zeng et al. 2025), with z as in `grpo_advantages`.
+
+    A[i, n] = z[i, n] + outcome_weight * z[i, N - 1]   before the last episode, and z[i, N - 1] in it
+    """
+    z_QGN = _standardised(rewards)
+    return z_QGN.at[..., :-1].add(outcome_weight * z_QGN[..., -1:])
+
+
+def _leave_one_out(rewards: ArrayLike) -> jax.Array:
+    rewards_QGN = jnp.asarray(rewards, jnp.float32)
+    chex.assert_rank(rewards_QGN, 3)
+    if (G := rewards_QGN.shape[1]) < 2:
+        raise ValueError("a baseline from the group needs at least two rollouts of each question")
+    # Differences first, so that equal rewards give exactly zero and their rows can be dropped.
+    return (rewards_QGN[:, :, None] - rewards_QGN[:, None]).sum(axis=2) / (G - 1)
+
+
+def _standardised(rewards: ArrayLike) -> jax.Array:
+    relative_QGN = _leave_one_out(rewards)
+    centred_QGN = relative_QGN * (1 - 1 / relative_QGN.shape[1])
+    return centred_QGN / (centred_QGN.std(axis=1, ddof=1, keepdims=True) + EPSILON)
+
+
+def sum_by_episode(values_QGC: jax.Array, records: Records, episodes: int) -> jax.Array:
+    return (values_QGC[..., None] * jax.nn.one_hot(records.episode, episodes)).sum(axis=2)
+
+
+def episode_advantages(records: Records, episodes: int, gamma: float, credit: Credit) -> jax.Array:
+    """Every call gets its episode's advantage.
+
+    An episode skipped after a win repeats the winning reward; any other that never ran counts as 0.
+    """
+    rewards_QGN = sum_by_episode(records.reward - credit.invalid_penalty * records.invalid, records, episodes)
+    won_QGN = sum_by_episode(records.solved, records, episodes)
+    skipped_QGN = won_QGN.cumsum(axis=2) > won_QGN
+    rewards_QGN = jnp.where(skipped_QGN, (won_QGN * rewards_QGN).sum(axis=2, keepdims=True), rewards_QGN)
+    if credit.estimator == "rloo":
+        advantages_QGN = turn_advantages(rewards_QGN, gamma, credit.explore_episodes)
+    elif credit.estimator == "mt_grpo":
+        advantages_QGN = mt_grpo_advantages(rewards_QGN, credit.outcome_weight)
+    else:
+        advantages_QGN = grpo_advantages(rewards_QGN)
+    return jnp.where(records.tokens > 0, jnp.take_along_axis(advantages_QGN, records.episode, axis=2), 0)

@@ -16,6 +16,7 @@ class PPO:
     kl_weight: float
     entropy_weight: float
     average: str
+    mini_batch_calls: int = 0
 
 
 def clipped_surrogate(log_ratio: jax.Array, advantage: jax.Array, ppo: PPO) -> tuple[jax.Array, jax.Array]:
@@ -35,6 +36,12 @@ def kl_estimate(log_prob: jax.Array, reference_log_prob: jax.Array) -> jax.Array
     """The k3 estimate of KL(policy || reference): e^d - d - 1 with d = log(reference / policy), at most 10."""
     difference = jnp.clip(reference_log_prob - log_prob, -20, 20)
     return jnp.minimum(jnp.expm1(difference) - difference, 10)
+
+
+def value_loss(value: jax.Array, old_value: jax.Array, target: jax.Array, clip: float) -> jax.Array:
+    """L = max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2) / 2"""
+    near = jnp.clip(value, old_value - clip, old_value + clip)
+    return jnp.maximum(jnp.square(value - target), jnp.square(near - target)) / 2
 
 
 def entropy(log_probs: jax.Array) -> jax.Array:

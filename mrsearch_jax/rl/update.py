@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mrsearch_jax.model.decoder import Decoder, Head
+from mrsearch_jax.model.decoder import Decoder, Head, Trainable
 from mrsearch_jax.model.sharding import for_compute, spread
-from mrsearch_jax.rl.loss import PPO, clipped_surrogate, entropy, kl_estimate
+from mrsearch_jax.rl.loss import PPO, clipped_surrogate, entropy, kl_estimate, value_loss
 
 _HEAD_TOKENS = 256  # positions whose logits exist at once, per data shard
 
@@ -29,6 +29,8 @@ class MicroBatch(NamedTuple):
     old_log_probs: jax.Array
     advantages: jax.Array
     weights: jax.Array  # 0 where nothing is trained
+    old_values: jax.Array | None = None  # for a critic
+    returns: jax.Array | None = None
 
 
 class Sums(NamedTuple):
@@ -57,14 +59,22 @@ def make_optimizer(
 
 
 def gradients(
-    policy: Decoder, reference: Decoder | None, batch: MicroBatch, *, ppo: PPO | None, temperature: float, remat: bool
-) -> tuple[Decoder, Sums]:
+    policy: Decoder,
+    batch: MicroBatch,
+    *,
+    reference: Decoder | None = None,
+    ppo: PPO | None,
+    temperature: float,
+    remat: bool,
+) -> tuple[Trainable, Sums]:
     """Of the weighted PPO loss or, without `ppo`, of the weighted cross-entropy.
 
     The head runs on trained positions only, a chunk at a time, and each chunk is differentiated at once.
     So no [T, V] array exists, and no logit is computed twice.
     """
-    hidden_BTD, backward = jax.vjp(lambda model: model(batch.tokens, batch.positions, remat), policy)
+    hidden_BTD, backward = jax.vjp(
+        lambda part: policy.with_trainable(part)(batch.tokens, batch.positions, remat), policy.trainable
+    )
     head = for_compute(policy.head, policy.dtype)
     if reference is not None:
         reference_BTD = reference(batch.tokens, batch.positions)
@@ -86,8 +96,19 @@ def gradients(
     start = (optax.tree.zeros_like(policy.head), jnp.zeros_like(hidden_BTD), Sums.zeros())
     d_head, d_hidden_BTD, sums = jax.lax.fori_loop(0, chunks, add_chunk, start)
     (grads,) = backward(d_hidden_BTD)
-    grads.head = optax.tree.add(grads.head, d_head)  # a tied head already has its gradient as the embedding
+    if policy.adapters is None:
+        grads.head = optax.tree.add(grads.head, d_head)  # a tied head already has its gradient as the embedding
     return grads, sums
+
+
+def critic_gradients(critic: Decoder, batch: MicroBatch, *, clip: float, remat: bool) -> tuple[Trainable, Sums]:
+    def loss(part: Trainable) -> jax.Array:
+        assert batch.old_values is not None and batch.returns is not None
+        values_BT = critic.with_trainable(part).values(batch.tokens, batch.positions, remat)
+        return (batch.weights * value_loss(values_BT, batch.old_values, batch.returns, clip)).sum()
+
+    value, grads = jax.value_and_grad(loss)(critic.trainable)
+    return grads, Sums.zeros()._replace(loss=value)
 
 
 def _take(x: jax.Array, places: jax.Array) -> jax.Array:
@@ -117,23 +138,26 @@ def _chunk_loss(
 
 
 def accumulate(
-    policy: Decoder, count: jax.Array, micro_batch: Callable[[jax.Array], tuple[Decoder, Sums, jax.Array]]
-) -> tuple[Decoder, Sums, jax.Array]:
+    model: Decoder, count: jax.Array, micro_batch: Callable[[jax.Array], tuple[Trainable, Sums, jax.Array]]
+) -> tuple[Trainable, Sums, jax.Array]:
     """Adds up the gradients, sums and fault flags of `count` micro-batches."""
 
-    def add(index: jax.Array, total: tuple[Decoder, Sums, jax.Array]) -> tuple[Decoder, Sums, jax.Array]:
+    def add(index: jax.Array, total: tuple[Trainable, Sums, jax.Array]) -> tuple[Trainable, Sums, jax.Array]:
         grads, sums, fault = micro_batch(index)
         return spread(optax.tree.add(total[0], grads)), total[1].merge(sums), total[2] | fault
 
-    return jax.lax.fori_loop(0, count, add, (spread(optax.tree.zeros_like(policy)), Sums.zeros(), jnp.bool(False)))
+    zeros = spread(optax.tree.zeros_like(model.trainable))
+    return jax.lax.fori_loop(0, count, add, (zeros, Sums.zeros(), jnp.bool(False)))
 
 
 @jax.named_scope("optimizer")
 def apply_gradients(
-    learner: Learner, grads: Decoder, optimizer: optax.GradientTransformation, allowed: jax.Array
+    learner: Learner, grads: Trainable, optimizer: optax.GradientTransformation, allowed: jax.Array
 ) -> tuple[Learner, jax.Array]:
     """Returns the gradient's norm too. If that is not finite, weights and optimiser stay exactly as they were."""
     norm = optax.tree.norm(grads)
-    updates, state = optimizer.update(grads, learner.optimizer, learner.weights)
-    updated = Learner(optax.apply_updates(learner.weights, updates), state)
-    return spread(optax.tree.where(allowed & jnp.isfinite(norm), updated, learner)), norm
+    before = (learner.weights.trainable, learner.optimizer)
+    updates, state = optimizer.update(grads, learner.optimizer, before[0])
+    after = (optax.apply_updates(before[0], updates), state)
+    part, state = spread(optax.tree.where(allowed & jnp.isfinite(norm), after, before))
+    return Learner(learner.weights.with_trainable(part), state), norm

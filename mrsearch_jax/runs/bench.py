@@ -14,9 +14,10 @@ from mrsearch_jax.config import check_trainable, make_config
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.setup import Model
 from mrsearch_jax.runs.step import TrainStep
+from mrsearch_jax.runs.tasks import SearchTask
 
 
 def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
@@ -24,7 +25,7 @@ def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
     groups, fields, delay = _read_workload(path)
     config = make_config(fields, overrides)
     check_trainable(make_config(config.to_dict() | {"data": {"train": str(path)}}))
-    model = Model(config.model, config)
+    model = Model(config.model, config, SearchTask(config).vocabulary())
     known = model.card.architecture.known_tokens
     sampler = Sampler(config, model.mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
     trainer = TrainStep(config, sampler, model.abstract, config.agent.max_turns)

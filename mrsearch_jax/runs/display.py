@@ -1,17 +1,18 @@
 """What a person sees: progress bars, turns, tables and the learning curve."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from etils import epath
 from rich import progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mrsearch_jax.agents.mr_search import Trajectory, Turn
+from mrsearch_jax.agents.trajectory import Trajectory, Turn
 
 _bars = progress.Progress(
     progress.TextColumn("{task.description}", markup=False),
@@ -57,8 +58,10 @@ def turn_printer() -> Callable[[int, Turn], None]:
             console.print(
                 f"Episode {episode + 1}" + (", after reflecting" if episode else ""), style="bold", highlight=False
             )
-        style = {"search": "cyan", "answer": "green", "invalid": "red"}[turn.action]
+        style = {"answer": "green", "invalid": "red", "reflect": "yellow"}.get(turn.action, "cyan")
         console.print(_plain(f"  {turn.text.strip()}", style))
+        if turn.observation:
+            console.print(_plain(textwrap.indent(turn.observation[:1000], " " * 6), "dim"))
         for hit in turn.hits:
             text = " ".join(f"{hit.title}: {hit.text}".split())
             console.print(_plain(f"      {text[:160]}{'...' if len(text) > 160 else ''}", "dim"))
@@ -67,13 +70,17 @@ def turn_printer() -> Callable[[int, Turn], None]:
 
 
 def print_answer(trajectory: Trajectory) -> None:
+    if trajectory.is_game:
+        Console().print("Won." if any(episode.success for episode in trajectory.episodes) else "Lost.", style="bold")
+        return
     gold = ", ".join(trajectory.question.golden_answers)
     notes = (f" (gold: {gold})" if gold else "") + (" (the context overflowed)" if trajectory.overflowed else "")
     Console(soft_wrap=True).print(_plain(f"Answer: {trajectory.answer or 'none given'}{notes}", "bold"))
 
 
 def print_trajectory(trajectory: Trajectory) -> None:
-    Console(soft_wrap=True).print(_plain(f"\nQuestion: {trajectory.question.question}", "bold"))
+    label = "Task:\n" if trajectory.is_game else "Question: "
+    Console(soft_wrap=True).print(_plain(f"\n{label}{trajectory.question.question}", "bold"))
     show = turn_printer()
     for index, episode in enumerate(trajectory.episodes):
         for turn in episode.turns:
@@ -82,22 +89,33 @@ def print_trajectory(trajectory: Trajectory) -> None:
 
 
 def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
-    table = Table("data set", "questions", "EM %", "95% interval", "F1 %", "EM % by episode", box=None)
+    first = next(iter(datasets.values()))
+    columns = {"em": "EM %", "em_interval": "95% interval", "f1": "F1 %", "em_by_episode": "EM % by episode"}
+    if "pass_at" in first:
+        columns = {"em": "solved %", "em_interval": "95% interval", "pass_at": "pass@1, 2, ... %"}
+    columns |= {"majority_em": "majority EM %"} if "majority_em" in first else {}
+    table = Table("data set", "count", *columns.values(), box=None)
     for name, scores in datasets.items():
-        interval = " to ".join(f"{100 * end:.1f}" for end in scores["em_interval"])
-        episodes = "  ".join(f"{100 * em:.1f}" for em in scores["em_by_episode"])
-        table.add_row(
-            _plain(name),
-            str(scores["count"]),
-            f"{100 * scores['em']:.1f}",
-            interval,
-            f"{100 * scores['f1']:.1f}",
-            episodes,
-        )
+        table.add_row(_plain(name), str(scores["count"]), *(_percent(scores[key]) for key in columns))
     Console().print(table)
     for name, scores in datasets.items():
         if scores["overflow_share"]:
             note(f"{name}: {scores['overflow_share']:.1%} of the rollouts ran out of config.context_tokens")
+
+
+def print_comparison(comparison: Mapping[str, Any]) -> None:
+    table = Table("data set", "count", "first EM %", "second EM %", "difference", "95% interval", box=None)
+    for name, row in [*comparison["datasets"].items(), ("mean", comparison["mean"])]:
+        figures = (_percent(row[key]) for key in ("first", "second", "difference", "interval"))
+        table.add_row(_plain(name), str(row["count"]), *figures)
+    Console().print(table)
+    Console(soft_wrap=True).print(
+        _plain(f"Settings that differ: {', '.join(comparison['different_settings']) or 'none'}")
+    )
+
+
+def _percent(shares: float | list[float]) -> str:
+    return "  ".join(f"{100 * share:.1f}" for share in (shares if isinstance(shares, list) else [shares]))
 
 
 def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
@@ -109,7 +127,7 @@ def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
         Console().print(table)
 
 
-def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: Path) -> None:
+def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: epath.PathLike) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
@@ -124,4 +142,5 @@ def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: Path) -
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     figure.legend(handles=axes.lines, loc="outside right center")
-    figure.savefig(path, dpi=120)
+    with epath.Path(path).open("wb") as file:
+        figure.savefig(file, format="png", dpi=120)

@@ -1,74 +1,128 @@
-"""Evaluation and single questions: the training step's engine and agent, without the update."""
+"""Evaluation and single questions: the training step's engine and agents, without the update."""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from etils import epath
 from ml_collections import ConfigDict
 
-from mrsearch_jax.agents.mr_search import Trajectory
+from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.runs import display
-from mrsearch_jax.runs.scores import evaluation_scores, json_lines
-from mrsearch_jax.runs.setup import Setup, load_datasets, searching
-from mrsearch_jax.runs.workdir import Workdir, write_atomically
+from mrsearch_jax.runs import display, hosts
+from mrsearch_jax.runs.files import PathLike, as_path, index_home, write_atomically
+from mrsearch_jax.runs.results import FORMAT, json_lines, read_trajectories
+from mrsearch_jax.runs.scores import evaluation_scores
+from mrsearch_jax.runs.setup import Setup, make_task
+from mrsearch_jax.runs.workdir import Workdir
 
-FORMAT = 1  # of results.json and the trajectories beside it
-
-
-def answer_all(
-    setup: Setup, policy: Decoder, datasets: Mapping[str, Sequence[Question]]
-) -> dict[str, list[Trajectory]]:
-    trajectories = {}
-    for name, questions in datasets.items():
-        with display.bar(f"evaluating {name}", len(questions)) as advance:
-            rollouts = setup.sampler.run(policy, [[setup.agent(question)] for question in questions], advance)
-        trajectories[name] = [rollout.result for rollout in rollouts]
-    return trajectories
+_WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
 
 
-def evaluate(config: ConfigDict, model: str, out: Path, limit: int = 0) -> dict[str, Any]:
-    datasets = load_datasets(config.data.eval, limit)
-    if not datasets:
-        raise UserError("config.data.eval is empty: name your questions with --config.data.eval=FILE")
-    out.mkdir(parents=True, exist_ok=True)
-    home, corpus = out, config.data.corpus
+def play(
+    setup: Setup, policy: Decoder, questions: Sequence[Question], advance: Callable[[], None], first: int = 0
+) -> list[Trajectory]:
+    """`eval_samples` rollouts of each question, from all hosts. `first` is the first one's place in its data set."""
+    samples = setup.config.eval_samples
+    groups = [[setup.tested_player(question) for _ in range(samples)] for question in questions]
+    return hosts.all_results(setup.sampler.run(policy, groups, advance, first * samples))
+
+
+def score(config: ConfigDict, trajectories: Sequence[Trajectory]) -> dict[str, Any]:
+    return evaluation_scores(trajectories, config.eval_episodes or config.episodes, config.eval_samples)
+
+
+def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -> dict[str, Any]:
+    """Keeps its finished parts until the end, and takes them up again if nothing that they depend on has changed."""
+    out, corpus = as_path(folder), config.data.corpus
+    home = index_home(out)
     if checkpoint := Workdir.find_checkpoint(model):
-        workdir = checkpoint[0]
-        trained_on = workdir.read()["config"]["data"]["corpus"]
-        if corpus in ("", trained_on) and not config.search and (workdir.path / "index").exists():
-            home, corpus = workdir.path, trained_on
+        trained_on, its_home = checkpoint[0].read()["config"]["data"]["corpus"], index_home(checkpoint[0].path)
+        if corpus in ("", trained_on) and not config.search and (its_home / "index").exists():
+            home, corpus = its_home, trained_on
             config = make_config(config.to_dict(), ["--config.data.corpus="])  # indexed already
-    with searching(config, home) as retriever:
-        setup = Setup.create(config, model, retriever)
+    task = make_task(config)
+    if not (datasets := task.held_out(limit)):
+        raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
+    out.mkdir(parents=True, exist_ok=True)
+    with task.opened(home) as retrieval:
+        setup = Setup.create(config, model, task)
         setup.check_room(question for questions in datasets.values() for question in questions)
-        settings = setup.settings() | {"corpus": corpus, "limit": limit}
+        policy = setup.model.load()
+        settings = _settings(setup, policy) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
+        parts = out / f"unfinished-{hashlib.sha256(repr((settings, datasets)).encode()).hexdigest()[:16]}"
         with setup.sampler.stopping_on_signals():
-            trajectories = answer_all(setup, setup.model.load(), datasets)
-    scores = {name: evaluation_scores(answered) for name, answered in trajectories.items()}
+            trajectories = dict(_play_in_parts(setup, policy, datasets, parts))
+    scores = {name: score(config, played) for name, played in trajectories.items()}
     results = {"format": FORMAT, "datasets": scores, "settings": settings}
-    write_atomically(
-        out / "trajectories.jsonl", "".join(json_lines(t, dataset=name) for name, t in trajectories.items())
-    )
-    write_atomically(out / "results.json", json.dumps(results, indent=2) + "\n")
+    if hosts.is_first():
+        (out / "results.json").unlink(missing_ok=True)  # so that it never stands beside another model's trajectories
+        write_atomically(out / "trajectories.jsonl", "".join(json_lines(t, dataset=n) for n, t in trajectories.items()))
+        write_atomically(out / "results.json", json.dumps(results, indent=2) + "\n")
+        parts.rmtree()
+    hosts.gather(None)  # no host leaves before the results are there
     return results
+
+
+def _play_in_parts(
+    setup: Setup, policy: Decoder, datasets: Mapping[str, Sequence[Question]], folder: epath.Path
+) -> Iterator[tuple[str, list[Trajectory]]]:
+    samples = setup.config.eval_samples
+    size = -(-_WAVES * setup.config.engine.slots * setup.model.mesh.shape["data"] // samples)
+    for number, (name, questions) in enumerate(datasets.items()):
+        done: list[Trajectory] = []
+        while hosts.is_first() and (part := folder / f"{number}-{len(done)}.jsonl").exists():
+            done += [trajectory for _, trajectory in read_trajectories(part)]
+        if done := hosts.gather(done)[0]:
+            display.note(f"{name}: resuming after {len(done) // samples} questions.")
+        with display.bar(f"evaluating {name}", len(questions) * samples, len(done)) as advance:
+            for first in range(len(done) // samples, len(questions), size):
+                played = play(setup, policy, questions[first : first + size], advance, first)
+                if hosts.is_first():
+                    write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))
+                done += played
+        yield name, done
+
+
+def _settings(setup: Setup, policy: Decoder) -> dict[str, Any]:
+    """What a score depends on."""
+    config, model = setup.config, setup.model
+    checksums = jax.jit(lambda leaves: jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves]))
+    return setup.task.settings() | {
+        "model": model.name,
+        "checkpoint": model.checkpoint and model.checkpoint[1],
+        "weights": hashlib.sha256(jax.device_get(checksums(jax.tree.leaves(policy))).tobytes()).hexdigest()[:16],
+        "dtype": model.abstract.dtype,
+        "agent": config.agent.to_dict(),
+        "episodes": config.eval_episodes or config.episodes,
+        "samples": config.eval_samples,
+        "agreement": config.eval_agreement,
+        "decoding": config.eval_sampling.to_dict(),
+        **{name: config[name] for name in ("context_tokens", "seed", "deterministic", "reward")},
+    }
 
 
 def ask(config: ConfigDict, model: str, question: str) -> Trajectory:
     """Prints each turn as it happens."""
     if not question.strip():
         raise UserError("the question is empty")
+    if config.env.name:
+        raise UserError(f"`ask` is for search agents, and this config plays {config.env.name}: use `eval` and `report`")
     checkpoint = Workdir.find_checkpoint(model)
-    if not config.search and not checkpoint:
+    if config.agent.use_search and not config.search and not checkpoint:
         raise UserError("there is nothing to search: name an index or a server with --search")
-    with searching(config, checkpoint[0].path if checkpoint else Path()) as retriever:
-        setup = Setup.create(config, model, retriever)
+    task = make_task(config)
+    with task.opened(index_home(checkpoint[0].path) if checkpoint else Path()):
+        setup = Setup.create(config, model, task)
         asked = Question("", question.strip(), ())
         setup.check_room([asked])
-        agent = setup.agent(asked, display.turn_printer())
+        agent = setup.tested_player(asked, display.turn_printer())
         with setup.sampler.stopping_on_signals():
             return setup.sampler.run(setup.model.load(), [[agent]])[0].result

@@ -6,7 +6,7 @@ from pathlib import Path
 from mrsearch_jax.config import default_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.hugging_face import write_model
-from mrsearch_jax.runs.setup import Model
+from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.workdir import Workdir
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tensorboardX import SummaryWriter
 
-from mrsearch_jax.agents.mr_search import Trajectory
-from mrsearch_jax.runs.scores import json_lines
-from mrsearch_jax.runs.workdir import write_atomically
+from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.runs.files import write_atomically
+from mrsearch_jax.runs.results import json_lines
 
 
 class Logs:

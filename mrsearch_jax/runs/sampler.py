@@ -3,6 +3,7 @@
 import functools
 import signal
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from mrsearch_jax.engine.requests import Agent, Rollout
 from mrsearch_jax.engine.sampling import Sampling
 from mrsearch_jax.engine.scheduler import Scheduler
 from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.runs import hosts
 
 Groups = Sequence[Sequence[Agent]]  # for each question, its rollouts' agents
 
@@ -32,7 +34,7 @@ class Sampler:
         engine = config.engine
         self.layout = Layout(engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens, stops)
         self.mesh, self.host = mesh, Host(mesh)
-        self.schedulers: list[Scheduler] = []
+        self.schedulers: dict[int, Scheduler] = {}  # of this host's data shards
         self.stop_table = stop_table
         self.interrupted = threading.Event()
         self._deterministic = config.deterministic
@@ -58,17 +60,23 @@ class Sampler:
         )
 
     def serve(
-        self, groups: Groups, program: Callable[[], Any], on_finish: Callable[[], None]
+        self, groups: Groups, program: Callable[[], Any], on_finish: Callable[[], None], first: int = 0
     ) -> tuple[list[Rollout], Any]:
-        """Deals the groups out to the data shards and runs the program. The caller raises the host's error."""
-        shards, per_shard = self.mesh.shape["data"], -(-len(groups) // self.mesh.shape["data"])
+        """Deals the groups out to the data shards and runs the program. Returns this host's rollouts.
+
+        An agent does nothing until it is started, so each host reads and searches for its own share alone.
+        """
+        per_shard = -(-len(groups) // self.mesh.shape["data"])
         pairs = ((group, agent) for group, agents in enumerate(groups) for agent in agents)
-        rollouts = [Rollout(index, group, agent) for index, (group, agent) in enumerate(pairs)]
+        rollouts = [Rollout(index, group, agent) for index, (group, agent) in enumerate(pairs, first)]
         workers = ThreadPoolExecutor(1 + _TOOL_THREADS)
-        shares = [[rollout for rollout in rollouts if rollout.group // per_shard == shard] for shard in range(shards)]
-        self.schedulers = [
-            Scheduler(self.layout, share, workers, self._deterministic, on_finish, self.interrupted) for share in shares
-        ]
+        self.schedulers = {}
+        for shard in hosts.local_shards(self.mesh):
+            share = [rollout for rollout in rollouts if rollout.group // per_shard == shard]
+            self.schedulers[shard] = Scheduler(
+                self.layout, share, workers, self._deterministic, on_finish, self.interrupted
+            )
+        rollouts = [rollout for scheduler in self.schedulers.values() for rollout in scheduler.rollouts]
 
         def run_to_end() -> Any:
             with jax.set_mesh(self.mesh):
@@ -80,17 +88,30 @@ class Sampler:
         finally:
             workers.shutdown(wait=False, cancel_futures=True)
 
-    def run(self, policy: Decoder, groups: Groups, on_finish: Callable[[], None] = lambda: None) -> list[Rollout]:
-        """Samples without training, under `config.eval_sampling`. Its draws are those of step 0, which never trains."""
-        rollouts, _ = self.serve(
-            groups, lambda: self._sample_alone(policy, np.int32(0), self.device_stop_table), on_finish
+    def run(
+        self, policy: Decoder, groups: Groups, on_finish: Callable[[], None] = lambda: None, first: int = 0
+    ) -> list[Rollout]:
+        """Samples without training, under `config.eval_sampling`.
+
+        Its draws are those of step 0, which never trains, and its rollouts are numbered from `first`.
+        """
+        rollouts, (_, fault) = self.serve(
+            groups, lambda: self._sample_alone(policy, np.int32(0), self.device_stop_table), on_finish, first
         )
-        self.host.raise_error()
+        self.raise_if(bool(fault))
         return rollouts
 
+    def raise_if(self, fault: bool) -> None:
+        """Raises, on every host, the error behind a program's fault flag."""
+        error, self.host.error = self.host.error, None
+        if fault:
+            hosts.raise_together(error)
+
     def counts(self) -> dict[str, int]:
-        names = ("prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens")
-        return {name: sum(scheduler.counts[name] for scheduler in self.schedulers) for name in names}
+        counts = sum(hosts.gather(sum((each.counts for each in self.schedulers.values()), Counter())), Counter())
+        return {
+            name: counts[name] for name in ("prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens")
+        }
 
     @contextmanager
     def stopping_on_signals(self) -> Iterator[None]:

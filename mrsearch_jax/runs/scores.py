@@ -1,53 +1,108 @@
-"""Figures that summarise trajectories."""
+"""Figures that summarise trajectories. In a game, winning takes the place of an exact match."""
 
-import dataclasses
-import json
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mrsearch_jax import rewards
-from mrsearch_jax.agents.mr_search import Trajectory
+from mrsearch_jax.agents.trajectory import Episode, Trajectory
+
+_RESAMPLES = 2000
 
 
 def behaviour(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    """Searches and tokens per meta-episode, the share of actions that are invalid, and of contexts that overflow."""
-    turns = [turn for trajectory in trajectories for episode in trajectory.episodes for turn in episode.turns]
+    """Counts per rollout, the share of actions that are invalid, and the share of contexts that overflow."""
+    turns = [turn for trajectory in trajectories for turn in trajectory.turns()]
+    played = [episode for trajectory in trajectories for episode in trajectory.episodes if episode.turns]
     return {
         "searches": sum(turn.action == "search" for turn in turns) / len(trajectories),
         "tokens": sum(turn.tokens for turn in turns) / len(trajectories),
+        "episodes": len(played) / len(trajectories),
         "invalid_share": sum(turn.action == "invalid" for turn in turns) / max(len(turns), 1),
         "overflow_share": sum(trajectory.overflowed for trajectory in trajectories) / len(trajectories),
     }
 
 
-def training_scores(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    by_episode = np.mean([[episode.reward for episode in t.episodes] for t in trajectories], axis=0)
+def training_scores(trajectories: Sequence[Trajectory], episodes: int) -> dict[str, float]:
+    by_episode = np.mean([[episode.reward for episode in _padded(t, episodes)] for t in trajectories], axis=0)
     scores = {f"reward_episode_{n}": float(reward) for n, reward in enumerate(by_episode, 1)}
+    if trajectories[0].is_game:
+        scores["success"] = float(np.mean([final_scores(t)[0] for t in trajectories]))
     return {"reward": float(by_episode.mean()), **scores, **behaviour(trajectories)}
 
 
-def evaluation_scores(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
-    """`em` and `f1` are of the last answer given. In `em_by_episode`, an episode without an answer scores 0."""
-    em = float(np.mean([rewards.exact_match(t.answer, t.question.golden_answers) for t in trajectories]))
-    by_episode = [[rewards.exact_match(e.answer, t.question.golden_answers) for e in t.episodes] for t in trajectories]
-    return {
-        "count": len(trajectories),
-        "em": em,
-        "em_interval": wilson_interval(em, len(trajectories)),
-        "f1": float(np.mean([rewards.f1(t.answer, t.question.golden_answers) for t in trajectories])),
-        "em_by_episode": np.mean(by_episode, axis=0).tolist(),
+def final_scores(trajectory: Trajectory) -> tuple[float, float]:
+    """EM and F1 of the last answer given; or whether any episode was won."""
+    won = any(episode.success for episode in trajectory.episodes)
+    return episode_scores(trajectory, Episode(answer=trajectory.answer, success=won))
+
+
+def episode_scores(trajectory: Trajectory, episode: Episode) -> tuple[float, float]:
+    if trajectory.is_game:
+        return float(bool(episode.success)), float(bool(episode.success))
+    golden = trajectory.question.golden_answers
+    return rewards.exact_match(episode.answer, golden), rewards.f1(episode.answer, golden)
+
+
+def evaluation_scores(trajectories: Sequence[Trajectory], episodes: int, samples: int = 1) -> dict[str, Any]:
+    """Takes each question's `samples` trajectories side by side. docs/evaluation.md defines every name."""
+    by_question = [trajectories[start : start + samples] for start in range(0, len(trajectories), samples)]
+    em_Q, f1_Q = np.array([[final_scores(t) for t in group] for group in by_question]).mean(axis=1).T
+    each = [[[episode_scores(t, episode) for episode in _padded(t, episodes)] for t in group] for group in by_question]
+    em_QGN, f1_QGN = np.moveaxis(np.array(each), -1, 0)
+    scores = {
+        "count": len(by_question),
+        "em": float(em_Q.mean()),
+        "em_interval": bootstrap_interval(em_Q),
+        "f1": float(f1_Q.mean()),
+        "f1_interval": bootstrap_interval(f1_Q),
+        "em_by_episode": em_QGN.mean(axis=(0, 1)).tolist(),
+        "f1_by_episode": f1_QGN.mean(axis=(0, 1)).tolist(),
+        "best_of_n_em": float(em_QGN.max(axis=(1, 2)).mean()),
         **behaviour(trajectories),
     }
+    if trajectories[0].is_game:
+        scores["pass_at"] = np.maximum.accumulate(em_QGN, axis=2).mean(axis=(0, 1)).tolist()
+        if samples > 1:
+            scores["diversity"] = float(np.mean([diversity(group) for group in by_question]))
+    elif samples > 1:
+        votes = [rewards.exact_match(majority(group), group[0].question.golden_answers) for group in by_question]
+        scores |= {"majority_em": float(np.mean(votes)), "majority_em_interval": bootstrap_interval(votes)}
+    return scores
 
 
-def wilson_interval(share: float, count: int) -> list[float]:
-    """The 95% interval of a proportion, which stays sensible near 0 and 1."""
-    k = 1.96**2 / count
-    half = (k * share * (1 - share) + k**2 / 4) ** 0.5
-    return [max((share + k / 2 - half) / (1 + k), 0.0), min((share + k / 2 + half) / (1 + k), 1.0)]
+def majority(trajectories: Sequence[Trajectory]) -> str | None:
+    """The commonest final answer, once normalised. A tie goes to the earliest sample."""
+    answers = [trajectory.answer for trajectory in trajectories if trajectory.answer is not None]
+    votes = Counter(map(rewards.normalize_answer, answers))
+    return max(answers, key=lambda answer: votes[rewards.normalize_answer(answer)], default=None)
 
 
-def json_lines(trajectories: Iterable[Trajectory], **fields: Any) -> str:
-    return "".join(json.dumps(fields | dataclasses.asdict(t) | {"answer": t.answer}) + "\n" for t in trajectories)
+def diversity(trajectories: Sequence[Trajectory]) -> float:
+    """The entropy, in nats, of the distinct sequences of actions and observations in the episodes played on a task."""
+    paths = Counter(
+        tuple((turn.argument, turn.observation) for turn in episode.turns if turn.action != "reflect")
+        for trajectory in trajectories
+        for episode in trajectory.episodes
+        if episode.turns
+    )
+    return sum(count / paths.total() * math.log(paths.total() / count) for count in paths.values())
+
+
+def bootstrap_interval(*datasets: ArrayLike) -> list[float]:
+    """The 95% percentile interval of the mean over data sets of their means. It resamples each one's questions."""
+    rng = np.random.default_rng(0)
+    means = [
+        [values[rng.integers(len(values), size=len(values))].mean() for _ in range(_RESAMPLES)]
+        for values in map(np.asarray, datasets)
+    ]
+    return np.quantile(np.mean(means, axis=0), [0.025, 0.975]).tolist()
+
+
+def _padded(trajectory: Trajectory, episodes: int) -> list[Episode]:
+    """Episodes that an early stop skipped repeat the last one played."""
+    return trajectory.episodes + trajectory.episodes[-1:] * (episodes - len(trajectory.episodes))

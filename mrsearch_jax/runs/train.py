@@ -11,14 +11,17 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from mrsearch_jax.agents.mr_search import Trajectory
+from mrsearch_jax import plugins
+from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config import check_trainable
 from mrsearch_jax.data import Question
-from mrsearch_jax.runs import display
-from mrsearch_jax.runs.evaluate import answer_all
+from mrsearch_jax.runs import display, hosts
+from mrsearch_jax.runs.evaluate import play, score
+from mrsearch_jax.runs.files import index_home
 from mrsearch_jax.runs.logs import Logs
-from mrsearch_jax.runs.scores import evaluation_scores, training_scores
-from mrsearch_jax.runs.setup import TINY, Setup, load_datasets, searching
+from mrsearch_jax.runs.models import TINY
+from mrsearch_jax.runs.scores import episode_scores, training_scores
+from mrsearch_jax.runs.setup import Setup, make_task
 from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.warm_start import warm_start
 from mrsearch_jax.runs.workdir import Workdir
@@ -27,13 +30,13 @@ from mrsearch_jax.runs.workdir import Workdir
 def train(config: ConfigDict, folder: str) -> None:
     check_trainable(config)
     config, workdir = _with_absolute_paths(config), Workdir(folder)
-    questions = [question for dataset in load_datasets(config.data.train).values() for question in dataset]
-    held_out = load_datasets(config.data.eval, config.data.eval_limit)
+    task = make_task(config)
+    questions, held_out = task.training_questions(), task.held_out(config.data.eval_limit)
     digest = hashlib.sha256(json.dumps([(q.question, q.golden_answers) for q in questions]).encode()).hexdigest()
-    with workdir.claim(), searching(config, workdir.path) as retriever:
-        workdir.begin(config, {"training questions": f"{len(questions)}, {digest[:16]}", "retrieval": retriever.kind})
+    with workdir.claim(), task.opened(index_home(workdir.path)) as retrieval:
+        workdir.begin(config, {"training questions": f"{len(questions)}, {digest[:16]}", "retrieval": retrieval})
         checkpoint = workdir.latest_step()
-        setup = Setup.create(config, config.model if checkpoint is None else str(workdir.path), retriever)
+        setup = Setup.create(config, config.model if checkpoint is None else str(workdir.path), task)
         setup.check_room(questions)
         with closing(Logs(workdir.path, checkpoint)) as logs, setup.sampler.stopping_on_signals():
             run = _Run(setup, workdir, logs, questions, held_out)
@@ -41,7 +44,7 @@ def train(config: ConfigDict, folder: str) -> None:
     display.print_curve(logs.rows)
     if run.evaluated:
         display.print_trajectory(_most_telling(run.evaluated))
-    display.plot_curve(logs.rows, config.episodes, workdir.path / "curve.png")
+    display.plot_curve(logs.rows, config.eval_episodes or config.episodes, workdir.path / "curve.png")
     display.note(f"\nThe run is in {workdir.path}, with its learning curve in curve.png.")
 
 
@@ -56,6 +59,7 @@ def _with_absolute_paths(config: ConfigDict) -> ConfigDict:
     for field in ("train", "eval"):
         config.data[field] = ",".join(absolute(source.strip()) for source in config.data[field].split(","))
     config.data.corpus = absolute(config.data.corpus)
+    config.reward, config.env.name = plugins.absolute(config.reward), plugins.absolute(config.env.name)
     if config.model != TINY:
         config.model = absolute(config.model)
     if config.search and "://" not in config.search:
@@ -82,8 +86,7 @@ class _Run:
     ) -> None:
         self.setup, self.config, self.workdir, self.logs = setup, setup.config, workdir, logs
         self.questions, self.held_out = questions, held_out
-        max_calls = self.config.episodes * self.config.agent.max_turns
-        self.trainer = TrainStep(self.config, setup.sampler, setup.model.abstract, max_calls)
+        self.trainer = TrainStep(self.config, setup.sampler, setup.model.abstract, setup.player.max_calls)
         self.evaluated: list[Trajectory] = []
 
     def finish(self) -> None:
@@ -114,19 +117,22 @@ class _Run:
         if self.config.warm_start.steps:
             policy = warm_start(self.setup, policy, self.questions)
         self.trainer.start_from(policy)
-        self.setup.model.card.save(self.workdir.card)
+        self.workdir.save_card(self.setup.model.card)
         self._save(0)
         return 0
 
     def _step(self, step: int) -> None:
         config = self.config
         indices = batch_indices(len(self.questions), config.questions_per_step, config.seed, step)
-        groups = [[self.setup.agent(self.questions[index]) for _ in range(config.group_size)] for index in indices]
+        groups = [[self.setup.player(self.questions[index]) for _ in range(config.group_size)] for index in indices]
         start = time.perf_counter()
         with display.bar("rollouts", len(groups) * config.group_size) as advance:
             rollouts, metrics = self.trainer(step, groups, advance)
-        trajectories = [rollout.result for rollout in rollouts]
-        metrics = training_scores(trajectories) | metrics | {"seconds": time.perf_counter() - start}
+        for rollout in rollouts:
+            for turn, call in zip(rollout.result.turns(), rollout.calls, strict=True):
+                turn.advantage = call.advantage
+        trajectories = hosts.all_results(rollouts)
+        metrics = training_scores(trajectories, config.episodes) | metrics | {"seconds": time.perf_counter() - start}
         self._log(step, metrics, trajectories[: config.logged_trajectories])
 
     def _evaluate_if_due(self, step: int) -> None:
@@ -134,15 +140,17 @@ class _Run:
         due = step in (0, self.config.steps) or (self.config.eval_every and step % self.config.eval_every == 0)
         if not (due and self.held_out) or any(row["step"] == step and "eval/em" in row for row in self.logs.rows):
             return
-        answered = answer_all(self.setup, self.trainer.state["policy"].weights, self.held_out)
-        self.evaluated = [trajectory for dataset in answered.values() for trajectory in dataset]
+        self.evaluated = []
         metrics: dict[str, float] = {}
-        for name, trajectories in answered.items():
-            scores = evaluation_scores(trajectories)
+        for name, questions in self.held_out.items():
+            with display.bar(f"evaluating {name}", len(questions) * self.config.eval_samples) as advance:
+                trajectories = play(self.setup, self.trainer.state["policy"].weights, questions, advance)
+            self.evaluated += trajectories
+            scores = score(self.config, trajectories)
             figures = {key: scores[key] for key in ("em", "f1", "searches", "invalid_share", "overflow_share")}
             figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
             for key, value in figures.items():
-                metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(answered)
+                metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(self.held_out)
             metrics[f"eval/{name}/em"] = scores["em"]
         self._log(step, metrics, [])
 
@@ -158,4 +166,4 @@ class _Run:
 
 def _most_telling(trajectories: Sequence[Trajectory]) -> Trajectory:
     """The first whose last episode gained most over its first."""
-    return max(trajectories, key=lambda trajectory: trajectory.episodes[-1].reward - trajectory.episodes[0].reward)
+    return max(trajectories, key=lambda t: episode_scores(t, t.episodes[-1])[0] - episode_scores(t, t.episodes[0])[0])

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from mrsearch_jax.agents.teachers import demonstrate, hasty_teacher, reading_teacher
-from mrsearch_jax.data import Question, world
+from mrsearch_jax.data import Question
 from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import spread
 from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer
-from mrsearch_jax.runs import display
+from mrsearch_jax.runs import display, hosts
+from mrsearch_jax.runs.rows import row_tokens
 from mrsearch_jax.runs.setup import Setup
-from mrsearch_jax.runs.step import row_tokens
 
 
 def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> Decoder:
@@ -31,25 +31,27 @@ def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> 
     def add_row(total: Decoder, policy: Decoder, row: Row, weight: jax.Array) -> tuple[Decoder, jax.Array]:
         zeros = jnp.zeros(row.tokens.shape)
         batch = MicroBatch(row.tokens, row.positions, row.targets, zeros, zeros, (row.records >= 0) * weight)
-        grads, sums = gradients(policy, None, batch, ppo=None, temperature=1.0, remat=config.engine.remat)
+        grads, sums = gradients(policy, batch, ppo=None, temperature=1.0, remat=config.engine.remat)
         return spread(optax.tree.add(total, grads)), sums.loss
 
     @jax.jit(donate_argnums=(0, 1))
     def update(learner: Learner, total: Decoder) -> tuple[Learner, Decoder]:
         return apply_gradients(learner, total, optimizer, jnp.bool(True))[0], spread(optax.tree.zeros_like(total))
 
+    def on_devices(x: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(x.shape, NamedSharding(setup.model.mesh, P("data")), x.__getitem__)
+
     with jax.set_mesh(setup.model.mesh), display.bar("warm start", steps) as advance:
         learner, total = jax.jit(lambda p: spread((Learner(p, optimizer.init(p)), optax.tree.zeros_like(p))))(policy)
         rng = random.Random(config.seed)
         losses: list[jax.Array] = []
         for step in range(1, steps + 1):
-            rows = _demonstrations(setup, rng.choices(questions, k=config.warm_start.batch_size), rng)
-            if setup.sampler.interrupted.is_set():
-                raise KeyboardInterrupt
+            lessons = [(question, rng.random()) for question in rng.choices(questions, k=config.warm_start.batch_size)]
+            rows = _demonstrations(setup, lessons)
             jax.block_until_ready(losses)  # the host prepares one update while the device makes the one before
             weight, losses = np.float32(1 / max(sum((row.records >= 0).sum() for row in rows), 1)), []
             for row in rows:
-                total, loss = add_row(total, learner.weights, jax.device_put(row, P("data")), weight)
+                total, loss = add_row(total, learner.weights, jax.tree.map(on_devices, row), weight)
                 losses.append(loss)
             learner, total = update(learner, total)
             if step % max(steps // 10, 1) == 0:
@@ -58,11 +60,20 @@ def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> 
     return learner.weights
 
 
-def _demonstrations(setup: Setup, questions: Sequence[Question], rng: random.Random) -> list[Row]:
-    """Packed, with a row for each data shard in every batch."""
+def _demonstrations(setup: Setup, lessons: Sequence[tuple[Question, float]]) -> list[Row]:
+    """Of (question, seed) pairs, shared out among the hosts. Packed, with a row for each data shard in every batch."""
     config, shards = setup.config, setup.model.mesh.shape["data"]
-    teacher = hasty_teacher if config.data.train == world.TRAIN else reading_teacher
-    rollouts = [demonstrate(setup.agent, teacher, question, rng) for question in questions]
+    mine, error = {}, None
+    try:
+        for index in range(jax.process_index(), len(lessons), jax.process_count()):
+            question, seed = lessons[index]
+            mine[index] = setup.task.demonstrate(setup.player, question, random.Random(seed))
+        if setup.sampler.interrupted.is_set():
+            raise KeyboardInterrupt
+    except BaseException as caught:
+        error = caught
+    hosts.raise_together(error)
+    rollouts = [calls for _, calls in sorted(pair for share in hosts.gather(mine) for pair in share.items())]
     packed = pack([segment for calls in rollouts for segment in segments_of(enumerate(calls))], row_tokens(config))
     rows = [fill_row(segments, row_tokens(config)) for segments in packed + [[]] * (-len(packed) % shards)]
     return [Row(*np.stack(rows[start : start + shards], axis=1)) for start in range(0, len(rows), shards)]

@@ -15,7 +15,9 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax.config import flatten, make_config
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.sharding import leaf_name
+from mrsearch_jax.runs.files import write_atomically
 
 FORMAT = 1
 
@@ -23,7 +25,8 @@ FORMAT = 1
 # the questions are compared by content, and the retriever by its kind.
 _FREE_ON_RESUME = (
     *("steps", "deterministic", "eval_every", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
-    *("data", "search", "search_options", "eval_sampling", "engine", "mesh"),
+    *("data", "search", "search_options", "engine", "mesh"),
+    *("eval_sampling", "eval_episodes", "eval_samples", "eval_agreement"),
 )
 
 
@@ -32,7 +35,6 @@ class Workdir:
         if "://" in str(path):
             raise UserError(f"the workdir {path} must be a local folder")
         self.path = Path(path).expanduser().absolute()
-        self.card = self.path / "model"
         self._run = self.path / "run.json"
 
     @staticmethod
@@ -58,6 +60,12 @@ class Workdir:
             return {name: dict(run[name]) for name in ("config", "inputs")}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"cannot read {self._run}: {error!r}") from error
+
+    def read_card(self) -> hugging_face.ModelCard:
+        return hugging_face.read_card(self.path / "model")
+
+    def save_card(self, card: hugging_face.ModelCard) -> None:
+        card.save(self.path / "model")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -131,10 +139,3 @@ def _by_name(tree: Any) -> dict[str, Any]:
 
 def _stored_name(path: tuple) -> str:
     return leaf_name(path).replace("/", ".")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)

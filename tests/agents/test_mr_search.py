@@ -87,9 +87,10 @@ def test_correctness_is_never_shown(chat):
 def test_sampled_ids_are_kept_however_they_spell(chat):
     spelled = sum((chat.encode(char) for char in "<answer>Marie Curie</answer"), ()) + chat.encode(">.")
     assert len(chat.encode(">.")) == 1
-    table, state, stopped = stop_table(chat.token_texts(), MRSearch.stops, chat.end_tokens), 0, []
+    stops = make_agent(chat).stops
+    table, state, stopped = stop_table(chat.token_texts(), stops, chat.end_tokens), 0, []
     for token in spelled:
-        stopped.append(bool(table[state, token] & stop_bits(MRSearch.stops, MRSearch.stops)))
+        stopped.append(bool(table[state, token] & stop_bits(stops, stops)))
         state = table[state, token] >> STATE_SHIFT
     assert stopped == [False] * (len(spelled) - 1) + [True]
     trajectory, calls = play(make_agent(chat), [spelled] * 2)

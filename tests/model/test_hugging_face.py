@@ -12,8 +12,8 @@ from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
+from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.setup import Model
 
 TOKENS = np.random.default_rng(0).integers(256, size=(1, 384))
 
@@ -32,6 +32,7 @@ def torch_logits(folder):
             4,
         ),  # more devices than KV heads
         ({"family": "llama", "head_dim": 16}, 2),
+        ({"family": "qwen3", "head_dim": 16}, 2),
     ],
 )
 def test_logits_match_transformers_and_survive_export(tmp_path, monkeypatch, options, model_axis):

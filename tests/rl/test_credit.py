@@ -5,10 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mrsearch_jax.rl import turn_advantages
-from mrsearch_jax.rl.credit import Records, record_advantages, token_weights
+from mrsearch_jax.config import default_config
+from mrsearch_jax.rl import grpo_advantages, mt_grpo_advantages, turn_advantages
+from mrsearch_jax.rl.credit import Credit, Records, episode_advantages
+from mrsearch_jax.rl.gae import generalized_advantages
+from mrsearch_jax.rl.gigpo import cross_episode_returns, gigpo_advantages
+from mrsearch_jax.rl.loss import PPO
+from mrsearch_jax.rl.mini_batches import assign_mini_batches, token_weights
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden/mr_search_advantages.json").read_text())
+LAMER = json.loads((Path(__file__).parents[1] / "golden/lamer_returns.json").read_text())
 
 
 @pytest.mark.parametrize("case", GOLDEN["cases"], ids=lambda case: case["name"])
@@ -32,18 +38,97 @@ def test_a_group_of_one_is_refused():
         turn_advantages(np.ones((2, 1, 3)), 1.0)
 
 
-# The first rollout takes two calls and then one. The second overflows before its second episode.
-RECORDS = Records(
-    episode=jnp.array([[[0, 0, 1], [0, 0, 0]]]),
-    tokens=jnp.array([[[4, 3, 2], [1, 0, 0]]]),
-    reward=jnp.array([[[0.0, 0, 1], [1, 0, 0]]]),
+REWARDS = [[[1, 0, 1], [0, 0, 1], [0, 1, 0]]]  # c = 1, -1/2, -1/2 and z = 2, -1, -1 over sqrt(3), in some order
+
+
+def test_exploration_mask_by_hand():
+    expected = [[[0.125, 0.25, 0.5], [0.125, 0.25, 0.5], [-0.25, -0.5, -1]]]
+    np.testing.assert_allclose(turn_advantages(REWARDS, 0.5, explore_episodes=2), expected)
+
+
+def test_grpo_by_hand():
+    np.testing.assert_allclose(3**0.5 * grpo_advantages(REWARDS), [[[1] * 3, [1] * 3, [-2] * 3]], rtol=1e-5)
+    assert not grpo_advantages(np.full((1, 5, 1), 0.3)).any()
+
+
+def test_mt_grpo_by_hand():
+    expected = [[[2.5, -0.5, 1], [-0.5, -0.5, 1], [-2, 1, -2]]]
+    np.testing.assert_allclose(3**0.5 * mt_grpo_advantages(REWARDS, outcome_weight=0.5), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("decay", "expected"), [(1, [1.5, 1.25, 1]), (0, [0.25, 0.75, 1]), (0.5, [0.75, 1, 1])])
+def test_gae_by_hand(decay, expected):
+    advantages = generalized_advantages([0, 1, 2], values=[0.5, 0.75, 1], discounts=[1, 0.5, 1], decay=decay)
+    np.testing.assert_allclose(advantages, expected)
+
+
+def make_records(**columns):
+    blank = jnp.zeros(np.shape(columns["episode"]), int)
+    given = {name: jnp.array(column) for name, column in columns.items()}
+    return Records(**dict.fromkeys(Records._fields, blank) | {"tokens": blank + 1} | given)
+
+
+def credit(**changes):
+    return Credit(**default_config().credit.to_dict() | changes)
+
+
+# The first rollout takes two calls and then one. The second ends after its first episode.
+RECORDS = make_records(
+    episode=[[[0, 0, 1], [0, 0, 0]]], tokens=[[[4, 3, 2], [1, 0, 0]]], reward=[[[0, 0, 1], [1, 0, 0]]]
 )
 
 
 def test_a_lost_episode_stays_in_the_baseline_as_zero():
-    np.testing.assert_allclose(record_advantages(RECORDS, 2, 0.5), [[[-0.5, -0.5, 1], [0.5, 0, 0]]])
+    np.testing.assert_allclose(episode_advantages(RECORDS, 2, 0.5, credit()), [[[-0.5, -0.5, 1], [0.5, 0, 0]]])
+
+
+def test_an_episode_skipped_after_a_win_counts_as_won_and_an_invalid_call_costs_its_episode():
+    records = RECORDS._replace(solved=RECORDS.reward, invalid=jnp.array([[[1, 0, 0], [0, 0, 0]]]))
+    advantages = episode_advantages(records, 2, 0.5, credit(invalid_penalty=0.25))
+    np.testing.assert_allclose(advantages, [[[-1.25, -1.25, 0], [1.25, 0, 0]]])
+
+
+@pytest.mark.parametrize("case", LAMER["returns"], ids=lambda case: case["name"])
+@pytest.mark.parametrize(
+    ("form", "key"), [("code", "step_return"), ("paper", "paper_formula_return_NOT_from_reference")]
+)
+def test_golden_returns(case, form, key):
+    played, reflection = iter(np.concatenate(case["episodes"])), [phase == "reflect" for phase in case["row_phase"]]
+    rewards = [1.0 if reflects else next(played) for reflects in reflection]  # a reflection's reward is ignored
+    columns = {"episode": case["row_episode"], "reward": rewards, "reflection": reflection}
+    records = make_records(**{name: [[[*column, 0, 0]]] for name, column in columns.items()})
+    returns = cross_episode_returns(records, case["gamma_traj"], case["gamma_step"], form)
+    np.testing.assert_allclose(returns[0, 0, :-2], case[key], atol=1e-5)
+
+
+@pytest.mark.parametrize("case", LAMER["advantages"], ids=lambda case: case["name"])
+def test_golden_gigpo_advantages(case):
+    columns = {name: np.zeros((3, 12, 16), float if name == "reward" else int) for name in Records._fields}
+    anchors, places = sorted({row["anchor"] for row in case["rows"]}), []
+    for row in case["rows"]:
+        rollout = (row["group"], row["trial"])
+        places.append(place := (*rollout, columns["tokens"][rollout].sum()))
+        entry = row | {"tokens": 1, "invalid": not row["valid"], "solved": 0, "reflection": row["phase"] == "reflect"}
+        for name, column in columns.items():
+            column[place] = anchors.index(row["anchor"]) if name == "anchor" else entry[name]
+    settings = {name: case[name] for name in ("step_weight", "invalid_penalty")}
+    settings |= {"step_gamma": case["gamma_step"], "normalize": case["mode"] == "mean_std_norm"}
+    advantages = np.array(gigpo_advantages(make_records(**columns), 3, case["gamma_traj"], credit(**settings)))
+    np.testing.assert_allclose([advantages[place] for place in places], case["advantage"], atol=1e-4)
+    assert not advantages[columns["tokens"] == 0].any()
 
 
 @pytest.mark.parametrize(("average", "expected"), [("token", [1 / 10, 1 / 10]), ("rollout", [1 / 18, 1 / 2])])
 def test_token_weights(average, expected):
-    np.testing.assert_allclose(token_weights(RECORDS, jnp.ones((1, 2, 3), bool), average)[0, :, 0], expected, rtol=1e-6)
+    weights = token_weights(RECORDS.tokens, jnp.ones((1, 2, 3), bool), average)
+    np.testing.assert_allclose(weights[0, :, 0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mini_batches_of_calls_are_as_few_and_as_even_as_can_be(seed):
+    tokens = np.random.default_rng(seed).integers(3, size=(4, 3, 5))
+    ppo = PPO(**default_config().ppo.to_dict() | {"mini_batch_calls": 8})
+    assigned = np.array(assign_mini_batches(jnp.array(tokens), ppo))
+    sizes = np.bincount(assigned[tokens > 0])
+    assert assigned.max() + 1 == len(sizes) == -(-sizes.sum() // 8)
+    assert sizes.max() <= min(8, sizes.min() + 1)

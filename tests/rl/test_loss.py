@@ -43,7 +43,7 @@ def policy():
 
 
 def test_untrained_positions_cannot_poison_the_gradient(policy):
-    compute = jax.jit(lambda batch: gradients(policy, None, batch, ppo=SETTINGS, temperature=1.0, remat=False)[0])
+    compute = jax.jit(lambda batch: gradients(policy, batch, ppo=SETTINGS, temperature=1.0, remat=False)[0])
     tokens, weights = np.arange(16)[None], (np.arange(16)[None] == 5).astype(np.float32)
     batch = MicroBatch(tokens, tokens, tokens, 0 * weights, weights, weights)
     clean = compute(batch)

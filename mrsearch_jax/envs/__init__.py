@@ -1,0 +1,1 @@
+"""Games, and the protocol for a user's own task. No JAX."""

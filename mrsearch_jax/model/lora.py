@@ -1,0 +1,40 @@
+"""LoRA (Hu et al. 2022): each matrix of a layer is W + scale * left @ right, and only the two factors learn.
+
+The sum is formed in float32, a layer at a time. So sampling, training and an export all use the same matrices.
+"""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+Module = TypeVar("Module")
+
+ADAPTED = ("query", "key", "value", "attention_out", "gate", "up", "down")
+
+
+class Adapters(nnx.Module):
+    """Stacked over the layers, as the matrices are. They start as no change."""
+
+    def __init__(self, layers: Any, rank: int, alpha: float, rngs: nnx.Rngs) -> None:
+        self.scale = alpha / rank
+        left, right = {}, {}
+        for name in ADAPTED:
+            L, inputs, outputs = getattr(layers, name).shape
+            left[name] = nnx.Param(jax.random.normal(rngs.params(), (L, inputs, rank)) * inputs**-0.5)
+            right[name] = nnx.Param(jnp.zeros((L, rank, outputs)))
+        self.left, self.right = nnx.Dict(left), nnx.Dict(right)
+
+    def added_to(self, layers: Module) -> Module:
+        def adapted(name: str) -> nnx.Param:
+            return nnx.Param(getattr(layers, name)[...] + self.scale * self.left[name][...] @ self.right[name][...])
+
+        return replaced(layers, **{name: adapted(name) for name in ADAPTED})
+
+
+def replaced(module: Module, **attributes: Any) -> Module:
+    copy = jax.tree.map(lambda leaf: leaf, module)
+    for name, value in attributes.items():
+        setattr(copy, name, nnx.data(value))
+    return copy

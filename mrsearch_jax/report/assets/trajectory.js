@@ -1,0 +1,167 @@
+// One trajectory: a row of the list, and what it opens to.
+
+const OUTCOMES = {
+  fixed: "fixed by reflection",
+  broken: "broken by reflection",
+  right: "right first and last",
+  wrong: "wrong first and last",
+};
+const ACTIONS = new Map([["act", "action"], ["reflect", "reflection"]]);
+const FOLD_CHARACTERS = 600;
+const FOLD_LINES = 12;
+
+const turnsOf = (trajectory) => trajectory.episodes.flatMap((episode) => episode.turns);
+
+// A tint is as strong as its advantage is, against the largest of its run on this page.
+const largestAdvantage = sources.map(() => 0);
+for (const trajectory of trajectories) {
+  for (const { advantage } of turnsOf(trajectory)) {
+    largestAdvantage[trajectory.source] = Math.max(largestAdvantage[trajectory.source], Math.abs(advantage ?? 0));
+  }
+}
+
+function modelText({ text, advantage }, { source }) {
+  const node = html("div", { class: "model text" }, text || html("i", { class: "hint" }, "no text"));
+  if (advantage) {
+    node.classList.add("tint", advantage > 0 ? "up" : "down");
+    node.style.setProperty("--strength", Math.sqrt(Math.abs(advantage) / largestAdvantage[source]));
+  }
+  return node;
+}
+
+function turnHeading({ action, argument, tokens, reward, advantage }) {
+  const facts = [
+    `reward ${figure(reward)}`,
+    advantage !== null && `advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`,
+    counted(tokens, "token"),
+  ];
+  return html(
+    "div",
+    { class: "heading" },
+    html("span", { class: action === "invalid" ? "action invalid" : "action" }, ACTIONS.get(action) ?? action),
+    action !== "reflect" && html("b", { class: "argument text" }, argument),
+    html("span", { class: "facts" }, facts.filter(Boolean).map((fact) => html("span", {}, fact))),
+  );
+}
+
+// Marks the gold answers that stand in the text as whole words.
+function withGold(text, golden) {
+  const answers = golden.filter((answer) => answer.trim() && answer.length < 200).slice(0, 100);
+  if (!answers.length) return text;
+  const choices = answers.map((answer) => answer.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
+  const pieces = text.split(new RegExp(`(?<![\\p{L}\\p{N}])(${choices})(?![\\p{L}\\p{N}])`, "iu"));
+  return pieces.map((piece, n) => (n % 2 ? html("mark", { title: "a gold answer" }, piece) : piece));
+}
+
+function passages(hits, golden) {
+  if (!hits.length) return html("p", { class: "hint" }, "No passages were found.");
+  const passage = ({ id, title, text }) => {
+    const heading = html("b", { class: "text", title: `passage ${id}` }, withGold(title, golden));
+    return html("li", {}, heading, " ", html("span", { class: "passage text" }, withGold(text, golden)));
+  };
+  const summary = html("summary", {}, counted(hits.length, "passage"));
+  return html("details", { class: "passages", open: "" }, summary, html("ol", {}, hits.map(passage)));
+}
+
+// A board has short lines, which must not wrap, and most of them are equally long.
+function isBoard(text) {
+  const lengths = text.split("\n").map((line) => line.length);
+  if (lengths.length < 2 || lengths.length > 48 || lengths.some((length) => length > 120)) return false;
+  return lengths.some((length) => length > 0 && 2 * lengths.filter((other) => other === length).length > lengths.length);
+}
+
+// Marks the cells that differ from the board before, if that has the same shape.
+function withChanges(board, before) {
+  const [lines, earlier] = [board, before].map((text) => text.split("\n").map((line) => [...line]));
+  if (lines.length !== earlier.length) return board;
+  return lines.map((cells, row) => {
+    const changed = (cell, column) => cells.length === earlier[row].length && cell !== earlier[row][column];
+    const marked = cells.map((cell, column) => (changed(cell, column) ? html("mark", {}, cell) : cell));
+    return html("span", {}, marked, row < lines.length - 1 && "\n");
+  });
+}
+
+function observation(text, before = "") {
+  if (isBoard(text)) return html("pre", { class: "board" }, withChanges(text, before));
+  const page = html("pre", { class: "page text" }, text);
+  if (text.length <= FOLD_CHARACTERS && text.split("\n").length <= FOLD_LINES) return page;
+  const opening = html("span", { class: "opening" }, [...text.slice(0, 200)].slice(0, 100).join(""), "\u2026 ");
+  return html("details", { class: "folded" }, html("summary", {}, opening, counted(text.length, "character")), page);
+}
+
+function reflection(turn, trajectory) {
+  const remark = html("blockquote", { class: "text" }, turn.argument || html("i", {}, "It left no remark."));
+  return html("div", { class: "turn reflection" }, turnHeading(turn), modelText(turn, trajectory), remark);
+}
+
+function searchTurns(turns, trajectory) {
+  return turns.map((turn) => {
+    const found = turn.action === "search" && passages(turn.hits, trajectory.golden);
+    return html("div", { class: "turn" }, turnHeading(turn), modelText(turn, trajectory), found);
+  });
+}
+
+// Boards run side by side, from the one on which every episode starts.
+function gameTurns(turns, trajectory) {
+  let before = trajectory.question;
+  const moves = turns.map((turn) => {
+    const seen = Boolean(turn.observation) && observation(turn.observation, before);
+    before = turn.observation || before;
+    const text = modelText(turn, trajectory);
+    return html("div", { class: "turn" }, turnHeading(turn), isBoard(trajectory.question) ? [seen, text] : [text, seen]);
+  });
+  if (!isBoard(trajectory.question) || !turns.length) return moves;
+  const heading = html("div", { class: "heading" }, html("span", { class: "action" }, "start"));
+  return html("div", { class: "moves" }, html("div", { class: "turn" }, heading, observation(trajectory.question)), moves);
+}
+
+function verdict({ right, answer, turns }, { is_game }) {
+  if (!turns.length) return "not played";
+  if (is_game) return right ? "won" : "not won";
+  return right ? "right" : answer === null ? "no answer" : "wrong";
+}
+
+function episodeSection(episode, n, trajectory) {
+  const reflections = episode.turns.filter(({ action }) => action === "reflect");
+  const others = episode.turns.filter(({ action }) => action !== "reflect");
+  const heading = html(
+    "h3",
+    {},
+    `Episode ${n + 1}`,
+    html("span", { class: `badge ${episode.right ? "right" : "wrong"}` }, verdict(episode, trajectory)),
+    episode.answer !== null && html("span", { class: "answer text" }, episode.answer),
+    html("span", { class: "facts" }, `reward ${figure(episode.reward)}`),
+  );
+  const played = (trajectory.is_game ? gameTurns : searchTurns)(others, trajectory);
+  return html("div", { class: "episode" }, heading, reflections.map((turn) => reflection(turn, trajectory)), played);
+}
+
+function trajectoryBody(trajectory) {
+  const { is_game, question, golden, overflowed, episodes } = trajectory;
+  const answers = golden.map((answer, n) => [n > 0 && DOT, html("b", { class: "text" }, answer)]);
+  return html(
+    "div",
+    { class: "body" },
+    is_game ? !isBoard(question) && observation(question) : html("p", { class: "golden" }, "Gold answers: ", answers),
+    overflowed && html("p", { class: "notice" }, "The context overflowed, which ended this rollout."),
+    episodes.map((episode, n) => episodeSection(episode, n, trajectory)),
+  );
+}
+
+// The body is built when the row first opens.
+function trajectoryRow(trajectory, open) {
+  const { source, part, line, outcome, episodes, is_game, id, question } = trajectory;
+  const verdicts = episodes.map((episode) => verdict(episode, trajectory)).join(", ");
+  const marks = episodes.map(({ right }) => html("span", { class: right ? "right" : "wrong" }, right ? "\u25cf" : "\u25cb"));
+  const summary = html(
+    "summary",
+    {},
+    html("span", { class: `badge ${outcome}`, title: OUTCOMES[outcome] }, outcome),
+    html("span", { class: "marks", role: "img", title: verdicts, "aria-label": `Episodes: ${verdicts}` }, marks),
+    html("span", { class: "question text" }, is_game ? `Task ${id}` : question),
+    html("span", { class: "place" }, html("bdi", {}, sources[source].name), DOT, html("bdi", {}, part), DOT, `line ${line}`),
+  );
+  const row = html("details", { class: "trajectory", open: open && "" }, summary, open && trajectoryBody(trajectory));
+  summary.addEventListener("click", () => row.children.length === 1 && row.append(trajectoryBody(trajectory)));
+  return row;
+}

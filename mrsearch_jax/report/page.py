@@ -1,0 +1,92 @@
+"""Joins the data, the style and the scripts into one file."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from string import Template
+from typing import Any
+
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.report import trajectories
+from mrsearch_jax.report.sources import Source, read_sources, real_path
+from mrsearch_jax.runs.files import PathLike, as_path, is_remote, write_atomically
+
+MAX_CURVE_POINTS = 1000
+MAX_POINTS = 400_000  # of all curves together
+MAX_PAGE_BYTES = 40_000_000
+
+_SCRIPTS = ("elements.js", "chart.js", "figures.js", "trajectory.js", "browser.js")
+_OPENING = b"<!doctype html>"
+
+
+def write_report(folders: PathLike | Iterable[PathLike], out: PathLike = "report.html") -> None:
+    """Writes one HTML page about the workdirs and evaluations in `folders`. Any path may begin with gs://."""
+    sources = read_sources([folders] if isinstance(folders, str | os.PathLike) else list(folders))
+    _check_out(out, sources)
+    parts, sample = trajectories.survey(sources)
+    points = max(2, min(MAX_CURVE_POINTS, MAX_POINTS // (sum(len(source.curves) for source in sources) or 1)))
+    report = {
+        "sources": [_describe(source, points) | {"parts": own} for source, own in zip(sources, parts, strict=True)],
+        "limits": {
+            "count": trajectories.MAX_TRAJECTORIES,
+            "bytes": trajectories.MAX_BYTES,
+            "bytes_each": trajectories.MAX_BYTES_EACH,
+        },
+    }
+    style, script = _asset("style.css"), "".join(map(_asset, _SCRIPTS))
+    page = Template(_asset("page.html")).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        report=trajectories.script_json(report),
+        trajectories=f"[{','.join(sample)}]",
+    )
+    if len(page) > MAX_PAGE_BYTES:
+        raise UserError(
+            f"the page would take {len(page):,} bytes, and the limit is {MAX_PAGE_BYTES:,}: name fewer runs"
+        )
+    write_atomically(out, page)
+
+
+def _check_out(out: PathLike, sources: Sequence[Source]) -> None:
+    """Only a web page, or an empty file, is ever replaced."""
+    path = as_path(out)
+    if path.is_dir() or (not is_remote(out) and path.exists() and not os.path.isfile(path)):  # noqa: PTH113
+        raise UserError(f"{out} is not a file: name one, such as report.html")
+    if path.suffix.lower() in (".html", ".htm"):
+        return
+    for source in sources:
+        if real_path(out).startswith(real_path(source.folder) + "/"):
+            raise UserError(f"{out} could overwrite an input in {source.folder}: name a file that ends in .html")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(len(_OPENING)) not in (b"", _OPENING):
+                raise UserError(f"{out} exists and is not a report: name a file that ends in .html")
+
+
+def _describe(source: Source, points: int) -> dict[str, Any]:
+    curves, notes = dict(source.curves), list(source.notes)
+    if long := [name for name, curve in curves.items() if len(curve) > points]:
+        notes.append(f"Curves of more than {points:,} points are thinned evenly to that many.")
+    for name in long:
+        curves[name] = [curves[name][n * (len(curves[name]) - 1) // (points - 1)] for n in range(points)]
+    return {
+        "name": source.name,
+        "is_run": source.is_run,
+        "settings": list(source.settings.items()),
+        "curves": list(curves.items()),
+        "accuracy": source.accuracy,
+        "notes": notes,
+    }
+
+
+def _asset(name: str) -> str:
+    """ASCII, like the data, so that the page and its hashes do not depend on the locale's encoding."""
+    return (resources.files("mrsearch_jax.report") / "assets" / name).read_text(encoding="ascii")
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

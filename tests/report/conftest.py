@@ -1,0 +1,1 @@
+from data.conftest import bucket  # noqa: F401 (a fixture)

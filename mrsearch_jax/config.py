@@ -160,7 +160,7 @@ def make_config(fields: Mapping[str, Any], overrides: Sequence[str] = ()) -> Con
     """The defaults, then `fields`, then flags. Fields that an older release did not save thus get their defaults."""
     config = default_config()
     defaults = dict(flatten(config.to_dict()))
-    for name, value in [*flatten(fields), *_parse_flags(overrides)]:
+    for name, value in [*flatten(fields), *parse_flags(overrides)]:
         if name not in defaults:
             close = difflib.get_close_matches(name, defaults, n=1)
             raise UserError(f"there is no config field {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
@@ -198,7 +198,7 @@ def check_trainable(config: ConfigDict) -> None:
         )
 
 
-def _parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
+def parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
     for flag in flags:
         name, equals, value = flag.partition("=")
         if not name.startswith("--config.") or not equals:

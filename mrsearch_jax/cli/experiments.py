@@ -1,0 +1,74 @@
+"""The commands that span several runs: table and compare."""
+
+import argparse
+import json
+import signal
+import sys
+
+from mrsearch_jax.errors import UserError
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    summary = "train and evaluate the rows of a paper's table, and print it beside the published one"
+    parser = commands.add_parser("table", help=summary, description=summary, allow_abbrev=False)
+    parser.epilog = "Finished runs are skipped and broken ones resumed. --config.NAME=VALUE sets a field in every run."
+    parser.set_defaults(run=_table, overrides=[])
+    parser.add_argument("name", choices=("table1", "table2", "table3", "lamer"))
+    parser.add_argument("--scale", choices=("desk", "paper"), default="desk", help="a CPU's worth, or the paper's")
+    parser.add_argument("--folder", required=True, help="for the runs and the table's files; local, or gs://")
+    parser.add_argument("--search", help="an index folder or a server's URL; MR-Search's tables need it at paper scale")
+    parser.add_argument("--seeds", help="comma-separated; by default 0,1,2 at desk scale and 0 at paper scale")
+    parser.add_argument("--rows", default="", help="run only these variants, comma-separated")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at once, on a CPU")
+    parser.add_argument("--dry-run", action="store_true", help="print every command, and run none")
+
+    summary = "the paired difference in EM between two evaluations"
+    parser = commands.add_parser("compare", help=summary, description=summary)
+    parser.set_defaults(run=_compare)
+    parser.add_argument("first", help="the --out folder of `mrsearch eval`")
+    parser.add_argument("second")
+    parser.add_argument("--json", action="store_true")
+
+
+def _table(args: argparse.Namespace) -> None:
+    from mrsearch_jax.config import parse_flags
+    from mrsearch_jax.experiments.runner import commands, run_all
+    from mrsearch_jax.experiments.tables import Table
+    from mrsearch_jax.runs.files import as_path, write_atomically
+
+    at_desk = args.scale == "desk"
+    changes = dict(parse_flags(args.overrides)) | ({"search": args.search} if args.search else {})
+    seeds = (args.seeds or changes.pop("seed", "0,1,2" if at_desk else "0")).split(",")
+    if not all(seed.strip().isdecimal() for seed in seeds) or len(set(map(int, seeds))) < len(seeds):
+        raise UserError(f"--seeds must be different whole numbers with commas between, not {','.join(seeds)!r}")
+    if args.jobs < 1:
+        raise UserError(f"--jobs must be at least 1, not {args.jobs}")
+    table = Table(args.name, at_desk, list(map(int, seeds)), changes, list(filter(None, args.rows.split(","))))
+    if not (at_desk or args.name == "lamer" or "search" in changes):
+        if not args.dry_run:
+            raise UserError("at paper scale, name the retriever with --search=SPEC; see docs/search.md")
+        print("# Add --search=SPEC to run these.")
+    if args.dry_run:
+        print(*commands(table.runs(), args.folder), sep="\n")
+        return
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it waits for a run to save
+    try:
+        texts = table.render(run_all(table.runs(), args.folder, jobs=args.jobs, verbose=True))
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    print(*texts.values(), sep="\n", end="")
+    stem = f"{args.name}-{args.scale}"
+    for suffix, text in texts.items():
+        write_atomically(as_path(args.folder) / f"{stem}.{suffix}", text)
+    print(f"Wrote {stem}.md, .csv and .tex in {args.folder}", file=sys.stderr)
+
+
+def _compare(args: argparse.Namespace) -> None:
+    from mrsearch_jax.runs.display import print_comparison
+    from mrsearch_jax.runs.results import compare
+
+    comparison = compare(args.first, args.second)
+    if args.json:
+        print(json.dumps(comparison))
+    else:
+        print_comparison(comparison)

@@ -1,0 +1,93 @@
+"""The papers' tables: the runs behind each, and our figures beside the published ones."""
+
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.experiments.formats import Cell, as_csv, as_latex, as_markdown, pivot
+from mrsearch_jax.experiments.runner import Fields, Result, Run
+from mrsearch_jax.runs.results import read_results
+
+_TABLES = tomllib.loads(Path(__file__).with_name("published.toml").read_text())
+_BENCHMARKS = {name.lower(): name for name in _TABLES["table3"]["columns"]} | {"2wikimultihopqa": "2Wiki"}
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    at_desk: bool
+    seeds: Sequence[int]
+    changes: Fields
+    variants: Sequence[str] = ()  # only these rows are run; empty means all
+
+    def runs(self) -> list[Run]:
+        known = [row["variant"] for block in _TABLES[self.name]["blocks"] for row in block["rows"] if "variant" in row]
+        if unknown := set(self.variants) - set(known):
+            raise UserError(f"{self.name} has no row {min(unknown)!r}; it has: {', '.join(dict.fromkeys(known))}")
+        return [run for *_, runs in self._rows() for run in runs]
+
+    def render(self, results: Sequence[Result]) -> dict[str, str]:
+        """By file suffix. Takes the results of `runs`, in their order."""
+        cells = self._cells(iter(results))
+        if self.at_desk:  # the tasks differ, so the two sources must not share a column
+            ours = {cell.column for cell in cells if cell.source == "ours"}
+            cells = [cell for cell in cells if cell.source == "ours" or cell.column in {"Avg", *ours}]
+            grid = pivot(cells, ["Method"], _desk_row, _desk_column)
+        else:
+            grid = pivot(
+                cells, ["Model", "Method", "Source"], lambda c: (c.model, c.method, c.source), lambda c: c.column
+            )
+        kinds = sorted({read_results(result.evaluation)["settings"]["retrieval"] for result in results} - {"none"})
+        caption = (
+            f"{_TABLES[self.name]['title']}, in percent. "
+            f"Ours: {'desk' if self.at_desk else 'paper'} scale, seeds {', '.join(map(str, self.seeds))}"
+            f"{' (mean ± standard deviation)' * (len(self.seeds) > 1)}"
+            f"{', retrieval ' * bool(kinds)}{', '.join(kinds)}. "
+            "Published figures are the paper's, second-hand; quoted rows are not run here."
+        )
+        return {"md": as_markdown(grid, caption), "csv": as_csv(cells), "tex": as_latex(grid, caption)}
+
+    def _rows(self) -> Iterator[tuple[str, dict[str, Any], list[Run]]]:
+        table = _TABLES[self.name]
+        for block in table["blocks"]:
+            configs = block["configs"] if not self.at_desk else [table["desk"]] * (block is table["blocks"][0])
+            for row in block["rows"]:
+                wanted = "variant" in row and row["variant"] in (self.variants or [row["variant"]])
+                changes = {**self.changes, **({"steps": 0} if row.get("untrained") else {})}
+                pairs = [(config, seed) for config in configs for seed in self.seeds] * wanted
+                yield block["model"], row, [Run(f"{c}:{row['variant']}", changes | {"seed": s}) for c, s in pairs]
+
+    def _cells(self, results: Iterator[Result]) -> list[Cell]:
+        cells = []
+        for model, row, runs in self._rows():
+            by_seed = defaultdict(list)
+            for result in (next(results) for _ in runs):
+                for column, share in _figures(result).items():
+                    by_seed[column].append(100 * share)
+            ours = "desk" if self.at_desk else model
+            cells += [Cell(ours, row["method"], "ours", column, values) for column, values in by_seed.items()]
+            source = "published" if "variant" in row else "quoted"
+            published = zip(_TABLES[self.name]["columns"], row.get("published", ()), strict=False)
+            cells += [Cell(model, row["method"], source, column, [value]) for column, value in published]
+        return cells
+
+
+def _figures(result: Result) -> dict[str, float]:
+    first = next(iter(result.datasets.values()))
+    if "pass_at" in first:  # any further data sets are harder settings
+        game = result.run.config.partition(":")[0].removesuffix("_desk")
+        return {f"{game}@{k}": share for k, share in enumerate(first["pass_at"], 1)}
+    figures = {_BENCHMARKS.get(name, name): s["em"] for name, s in result.datasets.items()}
+    return figures | ({"Avg": result.score()} if len(figures) > 1 else {})
+
+
+def _desk_row(cell: Cell) -> tuple[str, ...]:
+    return (cell.method + " (quoted)" * (cell.source == "quoted"),)
+
+
+def _desk_column(cell: Cell) -> str:
+    return f"Ours, {cell.column}" if cell.source == "ours" else f"Published, {cell.model} {cell.column}"

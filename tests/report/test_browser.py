@@ -1,5 +1,6 @@
 """The page in headless Chromium. Every test also fails on a request or a console message."""
 
+import random
 import re
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ from report.sample_runs import BOARDS, playing, searching, write_evaluation, wri
 
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
 from mrsearch_jax.data import Question
+from mrsearch_jax.envs.minesweeper import MineSweeper
 from mrsearch_jax.report import trajectories, write_report
 from mrsearch_jax.search import Hit
 
@@ -167,6 +169,18 @@ def test_boards_line_up_and_long_pages_fold(show, tmp_path):
     assert page.is_hidden(".folded pre")
     page.press(".folded summary", "Enter")
     assert page.is_visible(".folded pre") and texts(page, ".folded pre") == [shop] and fits(page)
+
+
+def test_a_real_board_with_long_row_labels_lines_up_beside_long_reasoning(show, tmp_path):
+    game = MineSweeper(size=18, mines=60)
+    start = game.reset(0)
+    trajectory = playing(start, game.step(game.teach([], random.Random(0))).observation, start)
+    trajectory.episodes[0].turns[0].text = "Let me think. " * 100
+    page = show(write_run(tmp_path / "run", steps={1: [trajectory]}))
+    assert [row.strip() for row in texts(page, ".board")[0].splitlines()] == start.splitlines()
+    assert len({row.index(":") for board in texts(page, ".board") for row in board.splitlines()}) == 1
+    board, text = (page.locator(f".turn:has(.model) .{kind}").first.bounding_box() for kind in ("board", "model"))
+    assert text["x"] > board["x"] + board["width"] and text["y"] == board["y"]
 
 
 def test_stored_text_stays_text(show, tmp_path):

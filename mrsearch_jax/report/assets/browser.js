@@ -33,8 +33,14 @@ function applyFilters() {
   const kept = trajectories.filter((t) => fromSource(t.source) && inPart(t.part) && ["", t.outcome].includes(outcome));
   matching = text ? kept.filter((trajectory) => textOf(trajectory).includes(text)) : kept;
 
-  const leftOut = storedCount(parts.filter(({ name }) => inPart(name)), outcome) - kept.length;
-  const rest = text ? `; ${whole(leftOut)} left out of this page were not searched` : `; ${whole(leftOut)} more left out`;
+  const leftOut =
+    storedCount(
+      parts.filter(({ name }) => inPart(name)),
+      outcome,
+    ) - kept.length;
+  const rest = text
+    ? `; ${whole(leftOut)} left out of this page were not searched`
+    : `; ${whole(leftOut)} more left out`;
   byId("count").textContent = counted(matching.length, "trajectory", "trajectories") + (leftOut ? rest : "");
   byId("list").replaceChildren();
   showMore();
@@ -45,9 +51,9 @@ function showWhatIsLeftOut() {
   byId("left-out").hidden = stored === trajectories.length;
   byId("left-out").textContent =
     `This page has ${whole(trajectories.length)} of the ${whole(stored)} stored trajectories: it holds at most ` +
-    `${whole(limits.count)}, in ${limits.bytes / 1e6} MB, and none over ${limits.bytes_each / 1e6} MB. Runs get equal ` +
-    "shares, as do the four outcomes and then the steps or data sets, so rare outcomes are over-represented in this " +
-    "list. The counts and scores above cover everything.";
+    `${whole(limits.count)}, in ${limits.bytes / 1e6} MB, and none over ${limits.bytes_each / 1e6} MB. ` +
+    "Runs get equal shares, as do the four outcomes and then the steps or data sets, so rare outcomes are " +
+    "over-represented in this list. The counts and scores above cover everything.";
 }
 
 setOptions(byId("source"), [["", "all"], ...sources.map(({ name }, index) => [index, name])]);

@@ -13,7 +13,8 @@ function ticks(low, high, wanted, least = 0) {
   return Array.from({ length: last - first + 1 }, (_, n) => (first + n) * step);
 }
 
-const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
+const extent = (values) =>
+  values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
 const scale = (low, high, from, to) => (value) =>
   high === low ? (from + to) / 2 : from + ((value - low) / (high - low)) * (to - from);
 

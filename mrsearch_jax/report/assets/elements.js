@@ -50,8 +50,21 @@ function swatch(index, faint = false) {
 // The first cell of each row is its heading. The frame takes focus, so that keys can scroll a wide table.
 function table(label, kind, headings, rows) {
   const row = ([first, ...rest]) =>
-    html("tr", {}, html("th", { scope: "row" }, first), rest.map((cell) => html("td", {}, cell)));
-  const head = html("thead", {}, html("tr", {}, headings.map((heading) => html("th", { scope: "col" }, heading))));
+    html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, first),
+      rest.map((cell) => html("td", {}, cell)),
+    );
+  const head = html(
+    "thead",
+    {},
+    html(
+      "tr",
+      {},
+      headings.map((heading) => html("th", { scope: "col" }, heading)),
+    ),
+  );
   const frame = { class: "frame", tabindex: 0, role: "region", "aria-label": label };
   return html("div", frame, html("table", { class: kind }, head, html("tbody", {}, rows.map(row))));
 }
@@ -60,7 +73,11 @@ function table(label, kind, headings, rows) {
 function setOptions(select, options) {
   const chosen = select.value;
   select.replaceChildren();
-  fill(select, {}, options.map(([value, label]) => html("option", { value }, label)));
+  fill(
+    select,
+    {},
+    options.map(([value, label]) => html("option", { value }, label)),
+  );
   if (options.some(([value]) => String(value) === chosen)) select.value = chosen;
 }
 

@@ -37,7 +37,7 @@ function showCurves() {
     if (!ticked[source].checked || !curves[source].has(metric)) return [];
     return [{ name, source, points: smoothed(curves[source].get(metric), Number(byId("smoothing").value)) }];
   });
-  const empty = metrics.length ? "No ticked run has a value of this metric." : "There are no training metrics here.";
+  const empty = "No ticked run has a value of this metric.";
   drawChart(byId("curves-chart"), series, { label: `${metric} by step`, xName: "step", format: figure, empty });
 }
 
@@ -56,7 +56,14 @@ function showAccuracy() {
   drawChart(byId("accuracy-chart"), series, { label: "Accuracy by episode", xName: "episode", format, empty });
 
   const episodes = [...Array(Math.max(0, ...rows.map((row) => row.by_episode.length))).keys()];
-  const headings = ["Name", "Measured", "Questions", ...episodes.map((n) => `Episode ${n + 1}`), "Final", "95% interval"];
+  const headings = [
+    "Name",
+    "Measured",
+    "Questions",
+    ...episodes.map((n) => `Episode ${n + 1}`),
+    "Final",
+    "95% interval",
+  ];
   const cells = rows.map((row) => [
     [swatch(row.source, row.is_start), html("bdi", {}, row.run)],
     row.label,
@@ -84,6 +91,7 @@ function showSettings(kind, group) {
     const headings = ["Setting", ...group.map(({ name }) => name)];
     place.append(html("h3", {}, label), table(label, "settings different", headings, different));
   }
+  if (!shared.length) return;
   const owner = group.length > 1 ? `that the ${kind}s share` : `of the ${kind}`;
   const label = `${counted(shared.length, "setting")} ${owner}`;
   place.append(html("details", {}, html("summary", {}, label), table(label, "settings", ["Setting", "Value"], shared)));
@@ -95,12 +103,22 @@ function showCharts() {
 }
 
 setOptions(byId("metric"), [...metrics.entries()]);
-setOptions(byId("dataset"), datasets.map((name, index) => [index, name ?? "mean of all"]));
+setOptions(
+  byId("dataset"),
+  datasets.map((name, index) => [index, name ?? "mean of all"]),
+);
 const telling = ["eval/em", "reward"].find((name) => curves.some((own) => own.get(name)?.length > 2));
 byId("metric").value = Math.max(0, metrics.indexOf(telling ?? "reward"));
+byId("curves").hidden = document.querySelector("nav a").hidden = !metrics.length;
 showRuns();
-showSettings("run", sources.filter((source) => source.is_run));
-showSettings("evaluation", sources.filter((source) => !source.is_run));
+showSettings(
+  "run",
+  sources.filter((source) => source.is_run),
+);
+showSettings(
+  "evaluation",
+  sources.filter((source) => !source.is_run),
+);
 showCharts();
 for (const id of ["runs", "curves", "accuracy"]) byId(id).addEventListener("change", showCharts);
 addEventListener("resize", showCharts);

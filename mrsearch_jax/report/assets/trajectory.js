@@ -6,9 +6,13 @@ const OUTCOMES = {
   right: "right first and last",
   wrong: "wrong first and last",
 };
-const ACTIONS = new Map([["act", "action"], ["reflect", "reflection"]]);
+const ACTIONS = new Map([
+  ["act", "action"],
+  ["reflect", "reflection"],
+]);
 const FOLD_CHARACTERS = 600;
 const FOLD_LINES = 12;
+const CARD_CHARACTERS = 160; // of model text below a board
 
 const turnsOf = (trajectory) => trajectory.episodes.flatMap((episode) => episode.turns);
 
@@ -29,19 +33,27 @@ function modelText({ text, advantage }, { source }) {
   return node;
 }
 
-function turnHeading({ action, argument, tokens, reward, advantage }) {
+function turnFacts({ tokens, reward, advantage }) {
   const facts = [
     `reward ${figure(reward)}`,
     advantage !== null && `advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`,
     counted(tokens, "token"),
   ];
   return html(
-    "div",
-    { class: "heading" },
-    html("span", { class: action === "invalid" ? "action invalid" : "action" }, ACTIONS.get(action) ?? action),
-    action !== "reflect" && html("b", { class: "argument text" }, argument),
-    html("span", { class: "facts" }, facts.filter(Boolean).map((fact) => html("span", {}, fact))),
+    "span",
+    { class: "facts" },
+    facts.filter(Boolean).map((fact) => html("span", {}, fact)),
   );
+}
+
+function turnHeading({ action, argument = "" }, facts = null) {
+  const kind = html(
+    "span",
+    { class: action === "invalid" ? "action invalid" : "action" },
+    ACTIONS.get(action) ?? action,
+  );
+  const content = ["reflect", "start"].includes(action) ? null : html("b", { class: "argument text" }, argument);
+  return html("div", { class: "heading" }, kind, content, facts);
 }
 
 // Marks the gold answers that stand in the text as whole words.
@@ -63,21 +75,28 @@ function passages(hits, golden) {
   return html("details", { class: "passages", open: "" }, summary, html("ol", {}, hits.map(passage)));
 }
 
-// A board has short lines, which must not wrap, and most of them are equally long.
+// Rows that begin with a number, such as "Row 9:" and "Row 10:", are padded so that their cells line up.
+function boardRows(text) {
+  const lines = text.split("\n");
+  const labels = lines.map((line) => /^\D{0,8}\d+:/.exec(line)?.[0].length);
+  const widest = labels.reduce((a, b) => Math.max(a, b));
+  return lines.map((line, row) => [...(labels.every(Boolean) ? " ".repeat(widest - labels[row]) + line : line)]);
+}
+
+// A board has short rows, which must not wrap, and most of them are equally long.
 function isBoard(text) {
-  const lengths = text.split("\n").map((line) => line.length);
+  const lengths = boardRows(text).map((row) => row.length);
   if (lengths.length < 2 || lengths.length > 48 || lengths.some((length) => length > 120)) return false;
-  return lengths.some((length) => length > 0 && 2 * lengths.filter((other) => other === length).length > lengths.length);
+  return lengths.some((length) => length && 2 * lengths.filter((other) => other === length).length > lengths.length);
 }
 
 // Marks the cells that differ from the board before, if that has the same shape.
 function withChanges(board, before) {
-  const [lines, earlier] = [board, before].map((text) => text.split("\n").map((line) => [...line]));
-  if (lines.length !== earlier.length) return board;
-  return lines.map((cells, row) => {
-    const changed = (cell, column) => cells.length === earlier[row].length && cell !== earlier[row][column];
-    const marked = cells.map((cell, column) => (changed(cell, column) ? html("mark", {}, cell) : cell));
-    return html("span", {}, marked, row < lines.length - 1 && "\n");
+  const [rows, earlier] = [board, before].map(boardRows);
+  return rows.map((cells, row) => {
+    const comparable = rows.length === earlier.length && cells.length === earlier[row].length;
+    const marked = cells.map((cell, n) => (comparable && cell !== earlier[row][n] ? html("mark", {}, cell) : cell));
+    return html("span", {}, marked, row < rows.length - 1 && "\n");
   });
 }
 
@@ -89,30 +108,37 @@ function observation(text, before = "") {
   return html("details", { class: "folded" }, html("summary", {}, opening, counted(text.length, "character")), page);
 }
 
+function turnSection(turn, trajectory, result) {
+  return html("div", { class: "turn" }, turnHeading(turn, turnFacts(turn)), modelText(turn, trajectory), result);
+}
+
 function reflection(turn, trajectory) {
   const remark = html("blockquote", { class: "text" }, turn.argument || html("i", {}, "It left no remark."));
-  return html("div", { class: "turn reflection" }, turnHeading(turn), modelText(turn, trajectory), remark);
+  return turnSection(turn, trajectory, remark);
 }
 
 function searchTurns(turns, trajectory) {
-  return turns.map((turn) => {
-    const found = turn.action === "search" && passages(turn.hits, trajectory.golden);
-    return html("div", { class: "turn" }, turnHeading(turn), modelText(turn, trajectory), found);
-  });
+  return turns.map((turn) =>
+    turnSection(turn, trajectory, turn.action === "search" && passages(turn.hits, trajectory.golden)),
+  );
 }
 
-// Boards run side by side, from the one on which every episode starts.
+// Boards follow the one on which every episode starts: side by side, or each beside its text if the model wrote much.
 function gameTurns(turns, trajectory) {
-  let before = trajectory.question;
-  const moves = turns.map((turn) => {
-    const seen = Boolean(turn.observation) && observation(turn.observation, before);
-    before = turn.observation || before;
-    const text = modelText(turn, trajectory);
-    return html("div", { class: "turn" }, turnHeading(turn), isBoard(trajectory.question) ? [seen, text] : [text, seen]);
-  });
-  if (!isBoard(trajectory.question) || !turns.length) return moves;
-  const heading = html("div", { class: "heading" }, html("span", { class: "action" }, "start"));
-  return html("div", { class: "moves" }, html("div", { class: "turn" }, heading, observation(trajectory.question)), moves);
+  const { question: start } = trajectory;
+  const replies = turns.map(
+    (turn, n) => turn.observation && observation(turn.observation, turns[n - 1]?.observation ?? start),
+  );
+  if (!isBoard(start) || !turns.length) return turns.map((turn, n) => turnSection(turn, trajectory, replies[n]));
+  const isWordy = turns.some(({ text }) => text.length > CARD_CHARACTERS);
+  const card = (turn, n) =>
+    html("div", { class: "turn" }, turnHeading(turn), replies[n], modelText(turn, trajectory), turnFacts(turn));
+  return html(
+    "div",
+    { class: isWordy ? "moves wordy" : "moves cards" },
+    html("div", { class: "turn" }, turnHeading({ action: "start" }), observation(start)),
+    turns.map((turn, n) => (isWordy ? turnSection(turn, trajectory, replies[n]) : card(turn, n))),
+  );
 }
 
 function verdict({ right, answer, turns }, { is_game }) {
@@ -133,7 +159,13 @@ function episodeSection(episode, n, trajectory) {
     html("span", { class: "facts" }, `reward ${figure(episode.reward)}`),
   );
   const played = (trajectory.is_game ? gameTurns : searchTurns)(others, trajectory);
-  return html("div", { class: "episode" }, heading, reflections.map((turn) => reflection(turn, trajectory)), played);
+  return html(
+    "div",
+    { class: "episode" },
+    heading,
+    reflections.map((turn) => reflection(turn, trajectory)),
+    played,
+  );
 }
 
 function trajectoryBody(trajectory) {
@@ -152,14 +184,25 @@ function trajectoryBody(trajectory) {
 function trajectoryRow(trajectory, open) {
   const { source, part, line, outcome, episodes, is_game, id, question } = trajectory;
   const verdicts = episodes.map((episode) => verdict(episode, trajectory)).join(", ");
-  const marks = episodes.map(({ right }) => html("span", { class: right ? "right" : "wrong" }, right ? "\u25cf" : "\u25cb"));
+  const marks = episodes.map(({ right }) =>
+    html("span", { class: right ? "right" : "wrong" }, right ? "\u25cf" : "\u25cb"),
+  );
+  const title = is_game ? `Task ${id}${isBoard(question) ? "" : DOT + question.split("\n", 1)[0]}` : question;
   const summary = html(
     "summary",
     {},
     html("span", { class: `badge ${outcome}`, title: OUTCOMES[outcome] }, outcome),
     html("span", { class: "marks", role: "img", title: verdicts, "aria-label": `Episodes: ${verdicts}` }, marks),
-    html("span", { class: "question text" }, is_game ? `Task ${id}` : question),
-    html("span", { class: "place" }, html("bdi", {}, sources[source].name), DOT, html("bdi", {}, part), DOT, `line ${line}`),
+    html("span", { class: "question text" }, title),
+    html(
+      "span",
+      { class: "place" },
+      html("bdi", {}, sources[source].name),
+      DOT,
+      html("bdi", {}, part),
+      DOT,
+      `line ${line}`,
+    ),
   );
   const row = html("details", { class: "trajectory", open: open && "" }, summary, open && trajectoryBody(trajectory));
   summary.addEventListener("click", () => row.children.length === 1 && row.append(trajectoryBody(trajectory)));

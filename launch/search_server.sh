@@ -3,7 +3,7 @@
 set -euo pipefail
 
 version=3.5.0
-usage="usage: $0 [--install-only] [--port=9200] [--data=DIR] [--heap=1g] [-ESETTING=VALUE ...]
+usage="usage: $0 [--install-only] [--dry-run] [--port=9200] [--data=DIR] [--heap=1g] [-ESETTING=VALUE ...]
 The server is installed under \$MRSEARCH_SERVER_CACHE (default: ~/.cache/mrsearch; for root, /var/cache/mrsearch).
 Indexes are kept in --data (default: node-PORT in that folder)."
 
@@ -12,10 +12,11 @@ fail() {
   exit 1
 }
 
-port=9200 data="" heap=1g install_only=false settings=()
+port=9200 data="" heap=1g install_only=false dry_run=false settings=()
 for argument in "$@"; do
   case $argument in
     --install-only) install_only=true ;;
+    --dry-run) dry_run=true ;;
     --port=*) port=${argument#*=} ;;
     --data=*) data=${argument#*=} ;;
     --heap=*) heap=${argument#*=} ;;
@@ -27,15 +28,39 @@ done
 [[ $port =~ ^[1-9][0-9]{0,4}$ && $port -le 65535 ]] || fail "--port must be from 1 to 65535, not $port"
 [[ $heap =~ ^[1-9][0-9]*[mg]$ ]] || fail "--heap must be like 512m or 8g, not $heap"
 
+absolute() { if [[ $1 == /* ]]; then echo "$1"; else echo "$PWD/$1"; fi; }
+
+show() {
+  printf '%q ' "$@"
+  echo
+}
+
 # OpenSearch refuses to run as root, and the user that runs it instead cannot enter root's home.
 as_server=(env) cache=${MRSEARCH_SERVER_CACHE:-}
 if [[ $(id -u) == 0 ]]; then
   as_server=(setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups env)
   cache=${cache:-/var/cache/mrsearch}
 fi
-cache=$(realpath -m -- "${cache:-${XDG_CACHE_HOME:-$HOME/.cache}/mrsearch}")
+cache=$(absolute "${cache:-${XDG_CACHE_HOME:-$HOME/.cache}/mrsearch}")
 prefix=$cache/opensearch-$version
 home=$prefix/libexec/opensearch
+data=${data/#\~\//$HOME/} # the shell leaves it in --data=~/DIR
+data=$(absolute "${data:-$cache/node-$port}")
+node=$data/opensearch # only this folder is ours to change
+
+install=(micromamba create --quiet --yes --prefix "$prefix" --override-channels -c conda-forge "opensearch=$version")
+serve=("${as_server[@]}" OPENSEARCH_JAVA_HOME="$prefix/lib/jvm" OPENSEARCH_PATH_CONF="$node/config"
+  OPENSEARCH_TMPDIR="$node/tmp" OPENSEARCH_JAVA_OPTS="-Xms$heap -Xmx$heap ${OPENSEARCH_JAVA_OPTS:-}"
+  "$prefix/bin/opensearch" -Epath.data="$node/data" -Epath.logs="$node/logs" ${settings[@]+"${settings[@]}"})
+if $dry_run; then
+  [[ -e $prefix/installed ]] || show "${install[@]}"
+  if ! $install_only; then
+    echo "# after writing the settings for 127.0.0.1:$port to $node/config"
+    show "${serve[@]}"
+  fi
+  exit
+fi
+[[ $OSTYPE == linux* ]] || fail "the server needs Linux"
 
 if [[ ! -e $prefix/installed ]]; then
   command -v micromamba >/dev/null || fail "installing OpenSearch needs micromamba on the PATH"
@@ -44,7 +69,7 @@ if [[ ! -e $prefix/installed ]]; then
     flock 9 # several nodes may start at once
     if [[ ! -e $prefix/installed ]]; then
       rm -rf "$prefix"
-      micromamba create --quiet --yes --prefix "$prefix" --override-channels -c conda-forge "opensearch=$version"
+      "${install[@]}"
       mkdir -p "$home/plugins"
       touch "$prefix/installed"
     fi
@@ -52,9 +77,6 @@ if [[ ! -e $prefix/installed ]]; then
 fi
 if $install_only; then exit; fi
 
-data=${data/#\~\//$HOME/} # the shell leaves it in --data=~/DIR
-data=$(realpath -m -- "${data:-$cache/node-$port}")
-node=$data/opensearch # only this folder is ours to change
 mkdir -p "$node"/{config,logs,tmp}
 cp "$home/config/log4j2.properties" "$node/config/"
 # Without the options that write into the installation, which the nodes share.
@@ -74,6 +96,4 @@ done
 
 echo "Starting; search it with --search=es+http://127.0.0.1:$port/INDEX" >&2
 cd "$node"
-exec "${as_server[@]}" OPENSEARCH_JAVA_HOME="$prefix/lib/jvm" OPENSEARCH_PATH_CONF="$node/config" \
-  OPENSEARCH_TMPDIR="$node/tmp" OPENSEARCH_JAVA_OPTS="-Xms$heap -Xmx$heap ${OPENSEARCH_JAVA_OPTS:-}" \
-  "$prefix/bin/opensearch" -Epath.data="$node/data" -Epath.logs="$node/logs" "${settings[@]}"
+exec "${serve[@]}"

@@ -12,13 +12,14 @@ from mrsearch_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("minesweeper")
     config.model = "tiny"
-    config.env.update(options="size=4,mines=2", harder="", eval_tasks=400)
-    config.update(steps=20, eval_every=0, checkpoint_every=20, deterministic=True, context_tokens=64)
+    config.env.update(options="size=4,mines=2,labelled=true", harder="", eval_tasks=400)
+    config.update(steps=25, eval_every=0, checkpoint_every=25, deterministic=True)
+    config.context_tokens = 64
     config.agent.turn_tokens = 4
     # A model that starts from random weights cannot read instructions, so it gets none.
     config.env.update(
-        prompt_play="{observation}{memory}",
-        prompt_reflect="{observation}{history}{outcome}",
+        prompt_play="{memory}{observation}",
+        prompt_reflect="{history}{outcome}",
         prompt_turn="{action}",
         prompt_memory="{history}{remark}",
         prompt_remark="{remark}",
@@ -26,9 +27,9 @@ def get_config() -> ConfigDict:
         prompt_won="+",
         prompt_lost="!",
     )
-    config.warm_start.update(steps=400, batch_size=8, learning_rate=5e-3)
+    config.warm_start.update(steps=500, batch_size=4, learning_rate=3e-3)
     config.optimizer.learning_rate = 3e-4
     config.ppo.mini_batch_calls = 256
     config.mesh.model = 1
-    config.engine.update(slots=64, prefill_tokens=512, micro_batch_tokens=512, remat=False)
+    config.engine.update(slots=32, prefill_tokens=256, micro_batch_tokens=512, remat=False)
     return config

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 
-from mrsearch_jax.envs.protocol import WIN, Step, belongs, check_whole
+from mrsearch_jax.envs.protocol import WIN, Step, belongs, check_switch, check_whole
 from mrsearch_jax.errors import UserError
 
 Cell = tuple[int, int]  # row and column, from 1
@@ -14,10 +14,12 @@ _DRAWS = 1000
 
 
 class MineSweeper:
-    def __init__(self, size: int = 6, mines: int = 3) -> None:
+    def __init__(self, size: int = 6, mines: int = 3, labelled: bool = False) -> None:
+        """A `labelled` board names every cell, as in "(1, 2)=?", for a model too small to count rows and columns."""
         check_whole("size", size, 3, 30)
         check_whole("mines", mines, 1, size * size - 2)
-        self._size, self._count = size, mines
+        check_switch("labelled", labelled)
+        self._size, self._count, self._labelled = size, mines, labelled
         self._cells = [(row, column) for row in range(1, size + 1) for column in range(1, size + 1)]
         self._mines: set[Cell] = set()
         self._shown: dict[Cell, str] = {}
@@ -72,8 +74,9 @@ class MineSweeper:
         return str(rng.choice(choices))
 
     def vocabulary(self) -> list[str]:
-        rows = ["Row 1:", *(f"\nRow {row}:" for row in range(2, self._size + 1))]
-        return [*rows, *(f" {symbol}" for symbol in "?.*12345678"), *map(str, self._cells)]
+        symbols = "?.*12345678"[: 3 + self._count]
+        pieces = (self._piece(cell, symbol) for cell in self._cells for symbol in symbols)
+        return [*dict.fromkeys(pieces), *map(str, self._cells)]
 
     def _around(self, cell: Cell) -> list[Cell]:
         rows, columns = (range(max(x - 1, 1), min(x + 1, self._size) + 1) for x in cell)
@@ -93,8 +96,15 @@ class MineSweeper:
         return len(self._shown) + self._count == len(self._cells)
 
     def _board(self) -> str:
-        span = range(1, self._size + 1)
-        return "\n".join(f"Row {r}: " + " ".join(self._shown.get((r, c), "?") for c in span) for r in span)
+        return "".join(self._piece(cell, self._shown.get(cell, "?")) for cell in self._cells)
+
+    def _piece(self, cell: Cell, symbol: str) -> str:
+        """A cell's text, with what separates it from the one before."""
+        row, column = cell
+        gap = " " if column > 1 else "\n" if row > 1 else ""
+        if self._labelled:
+            return f"{gap}{cell}={symbol}"
+        return gap + (symbol if column > 1 else f"Row {row}: {symbol}")
 
 
 def _read_cell(action: str) -> Cell | None:

@@ -48,3 +48,8 @@ def belongs(content: str, task: int) -> bool:
 def check_whole(name: str, value: object, low: int, high: int) -> None:
     if type(value) is not int or not low <= value <= high:
         raise UserError(f"the environment's option {name} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UserError(f"the environment's option {name} must be true or false, not {value!r}")

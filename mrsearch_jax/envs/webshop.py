@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 
-from mrsearch_jax.envs.protocol import WIN, Step
+from mrsearch_jax.envs.protocol import WIN, Step, check_switch
 from mrsearch_jax.envs.webshop_catalogue import Catalogue, Goal, Product
 from mrsearch_jax.envs.webshop_score import purchase_score
 from mrsearch_jax.errors import UserError
@@ -26,8 +26,7 @@ class WebShop:
     _goal: Goal
 
     def __init__(self, catalogue: Catalogue, retriever: Retriever, /, exact_options: bool = False) -> None:
-        if not isinstance(exact_options, bool):
-            raise UserError(f"the environment's option exact_options must be true or false, not {exact_options!r}")
+        check_switch("exact_options", exact_options)
         self._catalogue, self._retriever, self._exact_options = catalogue, retriever, exact_options
         self._show_results(None)
 

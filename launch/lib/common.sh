@@ -116,6 +116,7 @@ delete_if_present() {
   shift 3
   row=$(row_of "$target" "${group[@]}" list "${scope[@]}" '--format=value(name.basename())') || return
   if [[ -n $row ]] || $dry_run; then
+    comment "if that lists $target:"
     compute "${group[@]}" delete "$target" "$@" >&2 || return
     deleted=true
   fi

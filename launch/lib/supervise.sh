@@ -5,7 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/slices.sh"
 
 retries=20 delete_at_end=false
 max_crashes=3 # on one slice; more point to the job, not to the machines
-max_blind=30  # looks in a row that may fail
+max_blind=15  # looks in a row that may fail
 
 # conclude CODE MESSAGE: the job is known not to be running.
 conclude() {

@@ -19,7 +19,7 @@ def test_it_serves_a_corpus_to_slices_only(cloud):
     (cloud.checkout / "corpus.jsonl").write_text("\n".join(map(json.dumps, passages)))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = ["wiki", "--retriever=bm25", "--corpus=corpus.jsonl", f"--port={port}", "--poll=0.5"]
+    flags = ["wiki", "--retriever=bm25", "--corpus=corpus.jsonl", f"--port={port}", "--poll=1"]
 
     spec = cloud.run(SCRIPT, "create", *flags).stdout.strip()
     with closing(open_retriever(spec)) as retriever:
@@ -30,7 +30,7 @@ def test_it_serves_a_corpus_to_slices_only(cloud):
     assert int(allow["priority"]) < int(deny["priority"]) < 1000 and "source-ranges" not in allow
     assert f"--tags={allow['source-tags']} " in cloud.tpu("create", "pod", "--tpu=v5p-8", "--dry-run").stdout
 
-    assert cloud.run(SCRIPT, "create", *flags).stdout.strip() == spec
+    assert cloud.run(SCRIPT, "create", *flags).stdout.strip() == spec and len(cloud.calls("instances create")) == 1
     assert "other options" in cloud.run(SCRIPT, "create", *flags, "--retriever=e5", code=1).stderr
     assert f"serving {spec}" in cloud.run(SCRIPT, "status", *flags).stdout
     assert "stopped" in cloud.run(SCRIPT, "stop", *flags).stdout

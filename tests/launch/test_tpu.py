@@ -46,7 +46,10 @@ def test_a_job_gets_its_arguments_and_secrets_on_every_host(cloud):
         assert "-r requirements.txt -e .[tpu]" in (home / "uv.log").read_text()
     holders = [file.name for file in cloud.folder.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
     assert holders == ["env", "env"] and "s3cret" not in start.stdout + start.stderr
-    assert cloud.tpu("status", "pod").stdout.count("finished") == 2
+    (cloud.home(1) / ".mrsearch/code").rename(cloud.home(1) / "code")  # as after a reboot in mid-job
+    status = cloud.tpu("status", "pod").stdout
+    (cloud.home(1) / "code").rename(cloud.home(1) / ".mrsearch/code")
+    assert status == "pod: ready (READY)\nhost 0 (10.0.0.0): finished\nhost 1 (10.0.0.1): lost\n"
     assert "trained\n" in cloud.tpu("logs", "pod", "--host=1").stdout
     assert "must be under 2" in cloud.tpu("logs", "pod", "--host=2", code=1).stderr
     cloud.tpu("delete", "pod")
@@ -136,17 +139,17 @@ def test_supervise_bounds_its_requests_and_outlasts_a_failed_look(cloud):
     assert len(cloud.calls(f"{QUEUED} create")) == 3
 
 
-@pytest.mark.parametrize("wish", ["stop", "delete", "being deleted"])
+@pytest.mark.parametrize("wish", ["stop", "delete"])
 def test_supervise_takes_over_a_job_and_does_not_undo_the_user_s_wish(cloud, wish):
     job = ["--", "bash", "-c", "echo run >>~/runs; exec sleep 1000"]
     ready(cloud, "v5p-8")
     cloud.tpu("start", "pod", *job)
     process = cloud.begin("tpu.sh", *SUPERVISE, *job)
     assert any("already running" in line for line in process.stderr)
-    if wish == "being deleted":
+    if wish == "stop":
+        cloud.tpu("stop", "pod")
+    else:  # a request that is being deleted passes through the state of a preempted one
         cloud.change(f"{QUEUED}.pod", state="SUSPENDED", initiator="USER")
-    else:
-        cloud.tpu(wish, "pod")
     cloud.finish(process, code=130 if wish == "stop" else 1)
     assert len(cloud.calls(f"{QUEUED} create")) == 1 and (cloud.home(0) / "runs").read_text() == "run\n"
 
@@ -158,7 +161,6 @@ def test_supervise_deletes_nothing_because_it_cannot_connect(cloud):
     assert cloud.resources() == [f"{QUEUED}.pod"]
 
 
-def test_status_tells_a_job_that_was_lost_in_a_reboot(cloud):
-    ready(cloud, "v5p-8")
-    (cloud.home(0) / ".mrsearch/id").write_text("1\n")
-    assert "host 0 (10.0.0.0): lost" in cloud.tpu("status", "pod").stdout
+def test_supervise_does_not_replace_a_request_that_was_withdrawn(cloud):
+    cloud.change("script.all", states=["WAITING_FOR_RESOURCES", "DELETING"])
+    assert "deleted by another command" in cloud.tpu(*SUPERVISE, "--", "true", code=1).stderr

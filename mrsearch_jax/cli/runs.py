@@ -12,13 +12,19 @@ from typing import Any
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder or a hub id"
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
+_JOBS = ("train", "eval", "bench")  # the commands that several hosts can share
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     def command(name: str, summary: str, handler: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         def run(args: argparse.Namespace) -> None:
             _prepare_jax()
-            handler(args)
+            if name in _JOBS:
+                from mrsearch_jax.runs import job
+
+                job.run(lambda: handler(args), on_tpu=_has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu")
+            else:
+                handler(args)
 
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(run=run)
@@ -29,12 +35,14 @@ def register(commands: argparse._SubParsersAction) -> None:
 
     parser = command("train", "train with MR-Search, or resume the run in the workdir", _train)
     parser.add_argument("--config", required=True, help=_CONFIG)
-    parser.add_argument("--workdir", required=True, help="the folder for checkpoints and logs")
+    parser.add_argument("--workdir", required=True, help="the folder for checkpoints and logs, local or gs://")
 
     parser = command("eval", "score a model on the config's data.eval", _evaluate)
     parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
     parser.add_argument("--model", help=_MODEL + "; by default, the config's")
-    parser.add_argument("--out", required=True, help="the folder for results.json and trajectories.jsonl")
+    parser.add_argument(
+        "--out", required=True, help="the folder for results.json and trajectories.jsonl, local or gs://"
+    )
     parser.add_argument("--limit", type=int, default=0, help="score only the first so many of each source")
 
     parser = command("ask", "answer one question, showing each search and answer", _ask)
@@ -51,10 +59,14 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("workload", type=Path, help="a JSON file; see docs/performance.md")
 
 
+def _has_tpu() -> bool:
+    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+
+
 def _prepare_jax() -> None:
     """What must be set before JAX starts."""
     # On a machine without TPU chips, libtpu would ask a cloud metadata server about them, or complain.
-    if not any(Path("/dev").glob("accel[0-9]*")) and not any(Path("/dev/vfio").glob("[0-9]*")):
+    if not _has_tpu():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-4")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
@@ -92,6 +104,7 @@ def _train(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     from mrsearch_jax.errors import UserError
+    from mrsearch_jax.runs import hosts
     from mrsearch_jax.runs.display import print_results
     from mrsearch_jax.runs.evaluate import evaluate
 
@@ -100,7 +113,9 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise UserError("there is no model to evaluate: name one with --model")
     if args.limit < 0:
         raise UserError(f"--limit must be at least 0, not {args.limit}")
-    print_results(evaluate(config, model, args.out, args.limit)["datasets"])
+    results = evaluate(config, model, args.out, args.limit)
+    if hosts.is_first():
+        print_results(results["datasets"])
 
 
 def _ask(args: argparse.Namespace) -> None:
@@ -122,6 +137,9 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
+    from mrsearch_jax.runs import hosts
     from mrsearch_jax.runs.bench import bench
 
-    print(json.dumps(bench(args.workload, args.overrides)))
+    figures = bench(args.workload, args.overrides)
+    if hosts.is_first():
+        print(json.dumps(figures))

@@ -1,18 +1,19 @@
 """What a person sees: progress bars, turns, tables and the learning curve."""
 
+import io
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from etils import epath
 from rich import progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from mrsearch_jax.agents.trajectory import Trajectory, Turn
+from mrsearch_jax.runs.files import PathLike, write_atomically
 
 _bars = progress.Progress(
     progress.TextColumn("{task.description}", markup=False),
@@ -26,18 +27,23 @@ _bars = progress.Progress(
 )
 
 
+def mute() -> None:
+    """No more notes or bars."""
+    _bars.console.quiet = True
+
+
 def note(message: str) -> None:
     _bars.console.print(_plain(message), soft_wrap=True)
 
 
 @contextmanager
-def bar(description: str, total: int | None, completed: int = 0) -> Iterator[Callable[[], None]]:
-    """Yields the function that advances it. Bars nest, and show only on a terminal."""
+def bar(description: str, total: int | None, completed: int = 0, stride: int = 1) -> Iterator[Callable[[], None]]:
+    """Yields the function that advances it by `stride`. Bars nest, and show only on a terminal."""
     task = _bars.add_task(description, total=total, completed=completed)
     if _bars.console.is_terminal:
         _bars.start()
     try:
-        yield lambda: _bars.advance(task)
+        yield lambda: _bars.advance(task, stride)
     finally:
         _bars.remove_task(task)
         if _bars.console.is_terminal and not _bars.tasks:
@@ -118,8 +124,12 @@ def _percent(shares: float | list[float]) -> str:
     return "  ".join(f"{100 * share:.1f}" for share in (shares if isinstance(shares, list) else [shares]))
 
 
+def _is_game(rows: Sequence[Mapping[str, float]]) -> bool:
+    return any("success" in row for row in rows)
+
+
 def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
-    table = Table("step", "held-out EM %", "", box=None)
+    table = Table("step", "held-out solved %" if _is_game(rows) else "held-out EM %", "", box=None)
     for row in rows:
         if "eval/em" in row:
             table.add_row(str(row["step"]), f"{100 * row['eval/em']:.1f}", "#" * round(40 * row["eval/em"]))
@@ -127,20 +137,26 @@ def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
         Console().print(table)
 
 
-def plot_curve(rows: Sequence[Mapping[str, float]], episodes: int, path: epath.PathLike) -> None:
+def plot_curve(rows: Sequence[Mapping[str, float]], path: PathLike) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = (("Training reward", "reward_episode_", ""), ("Held-out exact match", "eval/em_episode_", "o"))
-    for axes, (title, prefix, marker) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+    held_out = "Held-out episodes won" if _is_game(rows) else "Held-out exact match"
+    panels = (("Training reward", "reward_episode_", ""), (held_out, "eval/em_episode_", "o"))
+    numbers = (re.fullmatch(r"(?:reward|eval/em)_episode_(\d+)", name) for row in rows for name in row)
+    episodes = max((int(found[1]) for found in numbers if found), default=1)
+    for axes, (title, prefix, marker) in zip(figure.subplots(1, 2), panels, strict=True):
+        low, high = 0.0, 1.0  # the range of a score; a game's rewards, or a user's, widen it
         for n in range(1, episodes + 1):
-            points = [row for row in rows if f"{prefix}{n}" in row]
+            points = [row for row in rows if row.get(f"{prefix}{n}") is not None]
             steps, values = ([row[key] for row in points] for key in ("step", f"{prefix}{n}"))
+            low, high = min([low, *values]), max([high, *values])
             width = 1 + 2 * (episodes - n) / episodes  # earlier ones wider, so that equal curves all show
             axes.plot(steps, values, marker=marker, markersize=3 * width, linewidth=width, label=f"episode {n}")
-        axes.set(title=title, xlabel="RL step", ylim=(-0.02, 1.02))
+        margin = 0.02 * (high - low)
+        axes.set(title=title, xlabel="RL step", ylim=(low - margin, high + margin))
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     figure.legend(handles=axes.lines, loc="outside right center")
-    with epath.Path(path).open("wb") as file:
-        figure.savefig(file, format="png", dpi=120)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
+    write_atomically(path, picture.getvalue())

@@ -12,18 +12,35 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.config import make_config
+from mrsearch_jax.config import flatten, make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runs import display, hosts
-from mrsearch_jax.runs.files import PathLike, as_path, index_home, write_atomically
+from mrsearch_jax.runs.files import PathLike, as_path, index_home, is_remote, local_copy, write_atomically
 from mrsearch_jax.runs.results import FORMAT, json_lines, read_trajectories
 from mrsearch_jax.runs.scores import evaluation_scores
 from mrsearch_jax.runs.setup import Setup, make_task
 from mrsearch_jax.runs.workdir import Workdir
 
 _WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
+# A host may have its own copy of a file, and its own search server: questions are compared by content.
+_FREE_AMONG_HOSTS = ("search", "data.train", "data.eval", "data.corpus")
+
+
+def digest(questions: Sequence[Question]) -> str:
+    content = json.dumps([(question.question, question.golden_answers) for question in questions])
+    return f"{len(questions)}, {hashlib.sha256(content.encode()).hexdigest()[:16]}"
+
+
+def same_on_all_hosts(config: ConfigDict, held_out: Mapping[str, Sequence[Question]]) -> dict[str, Any]:
+    fields = {f"config.{name}": value for name, value in flatten(config.to_dict()) if name not in _FREE_AMONG_HOSTS}
+    return fields | {"held-out questions": [digest(questions) for questions in held_out.values()]}
+
+
+def local_model(name: str) -> str:
+    """A Hugging Face folder in a bucket is downloaded. A run's checkpoints are read where they are."""
+    return str(local_copy(name)) if is_remote(name) and not Workdir.find_checkpoint(name) else name
 
 
 def play(
@@ -51,24 +68,36 @@ def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -
     task = make_task(config)
     if not (datasets := task.held_out(limit)):
         raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
-    out.mkdir(parents=True, exist_ok=True)
+    hosts.check_same(same_on_all_hosts(config, datasets))
+    hosts.on_first(lambda: _check_writable(out))
     with task.opened(home) as retrieval:
-        setup = Setup.create(config, model, task)
+        setup = Setup.create(config, local_model(model), task)
+        step = setup.model.checkpoint and setup.model.checkpoint[1]
+        hosts.check_same({"model": model, "checkpoint": step, "retrieval": retrieval})
         setup.check_room(question for questions in datasets.values() for question in questions)
         policy = setup.model.load()
-        settings = _settings(setup, policy) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
-        parts = out / f"unfinished-{hashlib.sha256(repr((settings, datasets)).encode()).hexdigest()[:16]}"
+        settings = _settings(setup, policy, model) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
+        meaning = repr((settings, config.search_options.to_dict(), datasets))
+        parts = out / f"unfinished-{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
         with setup.sampler.stopping_on_signals():
             trajectories = dict(_play_in_parts(setup, policy, datasets, parts))
     scores = {name: score(config, played) for name, played in trajectories.items()}
     results = {"format": FORMAT, "datasets": scores, "settings": settings}
-    if hosts.is_first():
+
+    def write() -> None:
         (out / "results.json").unlink(missing_ok=True)  # so that it never stands beside another model's trajectories
         write_atomically(out / "trajectories.jsonl", "".join(json_lines(t, dataset=n) for n, t in trajectories.items()))
         write_atomically(out / "results.json", json.dumps(results, indent=2) + "\n")
         parts.rmtree()
-    hosts.gather(None)  # no host leaves before the results are there
+
+    hosts.on_first(write)
     return results
+
+
+def _check_writable(folder: epath.Path) -> None:
+    """Before the work, and not after it."""
+    write_atomically(folder / ".writable", "")
+    (folder / ".writable").unlink()
 
 
 def _play_in_parts(
@@ -82,7 +111,7 @@ def _play_in_parts(
             done += [trajectory for _, trajectory in read_trajectories(part)]
         if done := hosts.gather(done)[0]:
             display.note(f"{name}: resuming after {len(done) // samples} questions.")
-        with display.bar(f"evaluating {name}", len(questions) * samples, len(done)) as advance:
+        with display.bar(f"evaluating {name}", len(questions) * samples, len(done), hosts.count()) as advance:
             for first in range(len(done) // samples, len(questions), size):
                 played = play(setup, policy, questions[first : first + size], advance, first)
                 if hosts.is_first():
@@ -91,12 +120,12 @@ def _play_in_parts(
         yield name, done
 
 
-def _settings(setup: Setup, policy: Decoder) -> dict[str, Any]:
+def _settings(setup: Setup, policy: Decoder, name: str) -> dict[str, Any]:
     """What a score depends on."""
     config, model = setup.config, setup.model
     checksums = jax.jit(lambda leaves: jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves]))
     return setup.task.settings() | {
-        "model": model.name,
+        "model": name,
         "checkpoint": model.checkpoint and model.checkpoint[1],
         "weights": hashlib.sha256(jax.device_get(checksums(jax.tree.leaves(policy))).tobytes()).hexdigest()[:16],
         "dtype": model.abstract.dtype,
@@ -120,7 +149,7 @@ def ask(config: ConfigDict, model: str, question: str) -> Trajectory:
         raise UserError("there is nothing to search: name an index or a server with --search")
     task = make_task(config)
     with task.opened(index_home(checkpoint[0].path) if checkpoint else Path()):
-        setup = Setup.create(config, model, task)
+        setup = Setup.create(config, local_model(model), task)
         asked = Question("", question.strip(), ())
         setup.check_room([asked])
         agent = setup.tested_player(asked, display.turn_printer())

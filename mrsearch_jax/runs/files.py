@@ -1,7 +1,12 @@
-"""Paths that are local or in a bucket (gs://)."""
+"""Paths that are local or in a bucket (gs://). No JAX."""
 
 import hashlib
 import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from etils import epath
@@ -9,6 +14,8 @@ from etils import epath
 from mrsearch_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+_reached_buckets: set[str] = set()
 
 
 def is_remote(path: PathLike) -> bool:
@@ -18,25 +25,66 @@ def is_remote(path: PathLike) -> bool:
 def as_path(path: PathLike) -> epath.Path:
     if not is_remote(path):
         return epath.Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (pathlib's can raise)
-    if not str(path).startswith("gs://"):
-        raise UserError(f"{path} must be a local path or begin with gs://")
+    # gcsfs reads these characters as patterns, and Orbax as parts of a URL.
+    if not (found := re.fullmatch(r"gs://([\w.-]+)(/[^*?\[\]#]*)?", str(path))):
+        raise UserError(f"{path} must be a local path, or gs://BUCKET/FOLDER without any of * ? [ ] #")
+    if found[1] not in _reached_buckets:
+        import fsspec.config
+
+        # Other hosts and TensorStore write behind gcsfs's back, so what it remembers of a folder would be wrong.
+        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+        with bucket_errors(path):
+            epath.Path(path).exists()
+        _reached_buckets.add(found[1])
     return epath.Path(path)
+
+
+@contextmanager
+def bucket_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the storage clients' errors share no narrower base
+        raise UserError(f"cannot use {path}; check the bucket's name and your access to it: {error!r:.300}") from error
 
 
 def index_home(folder: PathLike) -> Path:
     """Where the embedded index that belongs to `folder` lives. For a bucket, each host keeps its own."""
-    if not is_remote(folder):
-        return Path(as_path(folder))
+    return _cached(str(as_path(folder))) if is_remote(folder) else Path(as_path(folder))
+
+
+def local_copy(folder: PathLike) -> Path:
+    """For libraries that read only local files. A bucket's are downloaded once, without subfolders."""
+    source = as_path(folder)
+    if not is_remote(source):
+        return Path(source)
+    with bucket_errors(source):
+        found = {path: path.stat() for path in sorted(source.iterdir())} if source.exists() else {}
+        if not (files := [path for path, stat in found.items() if path.name and not stat.is_directory]):
+            raise UserError(f"there are no files in {source}")
+        copy = _cached(repr([(str(path), found[path].length, found[path].mtime) for path in files]))
+        copy.mkdir(parents=True, exist_ok=True)
+        for path in (path for path in files if not (copy / path.name).exists()):
+            with tempfile.TemporaryDirectory(dir=copy) as scratch:
+                with path.open("rb") as remote, Path(scratch, path.name).open("wb") as local:
+                    shutil.copyfileobj(remote, local, 2**26)
+                Path(scratch, path.name).replace(copy / path.name)
+    return copy
+
+
+def _cached(key: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "mrsearch" / hashlib.sha256(str(folder).encode()).hexdigest()[:16]
+    return cache / "mrsearch" / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
-def write_atomically(place: PathLike, text: str) -> None:
-    path = as_path(place)
+def write_atomically(place: PathLike, content: str | bytes) -> None:
+    path, data = as_path(place), content.encode() if isinstance(content, str) else content
     if is_remote(path):  # an object appears whole or not at all
-        path.write_text(text)
+        with bucket_errors(path):
+            path.write_bytes(data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    partial.write_text(text)
+    partial.write_bytes(data)
     partial.replace(path)

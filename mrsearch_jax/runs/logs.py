@@ -2,45 +2,103 @@
 
 import json
 import math
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from tensorboardX import SummaryWriter
+from etils import epath
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.runs.files import write_atomically
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runs.files import is_remote, write_atomically
 from mrsearch_jax.runs.results import json_lines
+
+Row = dict[str, Any]
+
+
+def read_rows(folder: epath.Path, checkpoint: int | None) -> list[Row]:
+    """Without the steps after `checkpoint`, since they are about to run again."""
+    path = folder / "metrics.jsonl"
+    if checkpoint is None or not path.exists():
+        return []
+    try:
+        lines = path.read_text().splitlines(keepends=True)
+        rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can leave half a line
+        return [row for row in rows if row["step"] <= checkpoint]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"cannot read {path}; mend it or move it away: {error!r:.200}") from error
 
 
 class Logs:
-    def __init__(self, folder: Path, checkpoint: int | None) -> None:
-        """Forgets the steps after `checkpoint`, since they are about to run again."""
-        self._folder, self._metrics = folder, folder / "metrics.jsonl"
-        first_new = 0 if checkpoint is None else checkpoint + 1
-        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
-        rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can leave half a line
-        self.rows = [row for row in rows if row["step"] < first_new]
-        self._rewrite()
-        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new)
+    """The rows alone, which is all that hosts other than the first keep."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = list(rows)
 
     def write(self, step: int, metrics: dict[str, float], trajectories: Sequence[Trajectory] = ()) -> None:
         """Starts the step's row, or adds to it."""
-        values: dict = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        if self.rows and self.rows[-1]["step"] == step:
-            self.rows[-1] |= values
+        if not self.rows or self.rows[-1]["step"] != step:
+            self.rows.append({"step": step})
+        self.rows[-1] |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+    def close(self) -> None:
+        pass
+
+
+class StoredLogs(Logs):
+    def __init__(self, rows: list[Row], folder: epath.Path, first_new: int, check_claim: Callable[[], None]) -> None:
+        super().__init__(rows)
+        self._folder, self._check_claim = folder, check_claim
+        self._rewrite()
+        self._board = _Board(folder / "tensorboard", first_new)
+
+    def write(self, step: int, metrics: dict[str, float], trajectories: Sequence[Trajectory] = ()) -> None:
+        self._check_claim()
+        before = len(self.rows)
+        super().write(step, metrics)
+        if len(self.rows) == before or is_remote(self._folder):  # an object cannot be appended to
             self._rewrite()
         else:
-            self.rows.append({"step": step} | values)
-            with self._metrics.open("a") as file:
+            with (self._folder / "metrics.jsonl").open("a") as file:
                 file.write(json.dumps(self.rows[-1]) + "\n")
-        for name, value in metrics.items():
-            self._board.add_scalar(name, value, step)
-        self._board.flush()
+        self._board.write(step, metrics)
         if trajectories:
             write_atomically(self._folder / "trajectories" / f"{step:06d}.jsonl", json_lines(trajectories, step=step))
 
     def _rewrite(self) -> None:
-        write_atomically(self._metrics, "".join(json.dumps(row) + "\n" for row in self.rows))
+        write_atomically(self._folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in self.rows))
 
     def close(self) -> None:
         self._board.close()
+
+
+class _Board:
+    """TensorBoard events, written at once: `SummaryWriter` queues them, and loses the queue if the job is ended."""
+
+    def __init__(self, folder: epath.Path, first_new: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self._folder, self._event, self._stack = folder, Event, ExitStack()
+        self._local = Path(self._stack.enter_context(tempfile.TemporaryDirectory()) if is_remote(folder) else folder)
+        self._local.mkdir(exist_ok=True)
+        self._writer = EventsWriter(str(self._local / "events"))
+        self._stack.callback(self._writer.close)
+        restart = SessionLog(status=SessionLog.START)  # hides what an earlier start logged from this step on
+        self._writer.write_event(Event(wall_time=time.time(), step=first_new, session_log=restart))
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        event = self._event(wall_time=time.time(), step=step)
+        for name, value in metrics.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        self._writer.write_event(event)
+        self._writer.flush()
+        if is_remote(self._folder):
+            for file in self._local.iterdir():
+                write_atomically(self._folder / file.name, file.read_bytes())
+
+    def close(self) -> None:
+        self._stack.close()

@@ -31,6 +31,7 @@ _TOOL_THREADS = 32
 
 class Sampler:
     def __init__(self, config: ConfigDict, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray) -> None:
+        hosts.check_mesh(mesh)
         engine = config.engine
         self.layout = Layout(engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens, stops)
         self.mesh, self.host = mesh, Host(mesh)
@@ -43,7 +44,8 @@ class Sampler:
 
     @functools.cached_property
     def device_stop_table(self) -> jax.Array:
-        return jax.device_put(self.stop_table, NamedSharding(self.mesh, P()))
+        table = self.stop_table
+        return jax.make_array_from_callback(table.shape, NamedSharding(self.mesh, P()), table.__getitem__)
 
     def trace(
         self, policy: Decoder, step: jax.Array, stop_table: jax.Array, sampling: Sampling
@@ -115,7 +117,10 @@ class Sampler:
 
     @contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        """Ctrl-C or SIGTERM ends sampling at once, but lets updates finish. A second one ends those too."""
+        """Ctrl-C or SIGTERM ends sampling at once, but lets updates finish. A second one ends those too.
+
+        In a job, the command is not on the main thread, and runs/job.py takes the signals instead.
+        """
 
         def stop(*_: object) -> None:
             if self.interrupted.is_set():

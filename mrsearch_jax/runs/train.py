@@ -1,8 +1,6 @@
 """The training run: warm start or resume, then one compiled step after another."""
 
 import copy
-import hashlib
-import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -15,10 +13,10 @@ from mrsearch_jax import plugins
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config import check_trainable
 from mrsearch_jax.data import Question
-from mrsearch_jax.runs import display, hosts
-from mrsearch_jax.runs.evaluate import play, score
+from mrsearch_jax.runs import display, hosts, job
+from mrsearch_jax.runs.evaluate import digest, local_model, play, same_on_all_hosts, score
 from mrsearch_jax.runs.files import index_home
-from mrsearch_jax.runs.logs import Logs
+from mrsearch_jax.runs.logs import Logs, Row, StoredLogs, read_rows
 from mrsearch_jax.runs.models import TINY
 from mrsearch_jax.runs.scores import episode_scores, training_scores
 from mrsearch_jax.runs.setup import Setup, make_task
@@ -32,19 +30,49 @@ def train(config: ConfigDict, folder: str) -> None:
     config, workdir = _with_absolute_paths(config), Workdir(folder)
     task = make_task(config)
     questions, held_out = task.training_questions(), task.held_out(config.data.eval_limit)
-    digest = hashlib.sha256(json.dumps([(q.question, q.golden_answers) for q in questions]).encode()).hexdigest()
-    with workdir.claim(), task.opened(index_home(workdir.path)) as retrieval:
-        workdir.begin(config, {"training questions": f"{len(questions)}, {digest[:16]}", "retrieval": retrieval})
-        checkpoint = workdir.latest_step()
-        setup = Setup.create(config, config.model if checkpoint is None else str(workdir.path), task)
-        setup.check_room(questions)
-        with closing(Logs(workdir.path, checkpoint)) as logs, setup.sampler.stopping_on_signals():
-            run = _Run(setup, workdir, logs, questions, held_out)
-            run.finish()
-    display.print_curve(logs.rows)
-    if run.evaluated:
-        display.print_trajectory(_most_telling(run.evaluated))
-    display.plot_curve(logs.rows, config.eval_episodes or config.episodes, workdir.path / "curve.png")
+    inputs = {"training questions": digest(questions)}
+    hosts.check_same(same_on_all_hosts(config, held_out) | inputs | {"workdir": str(workdir.path)})
+    with workdir.claim():
+        done, rows = hosts.on_first(lambda: _progress(workdir, config, inputs))
+        evaluated: list[Trajectory] = []
+        if done is not None and done >= config.steps and not (held_out and _evaluation_is_due(config, rows, done)):
+            display.note(f"The run has finished its {done} steps.")
+        else:
+            with task.opened(index_home(workdir.path)) as retrieval:
+                hosts.check_same({"retrieval": retrieval})
+                hosts.on_first(lambda: workdir.begin(config, inputs | {"retrieval": retrieval}))
+                setup = Setup.create(config, local_model(config.model) if done is None else str(workdir.path), task)
+                setup.check_room(questions)
+                with closing(_logs(workdir, rows, done)) as logs, setup.sampler.stopping_on_signals():
+                    run = _Run(setup, workdir, logs, questions, held_out)
+                    run.finish(done)
+            rows, evaluated = logs.rows, run.evaluated
+        if hosts.is_first():
+            _conclude(workdir, rows, evaluated)
+
+
+def _progress(workdir: Workdir, config: ConfigDict, inputs: Mapping[str, str]) -> tuple[int | None, list[Row]]:
+    """The step of the checkpoint to resume from, and the metrics up to it."""
+    if (done := workdir.latest_step()) is not None:
+        workdir.check_same_run(config, inputs)
+    return done, read_rows(workdir.path, done)
+
+
+def _logs(workdir: Workdir, rows: list[Row], done: int | None) -> Logs:
+    first_new = 0 if done is None else done + 1
+    return StoredLogs(rows, workdir.path, first_new, workdir.check_claim) if hosts.is_first() else Logs(rows)
+
+
+def _evaluation_is_due(config: ConfigDict, rows: Sequence[Row], step: int) -> bool:
+    due = step in (0, config.steps) or (config.eval_every > 0 and step % config.eval_every == 0)
+    return due and not any(row["step"] == step and "eval/em" in row for row in rows)
+
+
+def _conclude(workdir: Workdir, rows: Sequence[Row], evaluated: Sequence[Trajectory]) -> None:
+    display.plot_curve(rows, workdir.path / "curve.png")
+    display.print_curve(rows)
+    if evaluated:
+        display.print_trajectory(_most_telling(evaluated))
     display.note(f"\nThe run is in {workdir.path}, with its learning curve in curve.png.")
 
 
@@ -59,6 +87,7 @@ def _with_absolute_paths(config: ConfigDict) -> ConfigDict:
     for field in ("train", "eval"):
         config.data[field] = ",".join(absolute(source.strip()) for source in config.data[field].split(","))
     config.data.corpus = absolute(config.data.corpus)
+    config.env.catalogue, config.env.attributes = absolute(config.env.catalogue), absolute(config.env.attributes)
     config.reward, config.env.name = plugins.absolute(config.reward), plugins.absolute(config.env.name)
     if config.model != TINY:
         config.model = absolute(config.model)
@@ -88,37 +117,52 @@ class _Run:
         self.questions, self.held_out = questions, held_out
         self.trainer = TrainStep(self.config, setup.sampler, setup.model.abstract, setup.player.max_calls)
         self.evaluated: list[Trajectory] = []
+        self._saved: int | None = None  # the step of the last checkpoint
 
-    def finish(self) -> None:
+    def finish(self, checkpoint: int | None) -> None:
+        self._saved = checkpoint
         done = self.trainer.steps_done = self._start()
         try:
             self._evaluate_if_due(done)
-            with display.bar("training", self.config.steps, done) as advance:
-                while done < self.config.steps:
-                    self._step(done + 1)
-                    done += 1
-                    if done % self.config.checkpoint_every == 0 or done == self.config.steps:
-                        self._save(done)
-                    self._evaluate_if_due(done)
-                    advance()
+            if done < self.config.steps:
+                with display.bar("compiling", None):
+                    _ = self.trainer.compiled  # while all is saved, so that a job need not wait for this to stop
+                    hosts.wait_for_all()
         except BaseException:
-            if self.trainer.steps_done == done:
-                self._save(done)
-            display.note(f"Stopped. The same command resumes after step {self.workdir.latest_step()}.")
+            self._note_stop()
             raise
+        with job.stopping_through(self.setup.sampler.interrupted):
+            try:
+                with display.bar("training", self.config.steps, done) as advance:
+                    while done < self.config.steps:
+                        self._step(done + 1)
+                        done += 1
+                        if done % self.config.checkpoint_every == 0 or done == self.config.steps:
+                            self._save(done)
+                        self._evaluate_if_due(done)
+                        advance()
+            except BaseException as error:
+                if hosts.all_have(error) and self.trainer.steps_done == done:
+                    self._save(done)
+                self._note_stop()
+                raise
+
+    def _note_stop(self) -> None:
+        display.note(f"Stopped. The same command resumes after step {self._saved}.")
 
     def _start(self) -> int:
         """Gives the trainer its state, and returns the number of steps behind it."""
-        if (done := self.workdir.latest_step()) is not None:
-            display.note(f"Resuming after step {done}.")
-            self.trainer.state = self.workdir.restore(done, self.trainer.abstract_state)
-            return done
+        if self._saved is not None:
+            display.note(f"Resuming after step {self._saved}.")
+            self.trainer.state = self.workdir.restore(self._saved, self.trainer.abstract_state)
+            return self._saved
         policy = self.setup.model.load()
         if self.config.warm_start.steps:
             policy = warm_start(self.setup, policy, self.questions)
-        self.trainer.start_from(policy)
-        self.workdir.save_card(self.setup.model.card)
-        self._save(0)
+        with job.stopping_through(self.setup.sampler.interrupted):
+            self.trainer.start_from(policy)
+            hosts.on_first(lambda: self.workdir.save_card(self.setup.model.card))
+            self._save(0)
         return 0
 
     def _step(self, step: int) -> None:
@@ -126,7 +170,7 @@ class _Run:
         indices = batch_indices(len(self.questions), config.questions_per_step, config.seed, step)
         groups = [[self.setup.player(self.questions[index]) for _ in range(config.group_size)] for index in indices]
         start = time.perf_counter()
-        with display.bar("rollouts", len(groups) * config.group_size) as advance:
+        with display.bar("rollouts", len(groups) * config.group_size, stride=hosts.count()) as advance:
             rollouts, metrics = self.trainer(step, groups, advance)
         for rollout in rollouts:
             for turn, call in zip(rollout.result.turns(), rollout.calls, strict=True):
@@ -137,13 +181,13 @@ class _Run:
 
     def _evaluate_if_due(self, step: int) -> None:
         """`eval/em` and the like are means over data sets, as in the paper's tables."""
-        due = step in (0, self.config.steps) or (self.config.eval_every and step % self.config.eval_every == 0)
-        if not (due and self.held_out) or any(row["step"] == step and "eval/em" in row for row in self.logs.rows):
+        if not (self.held_out and _evaluation_is_due(self.config, self.logs.rows, step)):
             return
         self.evaluated = []
         metrics: dict[str, float] = {}
         for name, questions in self.held_out.items():
-            with display.bar(f"evaluating {name}", len(questions) * self.config.eval_samples) as advance:
+            rollouts = len(questions) * self.config.eval_samples
+            with display.bar(f"evaluating {name}", rollouts, stride=hosts.count()) as advance:
                 trajectories = play(self.setup, self.trainer.state["policy"].weights, questions, advance)
             self.evaluated += trajectories
             scores = score(self.config, trajectories)
@@ -160,8 +204,9 @@ class _Run:
         display.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
 
     def _save(self, step: int) -> None:
-        if self.workdir.latest_step() != step:
+        if self._saved != step:
             self.workdir.save(step, self.trainer.state, self.config.keep_checkpoints)
+            self._saved = step
 
 
 def _most_telling(trajectories: Sequence[Trajectory]) -> Trajectory:

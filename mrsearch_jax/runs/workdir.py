@@ -1,50 +1,56 @@
 """A run's folder: its config, model card, checkpoints and logs. docs/training.md describes the format."""
 
+import filecmp
 import json
 import logging
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from ml_collections import ConfigDict
 
 from mrsearch_jax.config import flatten, make_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.sharding import leaf_name
-from mrsearch_jax.runs.files import write_atomically
+from mrsearch_jax.runs import hosts, lease
+from mrsearch_jax.runs.files import PathLike, as_path, is_remote, local_copy, write_atomically
 
 FORMAT = 1
 
 # These say how long, how fast or where a run goes, and not what it learns. Files and servers may move:
 # the questions are compared by content, and the retriever by its kind.
 _FREE_ON_RESUME = (
-    *("steps", "deterministic", "eval_every", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
+    *("steps", "deterministic", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
     *("data", "search", "search_options", "engine", "mesh"),
-    *("eval_sampling", "eval_episodes", "eval_samples", "eval_agreement"),
 )
+_EVALUATION_ONLY = ("eval", "env.eval", "env.harder")  # prefixes
+_FILES = ("model", "env.catalogue", "env.attributes")
+_IMPORT_PATHS = ("reward", "env.name")
 
 
 class Workdir:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in str(path):
-            raise UserError(f"the workdir {path} must be a local folder")
-        self.path = Path(path).expanduser().absolute()
+    """Every host of a job calls `claim`, `save` and `restore`. Only the first writes anything else."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+        self.check_claim: Callable[[], None] = lambda: None  # raises if another trainer has taken the folder over
         self._run = self.path / "run.json"
+        logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what it then handles itself
 
     @staticmethod
     def find_checkpoint(model: str) -> "tuple[Workdir, int] | None":
         """If `model` names a workdir, or a folder in its checkpoints/, that workdir and the step meant."""
-        path = Path(model).expanduser().absolute()
-        if path.name.isdigit() and path.parent.name == "checkpoints" and (path.parents[1] / "run.json").is_file():
-            if not path.is_dir():
+        path = as_path(model)
+        if path.name.isdigit() and path.parent.name == "checkpoints" and (path.parent.parent / "run.json").is_file():
+            if not _is_complete(path):
                 raise UserError(f"there is no checkpoint {path}")
-            return Workdir(path.parents[1]), int(path.name)
+            return Workdir(path.parent.parent), int(path.name)
         if not model or not (path / "run.json").is_file():
             return None
         if (step := Workdir(path).latest_step()) is None:
@@ -62,60 +68,69 @@ class Workdir:
             raise UserError(f"cannot read {self._run}: {error!r}") from error
 
     def read_card(self) -> hugging_face.ModelCard:
-        return hugging_face.read_card(self.path / "model")
+        return hugging_face.read_card(local_copy(self.path / "model"))
 
     def save_card(self, card: hugging_face.ModelCard) -> None:
-        card.save(self.path / "model")
+        with tempfile.TemporaryDirectory() as scratch:
+            card.save(Path(scratch))
+            for file in filter(Path.is_file, Path(scratch).rglob("*")):
+                write_atomically(self.path / "model" / file.relative_to(scratch), file.read_bytes())
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Makes the folder this process's, unless training would overwrite something that it cannot resume."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"another process is training in {self.path}") from None
-        with lock:
-            if not self._run.exists():
-                for name in ("model", "checkpoints", "metrics.jsonl", "trajectories", "tensorboard"):
-                    if (self.path / name).exists():
-                        raise UserError(f"{self.path} holds no run but has a {name!r}: choose another workdir")
-            elif self.latest_step() is None and any(file.stat().st_size for file in self.path.glob("metrics.jsonl")):
-                raise UserError(f"{self.path} has a run's metrics but no checkpoint to resume: choose another workdir")
+        """Makes the folder this job's, unless training would overwrite something that it cannot resume."""
+        with ExitStack() as stack:
+            if hosts.is_first():
+                self.check_claim = stack.enter_context(lease.holding(self.path))
+                self._check_nothing_is_lost()
+            hosts.check_shared(self.path)
             yield
+
+    def _check_nothing_is_lost(self) -> None:
+        metrics = self.path / "metrics.jsonl"
+        if not self._run.exists():
+            for name in ("model", "checkpoints", "metrics.jsonl", "trajectories", "tensorboard"):
+                if (self.path / name).exists():
+                    raise UserError(f"{self.path} holds no run but has a {name!r}: choose another workdir")
+        elif self.latest_step() is None and metrics.exists() and metrics.stat().length:
+            raise UserError(f"{self.path} has a run's metrics but no checkpoint to resume: choose another workdir")
+
+    def check_same_run(self, config: ConfigDict, inputs: Mapping[str, str]) -> None:
+        run = self.read()
+        saved = dict(flatten(make_config(run["config"]).to_dict())) | run["inputs"]
+        changes = [
+            f"{name} ({saved[name]!r} there, {value!r} now)"
+            for name, value in [*flatten(config.to_dict()), *inputs.items()]
+            if value != saved[name] and not _may_change(name, saved[name], value)
+        ]
+        if changes:
+            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Use a new workdir")
 
     def begin(self, config: ConfigDict, inputs: dict[str, str]) -> None:
         """Records a new run, or one that has the same meaning as the one that it resumes."""
         if self.latest_step() is not None:
-            run = self.read()
-            saved = dict(flatten(make_config(run["config"]).to_dict())) | run["inputs"]
-            start = Path(saved["model"])
-            if start.is_absolute() and not start.exists() and start.name == Path(config.model).name:
-                saved["model"] = config.model  # the run has moved, and needs its starting weights no more
-            changes = [
-                f"{name} ({saved[name]!r} there, {value!r} now)"
-                for name, value in [*flatten(config.to_dict()), *inputs.items()]
-                if value != saved[name] and name.partition(".")[0] not in _FREE_ON_RESUME
-            ]
-            if changes:
-                raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Use a new workdir")
+            self.check_same_run(config, inputs)
         write_atomically(
             self._run, json.dumps({"format": FORMAT, "config": config.to_dict(), "inputs": inputs}, indent=2)
         )
 
     def latest_step(self) -> int | None:
-        """Orbax gives a checkpoint its number for a name only once it is complete."""
-        folders = (self.path / "checkpoints").glob("*")
-        return max((int(folder.name) for folder in folders if folder.name.isdigit()), default=None)
+        folder = self.path / "checkpoints"
+        steps = [int(path.name) for path in folder.iterdir() if path.name.isdigit()] if folder.is_dir() else []
+        return next((step for step in sorted(steps, reverse=True) if _is_complete(folder / str(step))), None)
 
     def save(self, step: int, state: Any, keep: int) -> None:
         """Keeps the last `keep` checkpoints, and step 0, against which the run is measured."""
-        logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what it then handles itself
+        self.check_claim()
         policies = ocp.checkpoint_managers
-        kept = policies.AnyPreservationPolicy([policies.LatestN(keep), policies.CustomSteps([0])])
-        options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), policies.CustomSteps([0])]),
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,
+        )
         with ocp.CheckpointManager(self.path / "checkpoints", options=options) as manager:
             manager.save(step, args=ocp.args.PyTreeSave(_by_name(state)), force=True)
+        hosts.wait_for_all()  # one of them removes the old checkpoints
 
     def restore(self, step: int, like: Any) -> Any:
         """The checkpoint, or the part of it that `like` has, with the shardings of `like`."""
@@ -130,6 +145,27 @@ class Workdir:
         except Exception as error:
             raise UserError(f"cannot read {folder}; move it away to use the one before. {error!r:.300}") from error
         return jax.tree.map_with_path(lambda path, _: arrays[_stored_name(path)], like)
+
+
+def _is_complete(checkpoint: epath.Path) -> bool:
+    """On a disk, Orbax gives a checkpoint its number for a name last. A bucket cannot rename, so it adds a marker."""
+    return (checkpoint / "commit_success.txt").exists() if is_remote(checkpoint) else checkpoint.is_dir()
+
+
+def _may_change(name: str, before: Any, now: Any) -> bool:
+    if name.partition(".")[0] in _FREE_ON_RESUME or name.startswith(_EVALUATION_ONLY):
+        return True
+    if name in _IMPORT_PATHS:
+        (before, _, function_before), (now, _, function) = before.rpartition(":"), now.rpartition(":")
+        return function == function_before and _has_moved(Path(before), Path(now))
+    return name in _FILES and _has_moved(Path(before), Path(now))
+
+
+def _has_moved(before: Path, now: Path) -> bool:
+    """It has kept its name, and the old one has gone or holds the same bytes."""
+    if not before.is_absolute() or before.name != now.name:
+        return False
+    return not before.exists() or (before.is_file() and now.is_file() and filecmp.cmp(before, now, shallow=False))
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

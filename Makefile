@@ -2,19 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: install
 	$(BIN)/mrsearch train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run launch/*.sh
+	$(BIN)/shellcheck .ci/run launch/*.sh launch/lib/*.sh
 
 install: $(VENV)/.installed
 

@@ -5,6 +5,9 @@ import pytest
 
 # Before JAX starts: four CPU devices, enough threads for callbacks among them, and no cloud look-ups.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PJRT_NPROC="16", TPU_SKIP_MDS_QUERY="1")
+# Whatever reaches for a bucket by mistake finds a closed port on loopback.
+os.environ.update(NO_GCE_CHECK="true", STORAGE_EMULATOR_HOST="http://127.0.0.1:9")
+os.environ.update(TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9", GCE_METADATA_ROOT="127.0.0.1:9")
 # The models are tiny, so compiling is most of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

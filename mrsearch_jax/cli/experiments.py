@@ -32,7 +32,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _table(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import parse_flags
-    from mrsearch_jax.experiments.runner import commands, run_all
+    from mrsearch_jax.experiments.runner import Crash, commands, run_all
     from mrsearch_jax.experiments.tables import Table
     from mrsearch_jax.runs.files import as_path, write_atomically
 
@@ -54,6 +54,9 @@ def _table(args: argparse.Namespace) -> None:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it waits for a run to save
     try:
         texts = table.render(run_all(table.runs(), args.folder, jobs=args.jobs, verbose=True))
+    except Crash as crash:
+        print(f"mrsearch: error: {crash}", file=sys.stderr)
+        sys.exit(3)  # launch/tpu.sh starts a job again after any status but 0, 1 and 2
     finally:
         signal.signal(signal.SIGTERM, handler)
     print(*texts.values(), sep="\n", end="")

@@ -1,15 +1,19 @@
-"""Figures of several runs."""
+"""Figures for notebooks."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.experiments.runner import Result
+from mrsearch_jax.runs.files import as_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_COLUMNS = 90
 
 
 def plot_sweep(results: Sequence[Result], field: str = "") -> "Figure":
@@ -44,3 +48,51 @@ def plot_sweep(results: Sequence[Result], field: str = "") -> "Figure":
     for axes in (during, after):
         axes.grid(axis="y", alpha=0.3)
     return figure
+
+
+def plot_tokens(result: Result, rollout: Mapping[str, Any]) -> "Figure":
+    """One of `result.rollouts(step)`. Each sampled token is coloured by its call's advantage; other text is grey."""
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import Normalize
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+
+    trajectory, placed, row = Trajectory.from_json(rollout), [], -1
+    for pieces, advantage in _lines(result, trajectory):
+        row, column = row + 1, 0
+        for piece in pieces:
+            if column and column + len(piece) > _COLUMNS:
+                row, column = row + 1, 0
+            placed.append((column, row, piece, advantage))
+            column += len(piece)
+    largest = max((abs(turn.advantage or 0) for turn in trajectory.turns()), default=0) or 1
+    colors = ScalarMappable(Normalize(-largest, largest), "RdBu")
+    figure = Figure(figsize=(9, max(0.26 * (row + 1), 2)))
+    axes = figure.add_axes((0.01, 0.01, _COLUMNS * 0.602 * 10 / 72 / 9, 0.98), xlim=(0, _COLUMNS), ylim=(row + 1, 0))
+    axes.set_axis_off()
+    for column, row, piece, advantage in placed:
+        if advantage is not None:
+            color = colors.to_rgba(advantage, alpha=0.6)
+            axes.add_patch(Rectangle((column, row + 0.1), len(piece), 0.8, facecolor=color, edgecolor="0.5", lw=0.5))
+        style = {"family": "DejaVu Sans Mono", "size": 10, "color": "0.45" if advantage is None else "black"}
+        axes.text(column, row + 0.5, piece, style, va="center", parse_math=False)
+    figure.colorbar(colors, figure.add_axes((0.88, 0.1, 0.02, 0.8)), label="advantage", alpha=0.6)
+    return figure
+
+
+def _lines(result: Result, trajectory: Trajectory) -> Iterator[tuple[list[str], float | None]]:
+    """Logs hold text, so the run's tokenizer cuts it into tokens again."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str((as_path(result.workdir) / "model" / "tokenizer.json").read_text())
+
+    def plain(text: str) -> Iterator[tuple[list[str], None]]:
+        return (([word + " " for word in line.split(" ")], None) for line in text.splitlines())
+
+    yield from plain(trajectory.question.question)
+    for number, episode in enumerate(trajectory.episodes, 1):
+        yield from plain(f"\nEpisode {number}, reward {episode.reward:g}")
+        for turn in episode.turns:
+            tokens = tokenizer.encode(turn.text, add_special_tokens=False).ids
+            yield [tokenizer.decode([token], False).replace("\n", "↵") for token in tokens], turn.advantage
+            yield from plain("".join(f"    {hit.text[:200]}\n" for hit in turn.hits) + turn.observation)

@@ -15,11 +15,10 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from mrsearch_jax.config import check_trainable, default_config, flatten, load_config
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.files import PathLike, as_path
+from mrsearch_jax.runs.files import PathLike, as_path, is_remote
 from mrsearch_jax.runs.results import read_results
 
 Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
@@ -31,6 +30,10 @@ _AFTER_WARM_START = (
     *("steps", "gamma", "group_size", "questions_per_step", "reward", "credit", "critic", "lora", "ppo", "sampling"),
     *("optimizer.learning_rate", "data.eval", "eval_", "env.eval"),
 )
+
+
+class Crash(UserError):
+    """A command died or lost a host, so starting again may help."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,11 @@ class Result:
         path = as_path(self.workdir) / "metrics.jsonl"
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
+    def rollouts(self, step: int) -> list[dict[str, Any]]:
+        """The trajectories that a training step logged, as they are stored."""
+        path = as_path(self.workdir) / "trajectories" / f"{step:06d}.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()]
+
     def score(self, name: str = "em") -> Any:
         """A figure of the final evaluation, as the mean over data sets."""
         return np.mean([scores[name] for scores in self.datasets.values()], axis=0).tolist()
@@ -64,7 +72,7 @@ class Result:
 @dataclass(frozen=True)
 class _Job:
     arguments: tuple[str, ...]
-    last_file: epath.Path  # exists once the job has finished
+    last_file: str  # exists once the job has finished
 
 
 def sweep(
@@ -86,47 +94,47 @@ def run_all(runs: Iterable[Run], folder: PathLike, *, jobs: int = 1, verbose: bo
     """Skips what has finished in `folder`, and resumes what has not. `jobs` processes run at once, on a CPU."""
     results, stages = _plan(runs, folder)
     # Decided before anything runs, so that all the hosts of a slice decide alike.
-    stages = [[[job for job in chain if not job.last_file.exists()] for chain in stage] for stage in stages]
+    stages = [[[job for job in chain if not as_path(job.last_file).exists()] for chain in stage] for stage in stages]
     for stage in stages:
         _run_chains(stage, jobs, verbose)
     return results
 
 
 def commands(runs: Iterable[Run], folder: PathLike) -> list[str]:
-    """What `run_all` would run in an empty folder."""
+    """What `run_all` would run in an empty folder. It does not look at the folder."""
     return [_command(job) for stage in _plan(runs, folder)[1] for chain in stage for job in chain]
 
 
 def _plan(runs: Iterable[Run], place: PathLike) -> tuple[list[Result], list[list[list[_Job]]]]:
     """The jobs come in stages, each a list of chains that do not depend on one another."""
-    folder, results = as_path(place), []
-    warm_starts: dict[epath.Path, list[_Job]] = {}
-    chains: dict[epath.Path, dict[epath.Path, _Job]] = {}
+    folder, results = str(place if is_remote(place) else as_path(place)).rstrip("/"), []
+    warm_starts: dict[str, list[_Job]] = {}
+    chains: dict[str, dict[str, _Job]] = {}
     for run in runs:
         config = load_config(run.config, _flags(run.changes))
         check_trainable(config)
         load_config(run.config, _flags({**run.changes, **run.eval_changes}))  # a mistake shows before anything trains
-        workdir, model = folder / _name(run, _PLACE), config.model
+        workdir, model = f"{folder}/{_name(run, _PLACE)}", config.model
         chain = chains.setdefault(workdir, {})
 
-        def add_training(workdir: epath.Path, changes: Fields, run: Run = run) -> _Job:
+        def add_training(workdir: str, changes: Fields, run: Run = run) -> _Job:
             arguments = ("train", f"--config={run.config}", f"--workdir={workdir}", *_flags({**run.changes, **changes}))
-            return _Job(arguments, workdir / "curve.png")
+            return _Job(arguments, f"{workdir}/curve.png")
 
         start = {}
         if config.warm_start.steps:
-            warm = folder / "warm-starts" / _name(run, _PLACE + _AFTER_WARM_START)
+            warm = f"{folder}/warm-starts/{_name(run, _PLACE + _AFTER_WARM_START)}"
             alone = {"steps": 0, "lora.rank": 0, "data.eval": "", "env.eval_tasks": 0}
             warm_starts.setdefault(warm, [add_training(warm, alone)])
-            start = {"model": (model := str(warm)), "warm_start.steps": 0}
+            start = {"model": (model := warm), "warm_start.steps": 0}
         if config.steps:
             chain.setdefault(workdir, add_training(workdir, start))
-            model = str(workdir)
-        out = workdir / (f"eval-{_digest(run.eval_changes)}" if run.eval_changes else "eval")
+            model = workdir
+        out = f"{workdir}/eval-{_digest(run.eval_changes)}" if run.eval_changes else f"{workdir}/eval"
         flags = _flags({**run.changes, **run.eval_changes})
         arguments = ("eval", f"--config={run.config}", f"--model={model}", f"--out={out}", *flags)
-        chain.setdefault(out, _Job(arguments, out / "results.json"))
-        results.append(Result(run, str(workdir), str(out)))
+        chain.setdefault(out, _Job(arguments, f"{out}/results.json"))
+        results.append(Result(run, workdir, out))
     return results, [list(warm_starts.values()), [list(chain.values()) for chain in chains.values()]]
 
 
@@ -178,7 +186,8 @@ def _run_chains(chains: Sequence[Sequence[_Job]], jobs: int, verbose: bool) -> N
                 if process.returncode == 130:
                     raise KeyboardInterrupt
                 cause = (process.stderr or b"").decode(errors="replace").rpartition("mrsearch: error: ")[2][-2000:]
-                raise UserError(f"`{_command(job)}` ended with status {process.returncode}. {cause}".strip())
+                failure = UserError if process.returncode in (1, 2) else Crash
+                raise failure(f"`{_command(job)}` ended with status {process.returncode}. {cause}".strip())
 
     with ThreadPoolExecutor(jobs) as pool:
         try:

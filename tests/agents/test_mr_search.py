@@ -170,3 +170,53 @@ def test_the_teacher_gives_the_gold_answer_only_if_it_was_read(chat, passage, an
     actions = [parse_action(chat.decode(call.tokens)) for call in calls]
     assert actions[:2] == [("search", "Who found radium"), ("answer", answer)]
     assert len(actions) == (4 if answer == "Title" else 3)
+
+
+def answers(*names):
+    return [f"<answer>{name}</answer>" for name in names]
+
+
+@pytest.mark.parametrize(("memory", "visible"), [("all", "ABCD"), ("last", "BCD"), ("none", "BD")])
+def test_a_separate_reflection_is_its_own_call_and_outlives_its_attempt(chat, memory, visible):
+    agent = make_agent(chat, episodes=3, max_turns=1, memory=memory, separate_reflection=True)
+    script = ["<answer>@A</answer>", "<remark>@B</remark>", "<answer>@C</answer>", "@D, untagged", "<answer>x</answer>"]
+    trajectory, calls = play(agent, script)
+    assert len(calls) == agent.max_calls
+    described = [(call.request.episode, call.request.reflection, call.invalid) for call in calls]
+    assert described == [(0, False, False), (1, True, False), (1, False, False), (2, True, True), (2, False, False)]
+    assert [turn.argument for turn in trajectory.turns()] == ["@A", "@B", "@C", "", "x"]
+    assert "@C" in chat.decode(calls[3].request.context)
+    assert "".join(name for name in "ABCD" if f"@{name}" in chat.decode(calls[4].request.context)) == visible
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_revealed_outcome_is_told_once(chat, separate):
+    agent = make_agent(chat, episodes=3, reveal_outcome=True, separate_reflection=separate)
+    script = answers("Bohr", "Bohr", "Marie Curie", "Bohr", "Bohr") if separate else answers("Bohr", "Marie Curie", "x")
+    text = chat.decode(play(agent, script)[1][-1].request.context)
+    assert text.count(Prompts.wrong) == text.count(Prompts.right) == 1
+    assert text.index(Prompts.wrong) < text.index(Prompts.right)
+
+
+def test_stopping_on_success(chat):
+    trajectory, calls = play(make_agent(chat, episodes=4, stop_on_success=True), answers("Bohr", "Marie Curie"))
+    assert (len(trajectory.episodes), [call.solved for call in calls]) == (2, [False, True])
+
+
+@pytest.mark.parametrize(
+    ("given", "agreement", "played"),
+    [
+        (("Bohr", "the bohr."), 2, 2),
+        (("A", "B", "B"), 2, 3),
+        (("B", "B", "C", "C", "C"), 3, 5),
+        (("B", "", "B", "B"), 2, 4),
+    ],
+)
+def test_the_adaptive_stop_needs_answers_in_a_row_and_no_gold(chat, given, agreement, played):
+    agent = make_agent(chat, episodes=6, max_turns=1, agreement=agreement)
+    assert len(play(agent, answers(*given), Question("q", "Who?", ()))[0].episodes) == played
+
+
+def test_without_search_a_query_is_invalid(chat):
+    trajectory, _ = play(make_agent(chat, episodes=1, use_search=False), ["<search>radium</search>", *answers("x")])
+    assert [(turn.action, turn.hits) for turn in trajectory.turns()] == [("invalid", []), ("answer", [])]

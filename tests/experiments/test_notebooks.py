@@ -1,0 +1,58 @@
+"""The notebooks and a table's script, really run at a reduced size. They share one folder, as they do for a user."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from mrsearch_jax.data import world
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+CHANGES = {
+    **{"steps": 2, "questions_per_step": 2, "mesh.data": 1, "engine.slots": 32, "data.eval_limit": 8},
+    **{"warm_start.steps": 60, "warm_start.batch_size": 4, "warm_start.learning_rate": 1e-2},
+}
+REDUCED = {
+    "tour": "",
+    "ablations": "GRID = {'gamma': [1.0], 'group_size': [5], 'episodes': [3]}\nMETHODS = ('search_r1', 'mr_search')",
+    "test_time_scaling": "ATTEMPTS, VOTERS = 4, (2,)",
+}
+
+
+@pytest.fixture(scope="module")
+def changes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("questions") / "few.jsonl"
+    path.write_text("".join(json.dumps(vars(question)) + "\n" for question in world.generate()[2][:8]))
+    return CHANGES | {"data.eval": str(path)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("runs"))
+
+
+def pictures(notebook):
+    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+
+
+@pytest.mark.parametrize("name", REDUCED)
+def test_a_notebook_draws_the_plots_that_it_was_committed_with(name, folder, changes):
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    committed = pictures(notebook)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    parameters.source += f"\nFOLDER, CHANGES, SEEDS = {folder!r}, {changes!r}, (0,)\n{REDUCED[name]}"
+    assert pictures(NotebookClient(notebook, timeout=900).execute()) == committed > 0
+
+
+def test_a_table_trains_what_it_lacks_and_prints_what_was_scored(folder, changes):
+    flags = [f"--config.{name}={value}" for name, value in changes.items()]
+    command = [ROOT / "launch/table2.sh", f"--folder={folder}", "--seeds=0", "--rows=ppo", *flags]
+    printed = subprocess.check_output(command, text=True, timeout=900)
+    (run,) = Path(folder).glob("*estimator=gae*")
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["critic_grad_norm"] > 0
+    em = json.loads((run / "eval/results.json").read_text())["datasets"]["few"]["em"]
+    assert f"| MR-Search, PPO | {100 * em:.1f} | 42.0 |" in printed

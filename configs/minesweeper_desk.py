@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config = load_config("minesweeper")
     config.model = "tiny"
     config.env.update(options="size=4,mines=2,labelled=true", harder="", eval_tasks=400)
-    config.update(steps=25, eval_every=0, checkpoint_every=25, deterministic=True)
+    config.update(steps=22, eval_every=0, checkpoint_every=22, deterministic=True)
     config.context_tokens = 64
     config.agent.turn_tokens = 4
     # A model that starts from random weights cannot read instructions, so it gets none.

@@ -86,7 +86,11 @@ class GameTask:
         def reflect(_: LaMer, __: Question, episodes: list[list[Turn]], rng: random.Random) -> str:
             return f"<remark>{episodes[-2][-1].argument}</remark>"
 
-        return demonstrate(dataclasses.replace(player, new_game=lambda _: game), act, question, rng, reflect)
+        # A single-episode baseline is shown all the fresh attempts that it is tested on. Else it would start RL from
+        # half as many demonstrated episodes as LaMer, and far behind.
+        attempts = self._config.eval_episodes if player.episodes == 1 and memory == "none" else 0
+        player = dataclasses.replace(player, new_game=lambda _: game, episodes=attempts or player.episodes)
+        return demonstrate(player, act, question, rng, reflect)
 
     def vocabulary(self) -> list[str]:
         tags = [f"<{slash}{tag}>" for tag in ("action", "remark") for slash in ("", "/")]

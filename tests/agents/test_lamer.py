@@ -153,4 +153,5 @@ def test_the_desk_demonstrations_are_valid_and_fit(variant):
     assert {len(call.tokens) for call in calls} == {3} and not any(call.invalid or call.reward == -1 for call in calls)
     assert any(call.request.reflection for call in calls) == (variant != "gigpo")
     assert 0 < sum(rollout[-1].solved and not rollout[-1].request.episode for rollout in rollouts) < 15
+    assert max(call.request.episode for call in calls) == 2  # the baseline is shown as many attempts
     assert task.player(chat, evaluating=True).episodes == 3

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from mrsearch_jax.cli import data, experiments, report, runs, search
+from mrsearch_jax.cli import data, experiments, plan, report, runs, search
 from mrsearch_jax.errors import UserError
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="mrsearch", description="Train and run search agents that learn from their own earlier attempts."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (runs, experiments, report, search, data):
+    for module in (runs, plan, experiments, report, search, data):
         module.register(commands)
 
     # Config fields are open-ended, so argparse cannot declare their flags.

@@ -12,16 +12,21 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
+from mrsearch_jax.model.kernels import Backend, fused_row_attention
 from mrsearch_jax.model.sharding import HEADS
 
 BLOCK_TOKENS = 128  # row lengths should be multiples of this
 MASKED = -1e30
 
 
-def packed_attention(positions_BT: jax.Array, q_BTHE: jax.Array, k_BTKE: jax.Array, v_BTKE: jax.Array) -> jax.Array:
+def packed_attention(
+    backend: Backend, positions_BT: jax.Array, q_BTHE: jax.Array, k_BTKE: jax.Array, v_BTKE: jax.Array
+) -> jax.Array:
     @jax.shard_map(in_specs=(P("data"), HEADS, HEADS, HEADS), out_specs=HEADS, check_vma=False)
     def on_each_device(positions: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         _, T, K, E = k.shape
+        if backend.fuses_rows(q):
+            return fused_row_attention(backend, positions[0], q[0] * E**-0.5, k[0], v[0])[None]
         size = math.gcd(T, BLOCK_TOKENS)
 
         def blocked(x: jax.Array) -> jax.Array:

@@ -1,7 +1,10 @@
 """The decoder over a paged key-value cache, for prefill and decoding alike.
 
-Each layer has keys and values of shape [K, P, tokens of a page, E], the layout that JAX's TPU kernel for paged
-attention reads. Heads are split over "model" and pages over "data"; a shard numbers its own pages from 0.
+Keys and values are pools of shape [K, P, tokens of a page, E], the layout that JAX's TPU kernel for paged attention
+reads. Heads are split over "model" and pages over "data"; a shard numbers its own pages from 0.
+
+On a CPU the layers are unrolled, each with its own weights and pools, because XLA copies whatever a loop slices there.
+An accelerator loops over the layers, which compiles far sooner, and one layer's pages follow another's in one pool.
 """
 
 from typing import NamedTuple
@@ -11,41 +14,55 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.model.attention import BLOCK_TOKENS, MASKED, product
-from mrsearch_jax.model.decoder import Decoder, rotation_at
+from mrsearch_jax.model.decoder import Decoder, Layers, rotation_at
+from mrsearch_jax.model.kernels import Backend, fused_decoding
 from mrsearch_jax.model.sharding import HEADS, for_compute
 
-Cache = list[tuple[jax.Array, jax.Array]]
+Pools = tuple[jax.Array, jax.Array]  # of keys and of values
+Cache = list[Pools]
 
 _PAGES = P("model", "data")
 
 
 class _Plan(NamedTuple):
-    """What every layer writes and reads. Reads are the live (tile, block of the cache) pairs, S to a round."""
+    """What a layer writes and reads. Plain attention reads the live (tile, block of the cache) pairs, S to a round."""
 
+    positions: jax.Array  # [S, T]
+    tables: jax.Array  # [S, P]
     writes: jax.Array  # [S * T] the place of each new token among all pages' tokens; -1 for padding
     rounds: jax.Array
     tiles: jax.Array  # [round, S]
     pages: jax.Array  # [round, S, pages of a block]
     last_visible: jax.Array  # [round, S, T] the last key of the block that each query sees; negative for none
 
+    def moved(self, pages: jax.Array, page_tokens: int) -> "_Plan":
+        """For a layer whose pages start so far into the pool."""
+        writes = jnp.where(self.writes < 0, -1, self.writes + pages * page_tokens)
+        return self._replace(tables=self.tables + pages, writes=writes, pages=self.pages + pages)
+
 
 class CachedDecoder:
-    """The sampling copy of a decoder: cast and gathered once, and with its layers apart so that no loop slices them."""
+    """The sampling copy of a decoder: cast and gathered once."""
 
     def __init__(self, decoder: Decoder) -> None:
+        self._unrolled = decoder.backend.platform == "cpu"
         self._decoder = for_compute(decoder.merged(), decoder.dtype)
-        layers = [
-            jax.tree.map(lambda stacked, index=index: stacked[index], self._decoder.layers)
-            for index in range(decoder.architecture.layers)
-        ]
-        self._layers = jax.lax.optimization_barrier(layers)
+        if self._unrolled:
+            layers = [
+                jax.tree.map(lambda stacked, index=index: stacked[index], self._decoder.layers)
+                for index in range(decoder.architecture.layers)
+            ]
+            self._layers = jax.lax.optimization_barrier(layers)
+        else:
+            self._decoder = jax.lax.optimization_barrier(self._decoder)  # or XLA may cast and gather inside the loop
         self.head = self._decoder.head
 
     def empty_cache(self, pages: int, page_tokens: int) -> Cache:
         mesh, a = jax.sharding.get_abstract_mesh(), self._decoder.architecture
+        pools, pages = (a.layers, pages) if self._unrolled else (1, a.layers * pages)
         shape = (max(a.kv_heads, mesh.shape["model"]), mesh.shape["data"] * pages, page_tokens, a.head_width)
         zeros = jax.lax.with_sharding_constraint(jnp.zeros(shape, self._decoder.dtype), _PAGES)
-        return [(zeros, zeros)] * a.layers
+        return [(zeros, zeros)] * pools
 
     def __call__(
         self, cache: Cache, tokens_BST: jax.Array, positions_BST: jax.Array, tables_BSP: jax.Array
@@ -54,20 +71,31 @@ class CachedDecoder:
 
         A layer writes before it reads, so a tile may follow another tile of the same call.
         """
-        B, S, T = tokens_BST.shape
-        plan = jax.vmap(_plan, (0, 0, None))(positions_BST, tables_BSP, cache[0][0].shape[2])
-        updated: Cache = []
-
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            out, keys, values = _paged_attention(plan, q, k, v, *cache[len(updated)])
-            updated.append((keys, values))
-            return out
-
+        (B, S, T), (_, pages, page_tokens, _) = tokens_BST.shape, cache[0][0].shape
+        plan = jax.vmap(_plan, (0, 0, None))(positions_BST, tables_BSP, page_tokens)
         x = self._decoder.embed(tokens_BST.reshape(B, S * T))
         rotation = rotation_at(positions_BST.reshape(B, S * T), self._decoder.architecture)
-        for layer in self._layers:
-            x = layer(x, rotation, attend)
-        return updated, x.reshape(B, S, T, -1)
+
+        def through(layer: Layers, plan: _Plan, x: jax.Array, pools: Pools) -> tuple[jax.Array, Pools]:
+            def attend(*qkv: jax.Array) -> jax.Array:
+                nonlocal pools
+                out, pools = _paged_attention(self._decoder.backend, plan, qkv, pools)
+                return out
+
+            return layer(x, rotation, attend), pools
+
+        if self._unrolled:
+            cache = list(cache)
+            for index, layer in enumerate(self._layers):
+                x, cache[index] = through(layer, plan, x, cache[index])
+            return cache, x.reshape(B, S, T, -1)
+
+        def next_layer(state: tuple[jax.Array, Pools], inputs: tuple[Layers, jax.Array]) -> tuple[tuple, None]:
+            return through(inputs[0], plan.moved(inputs[1], page_tokens), *state), None
+
+        first_pages = jnp.arange(0, pages // B, pages // B // self._decoder.architecture.layers)
+        (x, pools), _ = jax.lax.scan(next_layer, (x, cache[0]), (self._decoder.layers, first_pages))
+        return [pools], x.reshape(B, S, T, -1)
 
 
 def _plan(positions_ST: jax.Array, tables_SP: jax.Array, page_tokens: int) -> _Plan:
@@ -81,35 +109,43 @@ def _plan(positions_ST: jax.Array, tables_SP: jax.Array, page_tokens: int) -> _P
     tile, block = (x.reshape(blocks, S) for x in jnp.nonzero(live, size=live.size, fill_value=(0, blocks)))
     columns = jnp.minimum(block[..., None] * pages_per_block + jnp.arange(pages_per_block), pages - 1)
     last_visible = positions_ST[tile] - block[..., None] * BLOCK_TOKENS
-    return _Plan(writes.ravel(), -(-live.sum() // S), tile, tables_SP[tile[..., None], columns], last_visible)
+    pages_read = tables_SP[tile[..., None], columns]
+    return _Plan(positions_ST, tables_SP, writes.ravel(), -(-live.sum() // S), tile, pages_read, last_visible)
 
 
-@jax.jit  # traced once for all layers
-def _paged_attention(plan: _Plan, *qkv_and_pages: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    in_specs = (P("data"), HEADS, HEADS, HEADS, _PAGES, _PAGES)
-    on_each_device = jax.shard_map(_attend, in_specs=in_specs, out_specs=(HEADS, _PAGES, _PAGES), check_vma=False)
-    return on_each_device(plan, *qkv_and_pages)
+@jax.jit(static_argnums=0)  # traced once for all layers
+def _paged_attention(
+    backend: Backend, plan: _Plan, qkv: tuple[jax.Array, ...], pools: Pools
+) -> tuple[jax.Array, Pools]:
+    @jax.shard_map(in_specs=(P("data"), HEADS, _PAGES), out_specs=(HEADS, _PAGES), check_vma=False)
+    def on_each_device(plan: _Plan, qkv: tuple[jax.Array, ...], pools: Pools) -> tuple[jax.Array, Pools]:
+        plan, (q, k, v) = jax.tree.map(lambda x: x[0], (plan, qkv))
+        keys, values = _write(pools[0], plan.writes, k), _write(pools[1], plan.writes, v)
+        q *= q.shape[-1] ** -0.5
+        if plan.positions.shape[1] == 1 and backend.fuses_decoding(keys, plan.tables.size):
+            return fused_decoding(q, keys, values, plan.positions[:, 0], plan.tables)[None], (keys, values)
+        return _attend(plan, q, keys, values)[None], (keys, values)
+
+    return on_each_device(plan, qkv, pools)
 
 
-def _attend(
-    plan: _Plan, q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array, values: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    plan = jax.tree.map(lambda x: x[0], plan)
-    K, pages, page_tokens, E = keys.shape
-    _, S, T = plan.last_visible.shape
+# Heads are folded into the indices below, because XLA transposes the whole cache to index any axis but the first.
 
-    # Heads are folded into the index, because XLA transposes the whole cache to index any axis but the first.
-    def write(pool: jax.Array, new: jax.Array) -> jax.Array:
-        size = pages * page_tokens
-        rows = jnp.where(plan.writes[:, None] < 0, K * size, plan.writes[:, None] + jnp.arange(K) * size)
-        return pool.reshape(-1, E).at[rows].set(new[0], mode="drop").reshape(pool.shape)
+
+def _write(pool: jax.Array, places_T: jax.Array, new_TKE: jax.Array) -> jax.Array:
+    K, pages, page_tokens, E = pool.shape
+    size = pages * page_tokens
+    rows = jnp.where(places_T[:, None] < 0, K * size, places_T[:, None] + jnp.arange(K) * size)
+    return pool.reshape(-1, E).at[rows].set(new_TKE, mode="drop").reshape(pool.shape)
+
+
+def _attend(plan: _Plan, q: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    (K, pages, page_tokens, E), (S, T) = keys.shape, plan.positions.shape
+    queries = q.reshape(S, T, K, -1, E).swapaxes(1, 2).reshape(S, K, -1, E)
 
     def read(pool: jax.Array, index: jax.Array) -> jax.Array:
         rows = plan.pages[index][:, None] + jnp.arange(K)[:, None] * pages
         return pool.reshape(-1, page_tokens, E).at[rows].get(mode="promise_in_bounds").reshape(S, K, -1, E)
-
-    keys, values = write(keys, k), write(values, v)
-    queries = (q * E**-0.5).reshape(S, T, K, -1, E).swapaxes(1, 2).reshape(S, K, -1, E)
 
     def add_round(index: jax.Array, sums: tuple) -> tuple:
         peak, total, out = sums
@@ -128,4 +164,4 @@ def _attend(
     column = jnp.zeros((*queries.shape[:3], 1))
     _, total, out = jax.lax.fori_loop(0, plan.rounds, add_round, (column + MASKED, column, jnp.zeros(queries.shape)))
     out = (out / jnp.maximum(total, 1e-30)).astype(q.dtype)  # padding sees nothing
-    return out.reshape(S, K, T, -1, E).swapaxes(1, 2).reshape(q.shape), keys, values
+    return out.reshape(S, K, T, -1, E).swapaxes(1, 2).reshape(q.shape)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention import packed_attention
+from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.lora import Adapters, replaced
-from mrsearch_jax.model.sharding import by_shard, for_compute, one_head_per_device
+from mrsearch_jax.model.sharding import by_shard, check_mesh, for_compute, one_head_per_device, with_shardings
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # (query_BTHE, key_BTKE, value_BTKE) -> _BTHE
 Rotation = tuple[jax.Array, jax.Array]
@@ -87,8 +89,8 @@ class Head(nnx.Module):
 class Decoder(nnx.Module):
     """Holds float32 master weights, and computes in `dtype`. It is a pytree, so JAX's own transforms take it."""
 
-    def __init__(self, architecture: Architecture, dtype: str, rngs: nnx.Rngs) -> None:
-        self.architecture, self.dtype = architecture, dtype
+    def __init__(self, architecture: Architecture, dtype: str, rngs: nnx.Rngs, backend: Backend | None = None) -> None:
+        self.architecture, self.dtype, self.backend = architecture, dtype, backend or Backend()
         self.layers = Layers(architecture, rngs)
         self.head = Head(architecture, rngs)
         self.adapters: Adapters | None = nnx.data(None)
@@ -102,7 +104,7 @@ class Decoder(nnx.Module):
     def __call__(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
         """The hidden states, for the head, of packed rows. A position of 0 starts a new sequence."""
         rotation = rotation_at(positions_BT, self.architecture)
-        attend = functools.partial(packed_attention, positions_BT)
+        attend = functools.partial(packed_attention, self.backend, positions_BT)
 
         def layer(x_BTD: jax.Array, parts: tuple[Layers, Adapters | None]) -> tuple[jax.Array, None]:
             weights = parts[0] if parts[1] is None else parts[1].added_to(parts[0])
@@ -138,10 +140,19 @@ class Decoder(nnx.Module):
 Trainable = Decoder | Adapters
 
 
+def abstract_decoder(architecture: Architecture, mesh: Mesh, dtype: str, kernels: bool) -> Decoder:
+    """Shapes and shardings, with no memory behind them. The mesh's devices decide what "auto" and `kernels` mean."""
+    check_mesh(architecture, mesh)
+    backend = Backend.of(mesh, kernels)
+    if dtype == "auto":
+        dtype = "float32" if backend.platform == "cpu" else "bfloat16"
+    return with_shardings(jax.eval_shape(lambda: Decoder(architecture, dtype, nnx.Rngs(0), backend)), mesh)
+
+
 def make_critic(policy: Decoder) -> Decoder:
     """The policy's layers under a head with one output, which starts at 0."""
     architecture = dataclasses.replace(policy.architecture, vocabulary=1, known_tokens=1, tied_head=False)
-    critic = Decoder(architecture, policy.dtype, nnx.Rngs(0))
+    critic = Decoder(architecture, policy.dtype, nnx.Rngs(0), policy.backend)
     critic.head.unembedding[...] *= 0
     critic.head.final_norm[...] = policy.head.final_norm[...]
     table = policy.head.unembedding if policy.architecture.tied_head else policy.embedding

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,11 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
-from flax import nnx
-from jax.sharding import Mesh
 
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.sharding import check_mesh, leaf_name, with_shardings
+from mrsearch_jax.model.sharding import leaf_name
 
 _LAYER_NAMES = {
     "attention_norm": "input_layernorm.weight",
@@ -53,11 +52,6 @@ class ModelCard:
     def end_tokens(self) -> list[int]:
         named = (self.config.eos_token_id, self.generation.get("eos_token_id"))
         return [int(token) for tokens in named if tokens is not None for token in np.ravel(tokens)]
-
-    def abstract_decoder(self, dtype: str, mesh: Mesh) -> Decoder:
-        """Shapes and shardings, with no memory behind them."""
-        check_mesh(self.architecture, mesh)
-        return with_shardings(jax.eval_shape(lambda: Decoder(self.architecture, dtype, nnx.Rngs(0))), mesh)
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
@@ -99,7 +93,7 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def read_weights(folder: Path, like: Decoder) -> Decoder:
-    """Fills an abstract decoder, one weight at a time, so that the host never holds the whole model."""
+    """Fills an abstract decoder, one weight at a time. A host reads and holds only its own devices' part of each."""
     index = folder / "model.safetensors.index.json"
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
@@ -108,40 +102,58 @@ def read_weights(folder: Path, like: Decoder) -> Decoder:
         raise UserError(f"cannot read the safetensors weights in {folder}: {error}") from error
     files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (not a dict)
 
-    def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def tensor(name: str, shape: tuple[int, ...]) -> Any:
+        """Not yet read."""
         if name not in files:
             raise UserError(f"the weights in {folder} lack {name}")
-        array = files[name].get_tensor(name)
-        if array.shape != shape:
-            raise UserError(f"{name} in {folder} has shape {array.shape}, but config.json implies {shape}")
-        return array
+        stored = files[name].get_slice(name)
+        if (found := tuple(stored.get_shape())) != shape:
+            raise UserError(f"{name} in {folder} has shape {found}, but config.json implies {shape}")
+        return stored
 
     def load(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        names = _tensor_names(path, like.architecture)
-        if _is_stacked(path):
-            array = np.stack([tensor(name, leaf.shape[:0:-1]).T for name in names])
-        else:
-            array = tensor(names[0], leaf.shape)
-        return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda part: array[part].astype(np.float32))
+        stacked, names = _is_stacked(path), _tensor_names(path, like.architecture)
+        tensors = [tensor(name, leaf.shape[:0:-1] if stacked else leaf.shape) for name in names]
+
+        def read(part: Any) -> np.ndarray:
+            if not stacked:
+                return tensors[0][part].astype(np.float32)
+            array = np.empty(leaf.sharding.shard_shape(leaf.shape), np.float32)
+            for layer, stored in enumerate(tensors):
+                array[layer] = stored[part[:0:-1]].T
+            return array
+
+        # Waiting frees the host's copy before the next weight is read.
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
 
     return jax.tree.map_with_path(load, like)
 
 
-def write_model(folder: Path, card: ModelCard, decoder: Decoder) -> None:
-    """In float32, since bfloat16 would round away most of what RL at a small learning rate has changed."""
+def write_model(
+    folder: Path, card: ModelCard, decoder: Decoder, read: Callable[[str], jax.Array] | None = None
+) -> None:
+    """In float32, since bfloat16 would round away most of what RL at a small learning rate has changed.
+
+    With `read`, which gives a weight by its name, the decoder may be abstract, and a large one is never held whole.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     card.config.dtype = "float32"
     card.save(folder)
     leaves = jax.tree.leaves_with_path(decoder)
-    total = sum(leaf.nbytes for _, leaf in leaves)
+    total = sum(4 * leaf.size for _, leaf in leaves)
     groups = [leaves] if total <= _SHARD_BYTES else [[leaf] for leaf in leaves]
+
+    def tensors_of(path: tuple, leaf: jax.Array) -> dict[str, np.ndarray]:
+        weight = np.asarray(read(leaf_name(path)) if read else leaf)
+        arrays = [layer.T for layer in weight] if _is_stacked(path) else [weight]
+        return dict(zip(_tensor_names(path, card.architecture), map(np.ascontiguousarray, arrays), strict=True))
+
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         tensors: dict[str, np.ndarray] = {}
         for path, leaf in group:
-            arrays = [layer.T for layer in np.asarray(leaf)] if _is_stacked(path) else [np.asarray(leaf)]
-            tensors |= dict(zip(_tensor_names(path, card.architecture), map(np.ascontiguousarray, arrays), strict=True))
+            tensors |= tensors_of(path, leaf)
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     if len(groups) > 1:

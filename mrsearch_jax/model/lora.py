@@ -28,9 +28,13 @@ class Adapters(nnx.Module):
 
     def added_to(self, layers: Module) -> Module:
         def adapted(name: str) -> nnx.Param:
-            return nnx.Param(getattr(layers, name)[...] + self.scale * self.left[name][...] @ self.right[name][...])
+            return nnx.Param(merge(getattr(layers, name)[...], self.left[name][...], self.right[name][...], self.scale))
 
         return replaced(layers, **{name: adapted(name) for name in ADAPTED})
+
+
+def merge(matrix: jax.Array, left: jax.Array, right: jax.Array, scale: float) -> jax.Array:
+    return matrix + scale * left @ right
 
 
 def replaced(module: Module, **attributes: Any) -> Module:

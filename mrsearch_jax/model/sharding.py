@@ -3,6 +3,7 @@
 Traced code finds the mesh in its context: callers enter `jax.set_mesh`.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -25,19 +26,43 @@ _RULES = {
 HEADS = P("data", None, "model")  # [B, T, heads, E]
 
 
-def make_mesh(data: int, model: int) -> Mesh:
-    devices = jax.devices()
+def make_mesh(data: int, model: int, devices: Sequence[Any] | None = None) -> Mesh:
+    """The "model" axis stays inside one host: it talks twice a layer, and a data shard's callbacks reach one host."""
+    devices = devices or jax.devices()
     data = data or max(len(devices) // model, 1)
     if data * model > len(devices):
         raise UserError(f"config.mesh asks for {data} x {model} devices, but there are {len(devices)}")
     if data * model == len(devices):
-        return Mesh(mesh_utils.create_device_mesh((data, model), allow_split_physical_axes=True), ("data", "model"))
-    return Mesh(np.reshape(devices[: data * model], (data, model)), ("data", "model"))
+        grid = mesh_utils.create_device_mesh((data, model), devices, allow_split_physical_axes=True)
+        if _within_hosts(grid):
+            return Mesh(grid, ("data", "model"))
+    # JAX lays an axis along a line of a TPU slice, which crosses hosts.
+    grid = np.reshape(sorted(devices, key=_by_host)[: data * model], (data, model))
+    if not _within_hosts(grid):
+        per_host = sum(device.process_index == devices[0].process_index for device in devices)
+        raise UserError(f"config.mesh.model = {model} must divide the number of devices of one host, {per_host}")
+    return Mesh(grid, ("data", "model"))
+
+
+def _within_hosts(grid: np.ndarray) -> bool:
+    return all(len({device.process_index for device in row}) == 1 for row in grid)
+
+
+def _by_host(device: Any) -> tuple[int, ...]:
+    """A host's TPU chips come up one column and down the other, so that they form a ring."""
+    x, y, *_ = getattr(device, "coords", (0, 0))
+    return device.process_index, x, -y if x % 2 else y, device.id
+
+
+def can_split(architecture: Architecture, model: int) -> bool:
+    return architecture.heads % model == 0 and (
+        architecture.kv_heads % model == 0 or model % architecture.kv_heads == 0
+    )
 
 
 def check_mesh(architecture: Architecture, mesh: Mesh) -> None:
     model, heads, kv_heads = mesh.shape["model"], architecture.heads, architecture.kv_heads
-    if heads % model or (kv_heads % model and model % kv_heads):
+    if not can_split(architecture, model):
         raise UserError(f"config.mesh.model = {model} cannot split {heads} query heads with {kv_heads} key heads")
 
 

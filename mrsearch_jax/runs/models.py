@@ -1,6 +1,8 @@
 """The model that a config names: its card and shapes, and its weights when they are asked for."""
 
+import functools
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 from flax import nnx
@@ -8,8 +10,9 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax.config import make_config
 from mrsearch_jax.model import hugging_face
-from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.sharding import make_mesh, shardings_of, with_shardings
+from mrsearch_jax.model.decoder import Decoder, abstract_decoder
+from mrsearch_jax.model.lora import merge
+from mrsearch_jax.model.sharding import leaf_name, make_mesh, shardings_of, with_shardings
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.runs.workdir import Workdir
 
@@ -29,21 +32,40 @@ class Model:
             self.card = tiny_card(words)
         else:
             self.card = hugging_face.read_card(hugging_face.find_folder(name, weights=False))
-        automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-        self.abstract = self.card.abstract_decoder(automatic if config.dtype == "auto" else config.dtype, self.mesh)
+        self.abstract = abstract_decoder(self.card.architecture, self.mesh, config.dtype, config.engine.kernels)
 
     def load(self) -> Decoder:
         """A checkpoint's LoRA adapters come merged into its weights."""
         like, shardings = self.abstract, shardings_of(self.abstract)
         if self.checkpoint:
-            workdir, step = self.checkpoint
-            if rank := self._lora.rank:
-                shapes = jax.eval_shape(lambda plain: plain.with_adapters(rank, self._lora.alpha, nnx.Rngs(0)), like)
-                like = with_shardings(shapes, self.mesh)
-            policy = workdir.restore(step, {"policy": {"weights": like}})["policy"]["weights"]
-            return jax.jit(Decoder.merged, out_shardings=shardings)(policy) if rank else policy
+            policy = self._restore(self._stored)
+            return jax.jit(Decoder.merged, out_shardings=shardings)(policy) if self._lora.rank else policy
         if self.name == TINY:
             return jax.jit(
-                lambda: Decoder(like.architecture, like.dtype, nnx.Rngs(self._seed)), out_shardings=shardings
+                lambda: Decoder(like.architecture, like.dtype, nnx.Rngs(self._seed), like.backend),
+                out_shardings=shardings,
             )()
         return hugging_face.read_weights(hugging_face.find_folder(self.name, weights=True), like)
+
+    def load_weight(self, name: str) -> jax.Array:
+        """One weight of a checkpoint, such as "layers/query", as `load` would give it."""
+        names = [name, *(name.replace("layers/", f"adapters/{side}/") for side in ("left", "right"))]
+        stored = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self._stored)}
+        arrays = self._restore({name: stored[name] for name in names if name in stored})
+        if len(arrays) == 1:
+            return arrays[name]
+        return jax.jit(merge)(*(arrays[name] for name in names), self._lora.alpha / self._lora.rank)
+
+    @functools.cached_property
+    def _stored(self) -> Decoder:
+        """The shapes of a checkpoint's policy, with its adapters if it has any."""
+        rank, alpha = self._lora.rank, self._lora.alpha
+        if not rank:
+            return self.abstract
+        shapes = jax.eval_shape(lambda plain: plain.with_adapters(rank, alpha, nnx.Rngs(0)), self.abstract)
+        return with_shardings(shapes, self.mesh)
+
+    def _restore(self, like: Any) -> Any:
+        assert self.checkpoint
+        workdir, step = self.checkpoint
+        return workdir.restore(step, {"policy": {"weights": like}})["policy"]["weights"]

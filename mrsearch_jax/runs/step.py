@@ -88,12 +88,15 @@ class TrainStep:
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         """Compiled ahead of time from shapes alone, so that it cannot compile again."""
+        return self.lower().compile()
+
+    def lower(self) -> jax.stages.Lowered:
         mesh = self.sampler.mesh
         shardings = (shardings_of(self.abstract_state), NamedSharding(mesh, P()))
         step = jax.jit(self._step, donate_argnums=0, out_shardings=shardings)
         numbers = (jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(self.sampler.stop_table.shape, np.int32))
         with jax.set_mesh(mesh):
-            return step.lower(self.abstract_state, *with_shardings(numbers, mesh)).compile()
+            return step.lower(self.abstract_state, *with_shardings(numbers, mesh))
 
     def __call__(
         self, step: int, groups: Groups, on_finish: Callable[[], None] = lambda: None

@@ -1,9 +1,12 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from mrsearch_jax.model.attention import packed_attention
+from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.sharding import make_mesh
 
 
@@ -25,6 +28,6 @@ def test_values_and_gradients_match_dense_attention(lengths):
         return out, *backward(cotangent)
 
     with jax.set_mesh(make_mesh(2, 2)):
-        ours = jax.jit(lambda: with_gradients(packed_attention))()
+        ours = jax.jit(lambda: with_gradients(functools.partial(packed_attention, Backend())))()
     for actual, expected in zip(ours, jax.jit(lambda: with_gradients(obvious_attention))(), strict=True):
         np.testing.assert_allclose(actual, expected, atol=2e-5)

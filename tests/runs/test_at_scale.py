@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from hlo import Program
 from toys import save_random_model
 
 
@@ -16,17 +18,43 @@ def last_line(*arguments, **options):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_the_step_compiles_for_a_multi_host_tpu_slice_without_full_logits_or_scores(unavailable):
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory, unavailable):
+    """The report of `mrsearch plan` on the paper's 7B run, that run's step, and a program with every fault."""
     if not importlib.util.find_spec("libtpu"):
         unavailable("libtpu is not installed; it exists only for Linux on x86-64")
-    report = last_line(Path(__file__).with_name("compile_for_tpu.py"))
-    assert report["hosts"] == 4
-    tokens, vocabulary = 8192, 151_936 // 4  # on one chip
-    assert any(tokens in shape for shape in report["shapes"])
-    assert any(vocabulary in shape for shape in report["shapes"])
-    for shape in report["shapes"]:
-        assert sum(size >= tokens for size in shape) < 2, shape
-    assert report["temporary_bytes"] < tokens * vocabulary * 4
+    folder, flags = tmp_path_factory.mktemp("plan"), ("--config=paper_7b", "--tpu=v5p-32", "--quick", "--json")
+    environment = os.environ | {"XLA_FLAGS": "", "HF_HUB_OFFLINE": "1"}
+    report = last_line(Path(__file__).with_name("keep_programs.py"), folder, "plan", *flags, env=environment)
+    return report, *(Program((folder / name).read_text()) for name in ("step.hlo", "wasteful.hlo"))
+
+
+def test_the_7b_step_fits_a_v5p_32_with_its_kernels(planned):
+    report, step, _ = planned
+    assert (report["fits"], report["source"], report["mesh"]) == (True, "compiler", {"data": 4, "model": 4})
+    always, sampling = (sum(report["estimated_bytes"][phase].values()) for phase in ("always", "sampling"))
+    assert report["compiler_bytes"]["state"] == pytest.approx(always, rel=0.02)
+    assert always + sampling < report["peak_bytes_per_chip"] < report["hbm_bytes_per_chip"]
+    for kernel in ("%paged_attention", "%splash_mha_fwd", "%splash_mha_dq", "%splash_mha_dkv"):
+        assert any(each.operation == "custom-call" and kernel in each.text for each in step.everything)
+
+
+def test_decoding_moves_no_weights_and_sampling_copies_no_cache(planned):
+    _, step, wasteful = planned
+    width, one_layers_keys = 3584, 64 * 8192 * 128
+    assert not step.gathered_weights("decode", width)
+    assert not step.copied_weights("decode", width)
+    assert not step.copied_caches("decode", one_layers_keys) + step.copied_caches("prefill", one_layers_keys)
+    assert wasteful.gathered_weights("decode", 512) and wasteful.copied_weights("decode", 512)
+    assert wasteful.copied_caches("decode", 2**20 * 128)
+
+
+def test_no_logits_or_scores_exist_at_full_length(planned):
+    _, step, wasteful = planned
+    tokens, vocabulary = 8192, 152_064 // 4  # on one chip
+    assert all(any(size in shape for shape in step.shapes()) for size in (tokens, vocabulary))
+    assert not step.full_logits(tokens, vocabulary) + step.full_scores(tokens)
+    assert wasteful.full_logits(1024, 640) and wasteful.full_scores(1024)
 
 
 def test_a_paper_sized_exchange_among_several_devices_does_not_hang(tmp_path):

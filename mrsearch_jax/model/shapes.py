@@ -1,0 +1,64 @@
+"""The shapes of well-known models, and of any other from its config.json alone."""
+
+import json
+from pathlib import Path
+
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.model.architecture import Architecture, check_supported
+
+# layers, width, MLP width, heads, key heads, head width, vocabulary, tied head
+_QWEN_2_5 = {
+    "0.5B": (24, 896, 4864, 14, 2, 64, 151_936, True),
+    "1.5B": (28, 1536, 8960, 12, 2, 128, 151_936, True),
+    "3B": (36, 2048, 11008, 16, 2, 128, 151_936, True),
+    "7B": (28, 3584, 18944, 28, 4, 128, 152_064, False),
+    "14B": (48, 5120, 13824, 40, 8, 128, 152_064, False),
+    "32B": (64, 5120, 27648, 40, 8, 128, 152_064, False),
+}
+_QWEN_3_4B = (36, 2560, 9728, 32, 8, 128, 151_936, True)
+
+
+def _qwen(shape: tuple, qwen3: bool) -> Architecture:
+    layers, width, mlp_width, heads, kv_heads, head_width, vocabulary, tied = shape
+    sizes = (layers, width, mlp_width, heads, kv_heads, head_width, vocabulary)
+    return Architecture(*sizes, 151_669 if qwen3 else 151_665, not qwen3, qwen3, tied, 1e6, 1e-6)
+
+
+# Good for sizes only: a run reads the model's own files.
+SHIPPED = {
+    **{
+        f"Qwen/Qwen2.5-{size}{end}": _qwen(shape, False)
+        for size, shape in _QWEN_2_5.items()
+        for end in ("", "-Instruct")
+    },
+    **{f"Qwen/Qwen3-4B{end}": _qwen(_QWEN_3_4B, True) for end in ("", "-Base", "-Instruct-2507", "-Thinking-2507")},
+}
+
+
+def read_shapes(model: str) -> Architecture:
+    """Of a folder, a shipped model or a hub id. It reads no tokenizer, so spare rows may count as known."""
+    folder = Path(model).expanduser()
+    if model in SHIPPED and not folder.is_dir():
+        return SHIPPED[model]
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoConfig
+
+    try:
+        file = folder / "config.json" if folder.is_dir() else Path(hf_hub_download(model, "config.json"))
+        check_supported(json.loads(file.read_bytes()))
+        config = AutoConfig.from_pretrained(file.parent).to_dict()
+        return Architecture.from_hugging_face(config, config["vocab_size"])
+    except Exception as error:  # the hub client's errors share no narrower base
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot read the config.json of model {model!r}: {reason}") from error
+
+
+def layer_matrices(a: Architecture) -> list[tuple[int, int]]:
+    queries, keys = a.heads * a.head_width, a.kv_heads * a.head_width
+    return [(a.width, queries)] * 2 + [(a.width, keys)] * 2 + [(a.width, a.mlp_width)] * 3
+
+
+def parameter_count(a: Architecture) -> int:
+    vectors = 2 * a.width + a.qkv_bias * (a.heads + 2 * a.kv_heads) * a.head_width + a.qk_norm * 2 * a.head_width
+    layer = vectors + sum(rows * columns for rows, columns in layer_matrices(a))
+    return a.layers * layer + a.width + (1 if a.tied_head else 2) * a.vocabulary * a.width

@@ -1,0 +1,70 @@
+"""Cloud TPU slices by name, and stand-ins for their chips that the TPU compiler accepts on any machine."""
+
+import functools
+import importlib.util
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from mrsearch_jax.errors import UserError
+
+GIB = 2**30
+
+# What the compiler lets a program use of a chip's memory; it names the figure when it refuses one.
+_HBM_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}
+_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8")
+
+
+@dataclass(frozen=True)
+class Slice:
+    generation: str
+    topology: str
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.topology.split("x")))
+
+    @property
+    def name(self) -> str:
+        """The names of v4 and v5p slices count cores, two to a chip."""
+        return f"{self.generation}-{self.chips * (2 if self.topology in _CUBIC else 1)}"
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips if self.topology in ("1x1", "2x4") else 4
+
+    @property
+    def hbm_bytes(self) -> int:
+        return int(_HBM_GIB[self.generation] * GIB)
+
+    @functools.cached_property
+    def devices(self) -> list[Any]:
+        """They can be compiled for, but run nothing."""
+        if not importlib.util.find_spec("libtpu"):
+            raise UserError("planning needs the TPU compiler: pip install 'jax[tpu]' (it exists for Linux on x86-64)")
+        # Without these, libtpu asks a cloud metadata server what machine this is.
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+        for name, value in {"ACCELERATOR_TYPE": "v6e-4", "WORKER_HOSTNAMES": "localhost", "WORKER_ID": "0"}.items():
+            os.environ.setdefault(f"TPU_{name}", value)
+        os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # no chip is opened, so plans may run side by side
+        from jax.experimental import topologies
+
+        options: dict[str, Any] = {"chip_config_name": "megacore"} if self.generation == "v4" else {}
+        if self.chips_per_host != 4:
+            options["chips_per_host_bounds"] = (*map(int, self.topology.split("x")), 1)
+        return topologies.get_topology_desc(f"{self.generation}:{self.topology}", "tpu", **options).devices
+
+
+SLICES = [Slice(kind, shape) for kind in _HBM_GIB for shape in (_FLAT if kind.endswith("e") else _CUBIC)]
+
+
+def find_slice(name: str) -> Slice:
+    wanted = name.lower().replace("v5litepod", "v5e")
+    for each in SLICES:
+        if each.name == wanted:
+            return each
+    if similar := [each.name for each in SLICES if each.generation == wanted.partition("-")[0]]:
+        raise UserError(f"there is no slice {name!r} to plan for; there are: {', '.join(similar)}")
+    raise UserError(f"cannot plan for {name!r}: name a slice of {', '.join(_HBM_GIB)}, such as v5p-32")

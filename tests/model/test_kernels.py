@@ -1,0 +1,112 @@
+"""The accelerators' code on a CPU, with kernels in interpret mode, against the plain implementation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.experimental.pallas import tpu as pltpu
+
+from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.attention import packed_attention
+from mrsearch_jax.model.cache import CachedDecoder
+from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.kernels import Backend, fused_decoding
+from mrsearch_jax.model.sharding import make_mesh
+
+
+def uses_a_kernel(function, *arguments):
+    return "pallas_call" in str(jax.make_jaxpr(function)(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "width", "tolerance"), [("tpu", "float32", 128, 1e-5), ("gpu", "bfloat16", 64, 2e-2)]
+)
+def test_fused_rows_match_plain_values_and_gradients(platform, dtype, width, tolerance):
+    lengths = [[384], [100, 1, 200] + [1] * 83]  # three blocks; the second row ends in padding
+    positions = np.array([np.concatenate([np.arange(n) for n in row]) for row in lengths])
+    rng = np.random.default_rng(0)
+    *qkv, cotangent = (jnp.asarray(rng.normal(size=(2, 384, heads, width)), dtype) for heads in (4, 2, 2, 4))
+
+    def with_gradients(backend):
+        out, backward = jax.vjp(functools.partial(packed_attention, backend, positions), *qkv)
+        return out, *backward(cotangent)
+
+    fused = functools.partial(with_gradients, Backend(platform, kernels=True, interpret=True))
+    with jax.set_mesh(make_mesh(2, 1)):
+        assert uses_a_kernel(fused)
+        for actual, expected in zip(jax.jit(fused)(), jax.jit(lambda: with_gradients(Backend()))(), strict=True):
+            expected = np.float32(expected)
+            np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance * abs(expected).max())
+
+
+def test_the_gpu_kernel_lowers_for_cuda():
+    x = jax.ShapeDtypeStruct((1, 256, 2, 128), jnp.bfloat16)
+    attention = functools.partial(packed_attention, Backend("gpu", kernels=True), np.arange(256)[None])
+    with jax.set_mesh(make_mesh(1, 1)):
+        traced = jax.jit(jax.grad(lambda *qkv: attention(*qkv).sum(), (0, 1, 2))).trace(x, x, x)
+        assert "mha_backward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("group", [7, 8])  # Qwen2.5-7B's and 3B's, which the kernel lays out differently
+def test_fused_decoding_matches_dense_attention(group):
+    rng = np.random.default_rng(0)
+    positions = np.array([-1, 0, 511, 512, -1, 639])  # idle slots, and either side of a block's end
+    tables = rng.permutation(30).reshape(6, 5)
+    q = jnp.asarray(rng.normal(size=(6, group, 128)) * 0.2, jnp.bfloat16)
+    keys, values = jnp.asarray(rng.normal(size=(2, 1, 30, 128, 128)), jnp.bfloat16)
+    with pltpu.force_tpu_interpret_mode():
+        out = np.float32(jax.jit(fused_decoding)(q, keys, values, positions, tables))
+    assert np.isfinite(out).all()
+    for slot in np.flatnonzero(positions >= 0):
+        k, v = (np.float32(pool)[0, tables[slot]].reshape(-1, 128)[: positions[slot] + 1] for pool in (keys, values))
+        weights = np.exp(np.float32(q)[slot] @ k.T)
+        np.testing.assert_allclose(out[slot], weights / weights.sum(1, keepdims=True) @ v, atol=1e-2)
+
+
+def cached_states(decoder, tokens_BT, page_tokens):
+    """Prefills all but the last token in tiles, then decodes that one beside an idle slot."""
+    (B, T), model = tokens_BT.shape, CachedDecoder(decoder)
+    table = np.arange(48 // page_tokens)[::-1] + 1
+    cache = model.empty_cache(len(table) + 1, page_tokens)
+    positions = np.broadcast_to(np.arange(T - 1).reshape(2, -1), (B, 2, T // 2))
+    tables = np.broadcast_to(table, (B, 2, len(table)))
+    cache, prefilled = model(cache, tokens_BT[:, :-1].reshape(B, 2, -1), positions, tables)
+    last = np.broadcast_to([[-1], [T - 1]], (B, 2, 1))
+    _, decoded = model(cache, np.broadcast_to(tokens_BT[:, -1:, None], (B, 2, 1)), last, tables)
+    return jnp.concatenate([prefilled.reshape(B, T - 1, -1), decoded[:, 1]], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype", "mesh", "tolerance"), [(False, "float32", (2, 2), 1e-5), (True, "bfloat16", (1, 1), 3e-2)]
+)
+def test_sampling_in_a_loop_over_layers_matches_the_full_forward_pass(kernels, dtype, mesh, tolerance):
+    architecture = Architecture(2, 32, 32, 2, 2 // mesh[1], 128, 256, 256, True, False, True, 1e4, 1e-6)
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(256, size=(mesh[0], 33))
+
+    shapes = jax.eval_shape(lambda: Decoder(architecture, dtype, nnx.Rngs(0), Backend("tpu", kernels)))
+    decoder = jax.tree.map(lambda leaf: np.float32(rng.normal(size=leaf.shape) * 0.2), shapes)
+    cached = functools.partial(cached_states, tokens_BT=tokens, page_tokens=16)
+    with jax.set_mesh(make_mesh(*mesh)):
+        full = jax.jit(lambda d: d(tokens, np.broadcast_to(np.arange(33), tokens.shape)))
+        expected = np.float32(full(decoder))
+        with pltpu.force_tpu_interpret_mode():
+            assert uses_a_kernel(cached, decoder) == kernels
+            actual = np.float32(jax.jit(cached)(decoder))
+    np.testing.assert_allclose(actual, expected, atol=tolerance * abs(expected).max())
+
+
+def test_what_a_kernel_cannot_take_falls_back():
+    def shaped(*shape, dtype="bfloat16"):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    tpu, gpu, pool = Backend("tpu", True), Backend("gpu", True), shaped(1, 8, 16, 128)
+    assert tpu.fuses_decoding(pool, 512) and gpu.fuses_rows(shaped(1, 128, 2, 64))
+    for keys in (shaped(1, 8, 16, 64), shaped(1, 8, 8, 128), shaped(1, 8, 16, 128, dtype="float32")):
+        assert not tpu.fuses_decoding(keys, 512)
+    assert not tpu.fuses_decoding(pool, 2**18) and not gpu.fuses_decoding(pool, 512)
+    assert not tpu.fuses_rows(shaped(1, 128, 2, 16)) and not gpu.fuses_rows(shaped(1, 128, 2, 64, dtype="float32"))
+    assert Backend.of(make_mesh(1, 1), kernels=True) == Backend("cpu", kernels=False)

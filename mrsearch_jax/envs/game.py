@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Game:
         self._require(isinstance(step, Step), "step must return a mrsearch_jax.envs.Step", step)
         self._require(isinstance(step.observation, str), "a Step's observation must be text", step.observation)
         self._require(isinstance(step.anchor, str | None), "a Step's anchor must be text or None", step.anchor)
-        in_range = isinstance(step.reward, numbers.Real) and abs(step.reward) <= MAX_REWARD
+        in_range = isinstance(step.reward, numbers.Real) and -MAX_REWARD <= cast(float, step.reward) <= MAX_REWARD
         self._require(in_range, f"a Step's reward must be a number within ±{MAX_REWARD:,.0f}", step.reward)
         for flag in ("done", "success", "valid"):
             value = getattr(step, flag)

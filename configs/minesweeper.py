@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.model = "Qwen/Qwen3-4B"
     config.env.update(name="minesweeper", options="size=6,mines=3", harder="mines=4;mines=5")
+    config.env.memory = "both"  # as in the paper's main table; the authors' scripts use "reflections"
     config.update(steps=300, questions_per_step=16, group_size=8, episodes=3, gamma=0.6, eval_every=5)
     config.context_tokens = 2048 + 1024  # a prompt and a response
     config.agent.update(max_turns=7, turn_tokens=1024)

@@ -12,7 +12,7 @@ from mrsearch_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("minesweeper")
     config.model = "tiny"
-    config.env.update(options="size=4,mines=2,labelled=true", harder="", eval_tasks=400)
+    config.env.update(options="size=4,mines=2,labelled=true", harder="", eval_tasks=400, memory="reflections")
     config.update(steps=22, eval_every=0, checkpoint_every=22, deterministic=True)
     config.context_tokens = 64
     config.agent.turn_tokens = 4

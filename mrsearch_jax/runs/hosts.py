@@ -93,16 +93,12 @@ def check_same(values: Mapping[str, Any]) -> None:
 
 
 def check_mesh(mesh: Mesh) -> None:
-    """A data shard talks to one host, and every host takes part in every program."""
-    if count() == 1:
-        return
-    shape = f"config.mesh ({mesh.shape['data']} x {mesh.shape['model']})"
-    owners = [{device.process_index for device in shard} for shard in mesh.devices]
-    if any(len(owner) > 1 for owner in owners):
-        each = jax.local_device_count()
-        raise UserError(f"the model axis of {shape} spans hosts: mesh.model must divide a host's {each} devices")
-    if len(set.union(*owners)) < count():
-        raise UserError(f"{shape} leaves some of the {count()} hosts out: set --config.mesh.data=0 to use them all")
+    """Every host takes part in every program."""
+    if len({device.process_index for device in mesh.devices.flat}) < count():
+        raise UserError(
+            f"config.mesh ({mesh.shape['data']} x {mesh.shape['model']}) leaves some of the {count()} hosts out: "
+            "set --config.mesh.data=0 to use them all"
+        )
 
 
 def check_shared(folder: epath.Path) -> None:

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -60,9 +61,11 @@ def run(command: Callable[[], None], on_tpu: bool) -> None:
     if not (named or on_tpu):
         return command()
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: signals.append(number))
     joined, outcome = threading.Event(), []
+
+    def take_signals() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: signals.append(number))
 
     def work() -> None:
         try:
@@ -72,11 +75,13 @@ def run(command: Callable[[], None], on_tpu: bool) -> None:
         except BaseException as error:
             outcome.append(_end_of(error))
 
+    take_signals()
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
     store, heard = _Store(joined), None
     while worker.is_alive() and heard is None:
         worker.join(_POLL_SECONDS)
+        take_signals()  # again, since a device's runtime may install handlers of its own as it loads
         heard = _watch(store, len(signals))
     worker.join(_GRACE_SECONDS)
     own = outcome[0] if outcome else None
@@ -93,13 +98,19 @@ def _named_job() -> dict[str, Any]:
     coordinator, hosts, host = values = [os.environ.get(name, "") for name in _VARIABLES]
     if not any(values):
         return {}
-    port = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", coordinator)
+    address = re.fullmatch(r"([^\s/]+):([0-9]{1,5})", coordinator)
     numbers = re.fullmatch(r"[0-9]{1,6} [0-9]{1,6}", f"{hosts} {host}")
-    if not (port and 0 < int(port[1]) < 2**16 and numbers and int(host) < int(hosts)):
+    if not (address and 0 < int(address[2]) < 2**16 and numbers and int(host) < int(hosts)):
         found = ", ".join(f"{name}={value!r}" for name, value in zip(_VARIABLES, values, strict=True))
         raise UserError(
             f"a job needs MRSEARCH_COORDINATOR=HOST:PORT, MRSEARCH_HOSTS=N and MRSEARCH_HOST from 0 to N-1, not {found}"
         )
+    if int(host) == 0:
+        try:  # JAX would crash, or share the port with another job
+            family, *_, place = socket.getaddrinfo(address[1].strip("[]"), int(address[2]))[0]
+            socket.create_server(place, family=family).close()
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"host 0 cannot listen on MRSEARCH_COORDINATOR={coordinator}: {error}") from error
     return {
         "coordinator_address": coordinator,
         "coordinator_bind_address": coordinator,

@@ -128,27 +128,26 @@ class _Run:
                 with display.bar("compiling", None):
                     _ = self.trainer.compiled  # while all is saved, so that a job need not wait for this to stop
                     hosts.wait_for_all()
+                with job.stopping_through(self.setup.sampler.interrupted):
+                    self._train_after(done)
         except BaseException:
-            self._note_stop()
+            display.note(f"Stopped. The same command resumes after step {self._saved}.")
             raise
-        with job.stopping_through(self.setup.sampler.interrupted):
-            try:
-                with display.bar("training", self.config.steps, done) as advance:
-                    while done < self.config.steps:
-                        self._step(done + 1)
-                        done += 1
-                        if done % self.config.checkpoint_every == 0 or done == self.config.steps:
-                            self._save(done)
-                        self._evaluate_if_due(done)
-                        advance()
-            except BaseException as error:
-                if hosts.all_have(error) and self.trainer.steps_done == done:
-                    self._save(done)
-                self._note_stop()
-                raise
 
-    def _note_stop(self) -> None:
-        display.note(f"Stopped. The same command resumes after step {self._saved}.")
+    def _train_after(self, done: int) -> None:
+        try:
+            with display.bar("training", self.config.steps, done) as advance:
+                while done < self.config.steps:
+                    self._step(done + 1)
+                    done += 1
+                    if done % self.config.checkpoint_every == 0 or done == self.config.steps:
+                        self._save(done)
+                    self._evaluate_if_due(done)
+                    advance()
+        except BaseException as error:
+            if hosts.all_have(error) and self.trainer.steps_done == done:
+                self._save(done)
+            raise
 
     def _start(self) -> int:
         """Gives the trainer its state, and returns the number of steps behind it."""

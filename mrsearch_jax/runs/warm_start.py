@@ -63,16 +63,12 @@ def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> 
 def _demonstrations(setup: Setup, lessons: Sequence[tuple[Question, float]]) -> list[Row]:
     """Of (question, seed) pairs, shared out among the hosts. Packed, with a row for each data shard in every batch."""
     config, shards = setup.config, setup.model.mesh.shape["data"]
-    mine, error = {}, None
-    try:
-        for index in range(jax.process_index(), len(lessons), jax.process_count()):
-            question, seed = lessons[index]
-            mine[index] = setup.task.demonstrate(setup.player, question, random.Random(seed))
-        if setup.sampler.interrupted.is_set():
-            raise KeyboardInterrupt
-    except BaseException as caught:
-        error = caught
-    hosts.raise_together(error)
+    if setup.sampler.interrupted.is_set():
+        raise KeyboardInterrupt
+    mine = {
+        index: setup.task.demonstrate(setup.player, question, random.Random(seed))
+        for index, (question, seed) in list(enumerate(lessons))[jax.process_index() :: hosts.count()]
+    }
     rollouts = [calls for _, calls in sorted(pair for share in hosts.gather(mine) for pair in share.items())]
     packed = pack([segment for calls in rollouts for segment in segments_of(enumerate(calls))], row_tokens(config))
     rows = [fill_row(segments, row_tokens(config)) for segments in packed + [[]] * (-len(packed) % shards)]

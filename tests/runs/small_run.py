@@ -3,9 +3,15 @@
 from mrsearch_jax.config import load_config
 
 
+def reward(prediction, golden_answers):
+    """So brief a warm start never gives the right answer."""
+    return sum(map(ord, prediction or "")) % 4 / 3
+
+
 def get_config():
     config = load_config("demo")
     config.update(steps=5, eval_every=2, checkpoint_every=2, keep_checkpoints=2, questions_per_step=4, episodes=2)
+    config.reward = f"{__file__}:reward"
     config.data.eval_limit = 10
     config.mesh.data = 1
     config.ppo.entropy_weight = 0.01  # a gradient from every sampled token, whatever its reward

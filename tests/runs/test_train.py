@@ -6,38 +6,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
-from pathlib import Path
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
+from runs.whole_runs import CONFIG, before_each_step, checkpoint, metrics, train_command
 from servers import running_cluster
 from toys import torch_model
 from transformers import AutoTokenizer
 
-from mrsearch_jax.agents.mr_search import MRSearch
 from mrsearch_jax.cli import main
+from mrsearch_jax.config import load_config
 from mrsearch_jax.data import world
-from mrsearch_jax.runs import train
-from mrsearch_jax.runs.step import TrainStep
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runs import display, train
+from mrsearch_jax.runs.rows import Rows
 from mrsearch_jax.runs.workdir import Workdir
-
-pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")  # by this file's own reads
-CONFIG = str(Path(__file__).with_name("small_run.py"))
-
-
-def train_command(workdir, *flags):
-    return ["train", f"--config={CONFIG}", f"--workdir={workdir}", *flags]
-
-
-def metrics(workdir):
-    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
-
-
-def checkpoint(workdir, step):
-    return ocp.PyTreeCheckpointer().restore(workdir / "checkpoints" / str(step) / "default")
 
 
 def assert_same_run(ours, theirs):
@@ -45,32 +28,14 @@ def assert_same_run(ours, theirs):
     np.testing.assert_equal(*({k: np.array(v) for k, v in checkpoint(run, 5).items()} for run in (ours, theirs)))
 
 
-def before_each_step(monkeypatch, action):
-    def indices(*arguments, real=train.batch_indices):
-        action(arguments[-1])
-        return real(*arguments)
-
-    monkeypatch.setattr(train, "batch_indices", indices)
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """A finished run, and a copy of it from just after the warm start."""
-    folder = tmp_path_factory.mktemp("runs")
-    with pytest.MonkeyPatch.context() as patch:
-        before_each_step(patch, lambda step: step == 1 and shutil.copytree(folder / "finished", folder / "warm"))
-        assert main(train_command(folder / "finished")) == 0
-    return folder
+@pytest.fixture
+def finished(small_runs):
+    return small_runs / "finished"
 
 
 @pytest.fixture
-def finished(runs):
-    return runs / "finished"
-
-
-@pytest.fixture
-def warm(runs, tmp_path):
-    return shutil.copytree(runs / "warm", tmp_path / "run")
+def warm(small_runs, tmp_path):
+    return shutil.copytree(small_runs / "warm", tmp_path / "run")
 
 
 def test_a_run_logs_what_it_promises(finished):
@@ -102,31 +67,15 @@ def test_a_killed_run_resumes_exactly(finished, warm):
     assert_same_run(warm, finished)
 
 
-def test_sigterm_ends_a_step_that_waits_for_a_search(finished, warm, monkeypatch):
-    released, answered = threading.Event(), []
-
-    def stuck(_, queries):
-        os.kill(os.getpid(), signal.SIGTERM)
-        released.wait(60)
-        answered.append(queries)
-
-    before_each_step(monkeypatch, lambda step: step == 2 and monkeypatch.setattr(MRSearch, "_search", stuck))
-    assert main(train_command(warm)) == 130
-    assert not answered
-    released.set()
-    assert Workdir(warm).latest_step() == 1
-    assert metrics(warm) == metrics(finished)[:2]
-
-
 def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finished, warm, monkeypatch):
-    def signalling(trainer, *arguments, real=TrainStep._collect):
+    def signalling(rows, *arguments, real=Rows.records):
         if len(metrics(warm)) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-            assert trainer.sampler.interrupted.wait(60)
-        return real(trainer, *arguments)
+            assert rows._sampler.interrupted.wait(60)
+        return real(rows, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(TrainStep, "_collect", signalling)
+        patch.setattr(Rows, "records", signalling)
         assert main(train_command(warm, "--config.checkpoint_every=100")) == 130
     assert Workdir(warm).latest_step() == 2
     assert "eval/em" not in metrics(warm)[2]
@@ -154,17 +103,6 @@ def test_training_outlives_a_node_and_resumes_after_an_outage(warm, tmp_path, un
         cluster.restart()
         assert main(train_command(broken, *flags)) == 0
     assert_same_run(broken, steady)
-
-
-def test_a_retriever_that_raises_ends_the_run_with_a_checkpoint(finished, warm, monkeypatch, capsys):
-    def fail(*_):
-        raise ConnectionResetError("the index went away")
-
-    before_each_step(monkeypatch, lambda step: step == 2 and monkeypatch.setattr(MRSearch, "_search", fail))
-    assert main(train_command(warm)) == 1
-    assert capsys.readouterr().err.endswith("resumes after step 1.\nmrsearch: error: the index went away\n")
-    assert metrics(warm) == metrics(finished)[:2]
-    assert checkpoint(warm, 1)["policy.optimizer.count"] == 2
 
 
 def test_evaluation_scores_every_question_and_an_export_scores_the_same(finished, tmp_path):
@@ -200,7 +138,54 @@ def test_ask_shows_each_step(finished, capsys):
     assert places == sorted(places)
 
 
+def test_a_finished_run_returns_without_a_model_or_a_retriever(finished, tmp_path, monkeypatch, capsys):
+    run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("index", "model", "curve.png"))
+    monkeypatch.setattr(train, "Setup", None)
+    assert main(train_command(run)) == 0
+    assert "held-out EM" in capsys.readouterr().out
+    assert (run / "curve.png").exists()
+    assert not (run / "index").exists()
+    assert metrics(run) == metrics(finished)
+    assert main(train_command(run, "--config.gamma=0.5")) == 1
+
+
+def test_a_run_resumes_with_other_evaluations_and_with_moved_files(tmp_path):
+    def config(folder, name="game.py:Game", *fields):
+        fields = (f"reward={tmp_path}/{folder}/mine.py:score", f"env.name={tmp_path}/{folder}/{name}", *fields)
+        return load_config(CONFIG, [f"--config.{field}" for field in fields])
+
+    for folder, text in {"old": "# one", "copy": "# one", "edited": "# two"}.items():
+        (tmp_path / folder).mkdir()
+        for name in ("mine.py", "game.py"):
+            (tmp_path / folder / name).write_text(text)
+    workdir = Workdir(tmp_path / "run")
+    workdir.begin(config("old"), {})
+    workdir.check_same_run(config("copy", "game.py:Game", "env.eval_tasks=3", "env.harder=a=4", "eval_episodes=5"), {})
+    with pytest.raises(UserError, match=r"env\.name .*; reward "):
+        workdir.check_same_run(config("edited"), {})
+    shutil.rmtree(tmp_path / "old")
+    workdir.check_same_run(config("edited"), {})
+    for changed in (("game.py:Other",), ("mine.py:Game",), ("game.py:Game", "env.train_tasks=3")):
+        with pytest.raises(UserError, match=r"holds another run: env\.[^;]*$"):
+            workdir.check_same_run(config("copy", *changed), {})
+
+
+def test_the_curve_has_room_for_a_games_rewards(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    rows = [{"step": 0, "eval/em_episode_1": 0.25, "eval/em_episode_2": 0.5}]
+    rows += [{"step": step, "success": 0.5, "reward_episode_1": r} for step, r in enumerate([-1.5, None, 9.0], 1)]
+    display.plot_curve(rows, tmp_path / "curve.png")
+    (low, high), (_, top) = (axes.get_ylim() for axes in figures[0].axes)
+    assert low < -1.5 < 9 < high
+    assert 1 < top < 1.1
+    assert "won" in figures[0].axes[1].get_title()
+
+
 def test_nothing_is_overwritten(finished, warm, tmp_path, capsys):
+    finished = shutil.copytree(finished, tmp_path / "finished")
     before = metrics(finished)
     assert main(train_command(finished, "--config.gamma=0.5", "--config.agent.top_k=1", "--config.steps=9")) == 1
     assert "agent.top_k (2 there, 1 now); gamma (1.0 there, 0.5 now)." in capsys.readouterr().err

@@ -17,7 +17,7 @@ class Instruction(NamedTuple):
 class Program:
     def __init__(self, text):
         self.computations = {}
-        for name, body in re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S):
+        for name, body in re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}(?!\})", text, re.M | re.S):
             lines = re.finditer(r"^ +(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\(.*", body, re.M)
             self.computations[name] = [
                 Instruction(
@@ -34,11 +34,11 @@ class Program:
                 yield from self.inside(each, fused)
 
     def loop(self, scope, fused=True):
-        """The instructions of the loops that run the named scope and talk to no host."""
+        """The instructions of the loops that talk to no host and are mostly of the named scope."""
         found = []
         for each in self.everything:
             text = "".join(inner.text for inner in self.inside(each)) if each.operation == "while" else ""
-            if f"/{scope}/" in text and " conditional(" not in text:
+            if 2 * text.count(f"/{scope}/") > text.count('op_name="jit(') and " conditional(" not in text:
                 found += self.inside(each, fused)
         assert found, f"there is no {scope} loop"
         return found

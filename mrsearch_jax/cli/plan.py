@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 import sys
 from typing import Any
 
@@ -48,6 +49,8 @@ def _plan(args: argparse.Namespace) -> None:
     if args.fit and chosen and chosen.plan.tpu == tpu.name:
         report = dataclasses.asdict(chosen.plan) | {"flags": chosen.flags, "suggestion": None}
     else:
+        if args.fit:  # the config's own mesh need not exist on this slice
+            config.mesh.update(data=0, model=math.gcd(config.mesh.model, tpu.chips_per_host))
         suggestion = chosen and dataclasses.asdict(chosen.plan) | {"flags": chosen.flags}
         report = dataclasses.asdict(own or measure(config, tpu)) | {"flags": [], "suggestion": suggestion}
     print(json.dumps(report) if args.json else _describe(args.config, report))

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,8 +13,10 @@ from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
+from mrsearch_jax.runs.export import export
 from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
+from mrsearch_jax.runs.workdir import Workdir
 
 TOKENS = np.random.default_rng(0).integers(256, size=(1, 384))
 
@@ -94,3 +97,17 @@ def test_a_truncated_download_names_its_folder(tmp_path, file):
     (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:100])
     with pytest.raises(UserError, match=tmp_path.name):
         Model(folder, make_config_for(folder)).load()
+
+
+def test_an_export_restores_one_weight_at_a_time(tmp_path, monkeypatch):
+    run, restore, restored = str(Path(__file__).parents[1] / "stored/format-1/run"), Workdir.restore, []
+
+    def counting(self, step, like):
+        restored.append(len(jax.tree.leaves(like)))
+        return restore(self, step, like)
+
+    whole = Model(run, make_config_for(run)).load()
+    monkeypatch.setattr(Workdir, "restore", counting)
+    export(run, tmp_path / "out")
+    assert restored == [1] * len(jax.tree.leaves(whole))
+    jax.tree.map(np.testing.assert_array_equal, hugging_face.read_weights(tmp_path / "out", whole), whole)

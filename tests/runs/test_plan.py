@@ -88,6 +88,11 @@ def test_chosen_flags_fit_even_if_the_compiler_refuses_the_first(compiler, capsy
     assert again["fits"] and again["peak_bytes_per_chip"] == found["peak_bytes_per_chip"]
 
 
+def test_a_slice_smaller_than_the_mesh_still_gets_a_suggestion(compiler, capsys):
+    found = report(capsys, "--config=paper_7b", "--tpu=v6e-1", "--fit")
+    assert (found["fits"], found["mesh"], found["suggestion"]["fits"]) == (False, {"data": 1, "model": 1}, True)
+
+
 def test_nothing_fits_unless_the_compiler_says_so(compiler, capsys):
     compiler.factor = 1000
     found = report(capsys, "--config=paper_3b", "--tpu=v6e-16", "--fit")

@@ -14,6 +14,7 @@ from mrsearch_jax.config import check_trainable, make_config
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runs import hosts
 from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
 from mrsearch_jax.runs.step import TrainStep
@@ -66,7 +67,7 @@ def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         **{name: round(value, 2) for name, value in seconds.items()},
-        "sampled_tokens": sum(len(call.tokens) for rollout in rollouts for call in rollout.calls),
+        "sampled_tokens": sum(hosts.gather(sum(len(call.tokens) for rollout in rollouts for call in rollout.calls))),
         **{name: metrics[name] for name in counts},
         "grad_norm": metrics["grad_norm"],
         "log_prob_gap": metrics["log_prob_gap"],

@@ -11,6 +11,8 @@ import pytest
 from hlo import Program
 from toys import save_random_model
 
+pytestmark = pytest.mark.slow
+
 
 def last_line(*arguments, **options):
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600, **options)

@@ -44,6 +44,7 @@ def logged(workdir, step=1):
     return [trajectory for _, trajectory in read_trajectories(workdir / "trajectories" / f"{step:06}.jsonl")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "begins"), [("sokoban", "0: # #"), ("minesweeper", "Row 1:"), ("webshop", "Instruction:")]
 )

@@ -26,6 +26,7 @@ from mrsearch_jax.cli import main
 from mrsearch_jax.runs import evaluate
 from runs import scenarios
 
+pytestmark = pytest.mark.slow
 PATIENCE = 600  # seconds, before a launch counts as hanging
 RUN = scenarios.IN_BUCKET.removeprefix("gs://runs/")
 

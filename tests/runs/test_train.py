@@ -83,6 +83,7 @@ def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finish
     assert_same_run(warm, finished)
 
 
+@pytest.mark.slow
 def test_training_outlives_a_node_and_resumes_after_an_outage(warm, tmp_path, unavailable, monkeypatch, capsys):
     steady, broken = warm, shutil.copytree(warm, tmp_path / "broken")
     with running_cluster(unavailable, nodes=2) as cluster:

@@ -3,6 +3,7 @@
 `attention.py` and `cache.py` have the plain implementations, which run wherever these do not.
 """
 
+import importlib.util
 import math
 from dataclasses import dataclass
 
@@ -33,14 +34,20 @@ class Backend:
 
     def fuses_rows(self, q_BTHE: jax.Array) -> bool:
         _, T, _, E = q_BTHE.shape
-        fits = E in (64, 128) and T % 128 == 0
-        return self.kernels and fits and (self.platform == "tpu" or q_BTHE.dtype == jnp.bfloat16)
+        if not (self.kernels and E in (64, 128) and T % 128 == 0):
+            return False
+        return self.platform == "tpu" or (q_BTHE.dtype == jnp.bfloat16 and has_triton_attention())
 
     def fuses_decoding(self, keys_KPTE: jax.Array, table_entries: int) -> bool:
         """The kernel rounds keys and values to bfloat16, and copies pages as whole 16 x 128 tiles."""
         _, _, page_tokens, E = keys_KPTE.shape
         fits = keys_KPTE.dtype == jnp.bfloat16 and page_tokens % 16 == 0 and E % 128 == 0
         return self.kernels and self.platform == "tpu" and fits and table_entries <= _TABLE_ENTRIES
+
+
+def has_triton_attention() -> bool:
+    """JAX 0.10 has it, and JAX 0.12 does not."""
+    return importlib.util.find_spec("jax.experimental.pallas.ops.gpu.attention") is not None
 
 
 def fused_row_attention(

@@ -13,7 +13,7 @@ from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention import packed_attention
 from mrsearch_jax.model.cache import CachedDecoder
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.kernels import Backend, fused_decoding
+from mrsearch_jax.model.kernels import Backend, fused_decoding, has_triton_attention
 from mrsearch_jax.model.sharding import make_mesh
 
 
@@ -36,18 +36,20 @@ def test_fused_rows_match_plain_values_and_gradients(platform, dtype, width, tol
 
     fused = functools.partial(with_gradients, Backend(platform, kernels=True, interpret=True))
     with jax.set_mesh(make_mesh(2, 1)):
-        assert uses_a_kernel(fused)
+        assert uses_a_kernel(fused) == (platform == "tpu" or has_triton_attention())
         for actual, expected in zip(jax.jit(fused)(), jax.jit(lambda: with_gradients(Backend()))(), strict=True):
             expected = np.float32(expected)
             np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance * abs(expected).max())
 
 
-def test_the_gpu_kernel_lowers_for_cuda():
+def test_gpu_attention_lowers_for_cuda_with_the_kernel_if_jax_has_it():
     x = jax.ShapeDtypeStruct((1, 256, 2, 128), jnp.bfloat16)
     attention = functools.partial(packed_attention, Backend("gpu", kernels=True), np.arange(256)[None])
     with jax.set_mesh(make_mesh(1, 1)):
         traced = jax.jit(jax.grad(lambda *qkv: attention(*qkv).sum(), (0, 1, 2))).trace(x, x, x)
-        assert "mha_backward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("mha_backward" in text) == has_triton_attention()
+    assert has_triton_attention() or jax.__version_info__ >= (0, 11)
 
 
 @pytest.mark.parametrize("group", [7, 8])  # Qwen2.5-7B's and 3B's, which the kernel lays out differently

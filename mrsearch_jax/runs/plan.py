@@ -22,7 +22,12 @@ from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.workdir import Workdir
 
 _STOP_STATES = 32  # more than any shipped agent's stop table has
-_QUICK: dict[str, Any] = {"exec_time_optimization_effort": -1.0}  # not the program of a run: it can take more memory
+# Not the program of a run: it can take more memory. JAX has replaced the first option with the second.
+_QUICK: dict[str, Any] = (
+    {"exec_time_optimization_effort": -1.0}
+    if hasattr(jax.config, "jax_exec_time_optimization_effort")
+    else {"optimization_level": jax.CompilerEffortLevel.O0}
+)
 
 
 @dataclass(frozen=True)

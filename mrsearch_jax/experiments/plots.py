@@ -72,11 +72,11 @@ def plot_tokens(result: Result, rollout: Mapping[str, Any]) -> "Figure":
     axes.set_axis_off()
     for column, row, piece, advantage in placed:
         if advantage is not None:
-            color = colors.cmap(0.5 + advantage / largest / 2, alpha=0.6)
-            axes.add_patch(Rectangle((column, row + 0.1), len(piece), 0.8, facecolor=color, edgecolor="0.5", lw=0.5))
+            color = colors.cmap(0.5 + advantage / largest / 2, alpha=0.5)
+            axes.add_patch(Rectangle((column, row + 0.1), len(piece), 0.8, facecolor=color, edgecolor="white"))
         style = {"family": "DejaVu Sans Mono", "size": 10, "color": "0.45" if advantage is None else "black"}
         axes.text(column, row + 0.5, piece, style, va="center", parse_math=False)
-    figure.colorbar(colors, figure.add_axes((0.88, 0.1, 0.02, 0.8)), label="advantage", alpha=0.6)
+    figure.colorbar(colors, figure.add_axes((0.88, 0.1, 0.02, 0.8)), label="advantage", alpha=0.5)
     return figure
 
 

@@ -25,10 +25,11 @@ Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
 
 # These do not name a run, so it is found again when its search server has moved or it has another slice.
 _PLACE = ("search", "search_options", "engine", "mesh", "checkpoint_every", "keep_checkpoints", "logged_trajectories")
-# A warm start does not depend on these, so runs that differ only in them share one.
+# A warm start does not depend on these, so runs that differ only in them share one. Both lists hold prefixes.
 _AFTER_WARM_START = (
-    *("steps", "gamma", "group_size", "questions_per_step", "reward", "credit", "critic", "lora", "ppo", "sampling"),
-    *("optimizer.learning_rate", "data.eval", "eval_", "env.eval"),
+    *("steps", "gamma", "group_size", "questions_per_step", "credit", "critic", "lora", "ppo", "sampling"),
+    *("optimizer.learning_rate", "data.eval", "env.eval_tasks"),
+    *("eval_every", "eval_sampling", "eval_samples", "eval_agreement"),
 )
 
 

@@ -106,7 +106,7 @@ def test_what_a_kernel_cannot_take_falls_back():
         return jax.ShapeDtypeStruct(shape, dtype)
 
     tpu, gpu, pool = Backend("tpu", True), Backend("gpu", True), shaped(1, 8, 16, 128)
-    assert tpu.fuses_decoding(pool, 512) and gpu.fuses_rows(shaped(1, 128, 2, 64))
+    assert tpu.fuses_decoding(pool, 512) and gpu.fuses_rows(shaped(1, 128, 2, 64)) == has_triton_attention()
     for keys in (shaped(1, 8, 16, 64), shaped(1, 8, 8, 128), shaped(1, 8, 16, 128, dtype="float32")):
         assert not tpu.fuses_decoding(keys, 512)
     assert not tpu.fuses_decoding(pool, 2**18) and not gpu.fuses_decoding(pool, 512)

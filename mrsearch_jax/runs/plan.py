@@ -26,7 +26,7 @@ _STOP_STATES = 32  # more than any shipped agent's stop table has
 _QUICK: dict[str, Any] = (
     {"exec_time_optimization_effort": -1.0}
     if hasattr(jax.config, "jax_exec_time_optimization_effort")
-    else {"optimization_level": jax.CompilerEffortLevel.O0}
+    else {"optimization_level": jax.CompilerEffortLevel.O0}  # type: ignore[attr-defined]
 )
 
 

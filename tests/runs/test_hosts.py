@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from runs import scenarios
 from runs.bucket import running_bucket
 from runs.whole_runs import checkpoint, json_lines, metrics, train_command
 from servers import free_ports
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.runs import evaluate
-from runs import scenarios
 
 pytestmark = pytest.mark.slow
 PATIENCE = 600  # seconds, before a launch counts as hanging

@@ -27,7 +27,9 @@ REDUCED = {
 def changes(tmp_path_factory):
     path = tmp_path_factory.mktemp("questions") / "few.jsonl"
     path.write_text("".join(json.dumps(vars(question)) + "\n" for question in world.generate()[2][:8]))
-    return CHANGES | {"data.eval": str(path)}
+    reward = path.with_name("reward.py")  # so short a warm start is never right, and would leave nothing to learn from
+    reward.write_text("def spelling(prediction, _):\n    return 1 + sum(map(ord, prediction)) % 3\n")
+    return CHANGES | {"data.eval": str(path), "reward": f"{reward}:spelling"}
 
 
 @pytest.fixture(scope="module")

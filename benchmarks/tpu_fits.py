@@ -15,8 +15,8 @@ from pathlib import Path
 import jax
 
 from mrsearch_jax.config import load_config
-from mrsearch_jax.runs import plan
-from mrsearch_jax.runs.slices import GIB, find_slice
+from mrsearch_jax.planning import plan
+from mrsearch_jax.planning.slices import GIB, find_slice
 from mrsearch_jax.variants import SEARCH_VARIANTS
 
 MAIN = [

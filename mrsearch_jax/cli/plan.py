@@ -25,14 +25,14 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _plan(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import check_trainable, load_config, make_config
-    from mrsearch_jax.runs.slices import Slice, find_slice
+    from mrsearch_jax.planning.slices import Slice, find_slice
 
     config, tpu = load_config(args.config, args.overrides), find_slice(args.tpu)
     check_trainable(make_config(config.to_dict() | {"data": {"train": "not read"}}))
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # so that it opens no chip, even on a TPU machine
-    from mrsearch_jax.runs import plan, plan_search
+    from mrsearch_jax.planning import fitting, plan
 
     architecture = plan.architecture_of(config)
 
@@ -44,8 +44,8 @@ def _plan(args: argparse.Namespace) -> None:
     own = None if args.fit else measure(config, tpu)
     chosen = None
     if not (own and own.fits):
-        chosen = plan_search.fit(config, architecture, tpu, measure)
-        chosen = chosen or plan_search.other_slice(config, architecture, tpu, measure)
+        chosen = fitting.fit(config, architecture, tpu, measure)
+        chosen = chosen or fitting.other_slice(config, architecture, tpu, measure)
     if args.fit and chosen and chosen.plan.tpu == tpu.name:
         report = dataclasses.asdict(chosen.plan) | {"flags": chosen.flags, "suggestion": None}
     else:

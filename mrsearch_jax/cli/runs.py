@@ -119,8 +119,8 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
+    from mrsearch_jax.runs.ask import ask
     from mrsearch_jax.runs.display import print_answer
-    from mrsearch_jax.runs.evaluate import ask
 
     search = [f"--config.search={args.search}"] if args.search else []
     alone = ("engine.slots=1", "mesh.data=1", "data.corpus=")

@@ -18,8 +18,8 @@ import numpy as np
 
 from mrsearch_jax.config import check_trainable, default_config, flatten, load_config
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.files import PathLike, as_path, is_remote
-from mrsearch_jax.runs.results import read_results
+from mrsearch_jax.outputs.files import PathLike, as_path, is_remote
+from mrsearch_jax.outputs.formats import read_results
 
 Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
 

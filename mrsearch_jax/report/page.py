@@ -9,9 +9,9 @@ from string import Template
 from typing import Any
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.outputs.files import PathLike, as_path, is_remote, write_atomically
 from mrsearch_jax.report import trajectories
 from mrsearch_jax.report.sources import Source, read_sources, real_path
-from mrsearch_jax.runs.files import PathLike, as_path, is_remote, write_atomically
 
 MAX_CURVE_POINTS = 1000
 MAX_POINTS = 400_000  # of all curves together

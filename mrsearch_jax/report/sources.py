@@ -12,8 +12,8 @@ from typing import Any
 from etils import epath
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.files import PathLike, as_path, is_remote
-from mrsearch_jax.runs.results import read_results
+from mrsearch_jax.outputs.files import PathLike, as_path, is_remote
+from mrsearch_jax.outputs.formats import read_results
 
 RUN_FORMAT = 1  # the workdir format that this reader knows
 MAX_SOURCES = 200

@@ -17,8 +17,8 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.runs import hosts
 from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
+from mrsearch_jax.runs.search_task import SearchTask
 from mrsearch_jax.runs.step import TrainStep
-from mrsearch_jax.runs.tasks import SearchTask
 
 
 def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mrsearch_jax.agents.trajectory import Trajectory, Turn
-from mrsearch_jax.runs.files import PathLike, write_atomically
+from mrsearch_jax.outputs.files import PathLike, write_atomically
 
 _bars = progress.Progress(
     progress.TextColumn("{task.description}", markup=False),

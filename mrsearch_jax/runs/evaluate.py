@@ -1,9 +1,8 @@
-"""Evaluation and single questions: the training step's engine and agents, without the update."""
+"""Evaluation: the training step's engine and agents, without the update."""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,35 +11,18 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.config import flatten, make_config
+from mrsearch_jax.config import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.outputs.files import PathLike, as_path, index_home, write_atomically
+from mrsearch_jax.outputs.formats import FORMAT, json_lines, read_trajectories
+from mrsearch_jax.outputs.scores import evaluation_scores
 from mrsearch_jax.runs import display, hosts
-from mrsearch_jax.runs.files import PathLike, as_path, index_home, is_remote, local_copy, write_atomically
-from mrsearch_jax.runs.results import FORMAT, json_lines, read_trajectories
-from mrsearch_jax.runs.scores import evaluation_scores
 from mrsearch_jax.runs.setup import Setup, make_task
 from mrsearch_jax.runs.workdir import Workdir
 
 _WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
-# A host may have its own copy of a file, and its own search server: questions are compared by content.
-_FREE_AMONG_HOSTS = ("search", "data.train", "data.eval", "data.corpus")
-
-
-def digest(questions: Sequence[Question]) -> str:
-    content = json.dumps([(question.question, question.golden_answers) for question in questions])
-    return f"{len(questions)}, {hashlib.sha256(content.encode()).hexdigest()[:16]}"
-
-
-def same_on_all_hosts(config: ConfigDict, held_out: Mapping[str, Sequence[Question]]) -> dict[str, Any]:
-    fields = {f"config.{name}": value for name, value in flatten(config.to_dict()) if name not in _FREE_AMONG_HOSTS}
-    return fields | {"held-out questions": [digest(questions) for questions in held_out.values()]}
-
-
-def local_model(name: str) -> str:
-    """A Hugging Face folder in a bucket is downloaded. A run's checkpoints are read where they are."""
-    return str(local_copy(name)) if is_remote(name) and not Workdir.find_checkpoint(name) else name
 
 
 def play(
@@ -68,10 +50,10 @@ def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -
     task = make_task(config)
     if not (datasets := task.held_out(limit)):
         raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
-    hosts.check_same(same_on_all_hosts(config, datasets))
+    hosts.check_same_job(config, datasets)
     hosts.on_first(lambda: _check_writable(out))
     with task.opened(home) as retrieval:
-        setup = Setup.create(config, local_model(model), task)
+        setup = Setup.create(config, model, task)
         step = setup.model.checkpoint and setup.model.checkpoint[1]
         hosts.check_same({"model": model, "checkpoint": step, "retrieval": retrieval})
         setup.check_room(question for questions in datasets.values() for question in questions)
@@ -136,22 +118,3 @@ def _settings(setup: Setup, policy: Decoder, name: str) -> dict[str, Any]:
         "decoding": config.eval_sampling.to_dict(),
         **{name: config[name] for name in ("context_tokens", "seed", "deterministic", "reward")},
     }
-
-
-def ask(config: ConfigDict, model: str, question: str) -> Trajectory:
-    """Prints each turn as it happens."""
-    if not question.strip():
-        raise UserError("the question is empty")
-    if config.env.name:
-        raise UserError(f"`ask` is for search agents, and this config plays {config.env.name}: use `eval` and `report`")
-    checkpoint = Workdir.find_checkpoint(model)
-    if config.agent.use_search and not config.search and not checkpoint:
-        raise UserError("there is nothing to search: name an index or a server with --search")
-    task = make_task(config)
-    with task.opened(index_home(checkpoint[0].path) if checkpoint else Path()):
-        setup = Setup.create(config, local_model(model), task)
-        asked = Question("", question.strip(), ())
-        setup.check_room([asked])
-        agent = setup.tested_player(asked, display.turn_printer())
-        with setup.sampler.stopping_on_signals():
-            return setup.sampler.run(setup.model.load(), [[agent]])[0].result

@@ -14,8 +14,8 @@ import tensorstore
 from etils import epath
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.outputs.files import bucket_errors, is_remote
 from mrsearch_jax.runs import display
-from mrsearch_jax.runs.files import bucket_errors, is_remote
 
 LEASE_SECONDS = 60.0  # a lease that has not been renewed for so long is free
 _RENEWALS = 6  # in that time

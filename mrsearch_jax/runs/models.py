@@ -14,6 +14,7 @@ from mrsearch_jax.model.decoder import Decoder, abstract_decoder
 from mrsearch_jax.model.lora import merge
 from mrsearch_jax.model.sharding import leaf_name, make_mesh, shardings_of, with_shardings
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.outputs.files import is_remote, local_copy
 from mrsearch_jax.runs.workdir import Workdir
 
 TINY = "tiny"
@@ -22,16 +23,18 @@ TINY = "tiny"
 class Model:
     def __init__(self, name: str, config: ConfigDict, words: Iterable[str] = ()) -> None:
         """The tiny model's tokenizer keeps `words` whole."""
-        self.name, self._seed = name, config.seed
+        self._seed = config.seed
         self.mesh = make_mesh(**config.mesh)
         self.checkpoint = Workdir.find_checkpoint(name)
+        # A Hugging Face folder in a bucket is downloaded. A run's checkpoints are read where they are.
+        self.name = str(local_copy(name)) if is_remote(name) and not self.checkpoint else name
         if self.checkpoint:
             self._lora = make_config(self.checkpoint[0].read()["config"]).lora
             self.card = self.checkpoint[0].read_card()
         elif name == TINY:
             self.card = tiny_card(words)
         else:
-            self.card = hugging_face.read_card(hugging_face.find_folder(name, weights=False))
+            self.card = hugging_face.read_card(hugging_face.find_folder(self.name, weights=False))
         self.abstract = abstract_decoder(self.card.architecture, self.mesh, config.dtype, config.engine.kernels)
 
     def load(self) -> Decoder:

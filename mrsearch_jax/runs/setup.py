@@ -11,12 +11,13 @@ from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runs.models import Model
 from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.tasks import Player, SearchTask, Task
+from mrsearch_jax.runs.search_task import SearchTask
+from mrsearch_jax.runs.tasks import Player, Task
 
 
 def make_task(config: ConfigDict) -> Task:
     if config.env.name:
-        from mrsearch_jax.runs.games import GameTask
+        from mrsearch_jax.runs.game_task import GameTask
 
         return GameTask(config)
     return SearchTask(config)

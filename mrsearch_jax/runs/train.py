@@ -13,12 +13,13 @@ from mrsearch_jax import plugins
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config import check_trainable
 from mrsearch_jax.data import Question
+from mrsearch_jax.outputs.files import index_home
+from mrsearch_jax.outputs.formats import questions_digest
+from mrsearch_jax.outputs.logs import Logs, Row, StoredLogs, read_rows
+from mrsearch_jax.outputs.scores import episode_scores, training_scores
 from mrsearch_jax.runs import display, hosts, job
-from mrsearch_jax.runs.evaluate import digest, local_model, play, same_on_all_hosts, score
-from mrsearch_jax.runs.files import index_home
-from mrsearch_jax.runs.logs import Logs, Row, StoredLogs, read_rows
+from mrsearch_jax.runs.evaluate import play, score
 from mrsearch_jax.runs.models import TINY
-from mrsearch_jax.runs.scores import episode_scores, training_scores
 from mrsearch_jax.runs.setup import Setup, make_task
 from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.warm_start import warm_start
@@ -30,8 +31,8 @@ def train(config: ConfigDict, folder: str) -> None:
     config, workdir = _with_absolute_paths(config), Workdir(folder)
     task = make_task(config)
     questions, held_out = task.training_questions(), task.held_out(config.data.eval_limit)
-    inputs = {"training questions": digest(questions)}
-    hosts.check_same(same_on_all_hosts(config, held_out) | inputs | {"workdir": str(workdir.path)})
+    inputs = {"training questions": questions_digest(questions)}
+    hosts.check_same_job(config, held_out, **inputs, workdir=str(workdir.path))
     with workdir.claim():
         done, rows = hosts.on_first(lambda: _progress(workdir, config, inputs))
         evaluated: list[Trajectory] = []
@@ -41,7 +42,7 @@ def train(config: ConfigDict, folder: str) -> None:
             with task.opened(index_home(workdir.path)) as retrieval:
                 hosts.check_same({"retrieval": retrieval})
                 hosts.on_first(lambda: workdir.begin(config, inputs | {"retrieval": retrieval}))
-                setup = Setup.create(config, local_model(config.model) if done is None else str(workdir.path), task)
+                setup = Setup.create(config, config.model if done is None else str(workdir.path), task)
                 setup.check_room(questions)
                 with closing(_logs(workdir, rows, done)) as logs, setup.sampler.stopping_on_signals():
                     run = _Run(setup, workdir, logs, questions, held_out)

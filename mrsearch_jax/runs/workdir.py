@@ -18,8 +18,8 @@ from mrsearch_jax.config import flatten, make_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.sharding import leaf_name
+from mrsearch_jax.outputs.files import PathLike, as_path, is_remote, local_copy, write_atomically
 from mrsearch_jax.runs import hosts, lease
-from mrsearch_jax.runs.files import PathLike, as_path, is_remote, local_copy, write_atomically
 
 FORMAT = 1
 

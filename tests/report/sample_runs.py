@@ -5,7 +5,7 @@ import re
 
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
 from mrsearch_jax.data import Question
-from mrsearch_jax.runs.results import json_lines
+from mrsearch_jax.outputs.formats import json_lines
 from mrsearch_jax.search import Hit
 
 ANSWERS = {

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.model.sharding import make_mesh
-from mrsearch_jax.runs.slices import find_slice
+from mrsearch_jax.planning.slices import find_slice
 
 folder, compile_lowered = Path(sys.argv[1]), jax.stages.Lowered.compile
 

@@ -13,7 +13,8 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs import files, lease
+from mrsearch_jax.outputs import files
+from mrsearch_jax.runs import lease
 
 
 def check_files():

@@ -13,8 +13,8 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.games import GameTask
-from mrsearch_jax.runs.results import read_trajectories
+from mrsearch_jax.outputs.formats import read_trajectories
+from mrsearch_jax.runs.game_task import GameTask
 from mrsearch_jax.runs.workdir import Workdir
 
 ROOT = Path(__file__).parents[2]

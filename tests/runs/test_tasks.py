@@ -9,7 +9,7 @@ from mrsearch_jax.config import check_trainable, load_config
 from mrsearch_jax.data import world
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.tiny import tiny_card
-from mrsearch_jax.runs.tasks import SearchTask
+from mrsearch_jax.runs.search_task import SearchTask
 from mrsearch_jax.variants import SEARCH_VARIANTS
 
 QUESTIONS = world.generate()[2][:60]

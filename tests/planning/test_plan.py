@@ -15,8 +15,8 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.shapes import SHIPPED, parameter_count, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
-from mrsearch_jax.runs import plan
-from mrsearch_jax.runs.slices import GIB, Slice, find_slice
+from mrsearch_jax.planning import plan
+from mrsearch_jax.planning.slices import GIB, Slice, find_slice
 
 
 @pytest.fixture

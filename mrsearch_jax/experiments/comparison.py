@@ -1,50 +1,17 @@
-"""An evaluation's folder, and the paired comparison of two. No JAX."""
+"""The paired comparison of two evaluations."""
 
-import dataclasses
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.files import PathLike, as_path
-from mrsearch_jax.runs.scores import bootstrap_interval, final_scores
-
-FORMAT = 1  # of results.json and the trajectories beside it
-
-
-def json_lines(trajectories: Iterable[Trajectory], **fields: Any) -> str:
-    return "".join(json.dumps(fields | dataclasses.asdict(t) | {"answer": t.answer}) + "\n" for t in trajectories)
+from mrsearch_jax.outputs.files import PathLike, as_path
+from mrsearch_jax.outputs.formats import read_results, read_trajectories
+from mrsearch_jax.outputs.scores import bootstrap_interval, final_scores
 
 
-def read_trajectories(path: PathLike) -> Iterator[tuple[str, Trajectory]]:
-    """Each with its data set's name, which is empty in a training log."""
-    with as_path(path).open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                stored = json.loads(line)
-                yield stored.get("dataset", ""), Trajectory.from_json(stored)
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-                raise UserError(f"{path}, line {number}: this is not a trajectory: {error!r:.200}") from error
-
-
-def read_results(folder: PathLike) -> dict[str, Any]:
-    path = as_path(folder) / "results.json"
-    if not path.exists():
-        raise UserError(f"{folder} has no results.json: name the --out folder of a finished `mrsearch eval`")
-    try:
-        results = json.loads(path.read_bytes())
-        if results["format"] != FORMAT:
-            raise UserError(f"{path} has format {results['format']}, and this release reads {FORMAT}: upgrade")
-        return {"format": FORMAT, "datasets": dict(results["datasets"]), "settings": dict(results["settings"])}
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"cannot read {path}: {error!r:.200}") from error
-
-
-def em_by_question(folder: PathLike) -> dict[str, dict[tuple, float]]:
+def _em_by_question(folder: PathLike) -> dict[str, dict[tuple, float]]:
     """For each data set. A question that a data set repeats counts each time."""
     samples = read_results(folder)["settings"]["samples"]
     scores: dict[str, dict[tuple, float]] = defaultdict(lambda: defaultdict(float))
@@ -62,7 +29,7 @@ def compare(first: PathLike, second: PathLike) -> dict[str, Any]:
 
     Also names the settings in which the two differ.
     """
-    ours, theirs = em_by_question(first), em_by_question(second)
+    ours, theirs = _em_by_question(first), _em_by_question(second)
     pairs = {}
     for name in (name for name in ours if name in theirs):
         if ours[name].keys() != theirs[name].keys():

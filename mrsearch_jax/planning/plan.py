@@ -15,9 +15,10 @@ from mrsearch_jax.model.decoder import abstract_decoder
 from mrsearch_jax.model.shapes import layer_matrices, parameter_count, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.planning.slices import Slice
+from mrsearch_jax.runs.models import TINY
 from mrsearch_jax.runs.rows import row_tokens
 from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.slices import Slice
 from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.workdir import Workdir
 
@@ -48,7 +49,7 @@ class Plan:
 
 
 def architecture_of(config: ConfigDict) -> Architecture:
-    if config.model == "tiny":
+    if config.model == TINY:
         return tiny_card([]).architecture
     if checkpoint := Workdir.find_checkpoint(config.model):
         return checkpoint[0].read_card().architecture

@@ -13,8 +13,8 @@ from etils import epath
 
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.files import is_remote, write_atomically
-from mrsearch_jax.runs.results import json_lines
+from mrsearch_jax.outputs.files import is_remote, write_atomically
+from mrsearch_jax.outputs.formats import json_lines
 
 Row = dict[str, Any]
 

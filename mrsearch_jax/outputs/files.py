@@ -1,4 +1,4 @@
-"""Paths that are local or in a bucket (gs://). No JAX."""
+"""Paths that are local or in a bucket (gs://)."""
 
 import hashlib
 import os

@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from mrsearch_jax.config import flatten, make_config
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.sharding import can_split
-from mrsearch_jax.runs.plan import Plan, estimate, least_bytes
-from mrsearch_jax.runs.slices import GIB, SLICES, Slice
+from mrsearch_jax.planning.plan import Plan, estimate, least_bytes
+from mrsearch_jax.planning.slices import GIB, SLICES, Slice
 
 Measure = Callable[[ConfigDict, Slice], Plan]
 

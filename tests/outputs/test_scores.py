@@ -7,8 +7,8 @@ import pytest
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
 from mrsearch_jax.cli import main
 from mrsearch_jax.data import Question
-from mrsearch_jax.runs.results import json_lines
-from mrsearch_jax.runs.scores import bootstrap_interval, evaluation_scores
+from mrsearch_jax.outputs.formats import json_lines
+from mrsearch_jax.outputs.scores import bootstrap_interval, evaluation_scores
 
 
 def answered(*answers, question="q"):

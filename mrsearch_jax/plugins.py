@@ -12,16 +12,17 @@ from types import ModuleType
 from typing import Any
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 
 
 def load(path: str) -> Any:
     place, _, name = path.rpartition(":")
     if not place or not name.isidentifier():
         raise UserError(f"{path!r} is not an import path, such as my_file.py:NAME or my_package.module:NAME")
-    if place.endswith(".py") and not Path(place).expanduser().is_file():
+    if place.endswith(".py") and not expand_home(place).is_file():
         raise UserError(f"cannot load {path}: there is no file {place}")
     with users_code(path):
-        module = _run(Path(place).expanduser().absolute()) if place.endswith(".py") else importlib.import_module(place)
+        module = _run(expand_home(place).absolute()) if place.endswith(".py") else importlib.import_module(place)
     if not callable(found := getattr(module, name, None)):
         raise UserError(f"cannot load {path}: {place} has no function or class named {name}")
     return found
@@ -30,7 +31,7 @@ def load(path: str) -> Any:
 def absolute(path: str) -> str:
     """So that a saved config names the same file from any folder."""
     place, _, name = path.rpartition(":")
-    return f"{Path(place).expanduser().absolute()}:{name}" if place.endswith(".py") else path
+    return f"{expand_home(place).absolute()}:{name}" if place.endswith(".py") else path
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from mrsearch_jax.agents import limits
 from mrsearch_jax.agents.chat import Chat, Tokens
 from mrsearch_jax.agents.lamer_prompts import GamePrompts
 from mrsearch_jax.agents.prompts import tagged
@@ -15,10 +16,6 @@ from mrsearch_jax.envs.game import Game
 from mrsearch_jax.envs.options import EnvOptions
 
 REMARK_CHARACTERS = 2000
-
-
-class _Overflow(Exception):
-    """Even the shortest prompt fills the context. The rollout ends, and its unfinished episodes are lost."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class LaMer:
 
     @property
     def max_calls(self) -> int:
-        return self.episodes * self.max_turns + (self.episodes - 1) * self.separate_reflection
+        return limits.max_calls(self.episodes, self.max_turns, self.separate_reflection)
 
     def __call__(self, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
         """One trial."""
@@ -59,7 +56,7 @@ class LaMer:
                 if self.stop_on_success and episode.success:
                     del episodes[n + 1 :]
                     break
-        except _Overflow:
+        except limits.Overflow:
             trajectory.overflowed = True
         return trajectory
 
@@ -92,12 +89,11 @@ class LaMer:
     def _write(self, prompts: Iterable[str], tag: str, trajectory: Trajectory, n: int) -> Agent[tuple[Call, str, str]]:
         """One model call: its record, its text, and what it put between the tags."""
         context = self._fitting(prompts)
-        if (room := self.context_tokens - len(context)) < 1:
-            raise _Overflow
-        call = yield Generate(context, min(self.turn_tokens, room), (f"</{tag}>",), n, reflection=tag == "remark")
+        allowed = limits.tokens_allowed(context, self.context_tokens, self.turn_tokens)
+        call = yield Generate(context, allowed, (f"</{tag}>",), n, reflection=tag == "remark")
         text = self.chat.decode(self.chat.written(call.tokens))
         content = tagged(text, tag)
-        trajectory.overflowed |= not content and len(call.tokens) == room < self.turn_tokens
+        trajectory.overflowed |= not content and len(call.tokens) == allowed < self.turn_tokens
         return call, text, content
 
     def _fitting(self, prompts: Iterable[str]) -> Tokens:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from mrsearch_jax.agents import limits
 from mrsearch_jax.agents.chat import Chat, Tokens
 from mrsearch_jax.agents.prompts import Prompts, fill, tagged
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn, Watch
@@ -13,10 +14,6 @@ from mrsearch_jax.rewards import normalize_answer
 from mrsearch_jax.search import Hit, Retriever
 
 _ACTION_STOPS, _REMARK_STOPS = ("</search>", "</answer>"), ("</remark>",)
-
-
-class _Overflow(Exception):
-    """Nothing is ever cut from a context. When it is full the rollout ends, and its unanswered episodes score 0."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class MRSearch:
 
     @property
     def max_calls(self) -> int:
-        return self.episodes * self.max_turns + (self.episodes - 1) * self.separate_reflection
+        return limits.max_calls(self.episodes, self.max_turns, self.separate_reflection)
 
     def __call__(self, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
         """One meta-episode."""
@@ -67,7 +64,7 @@ class MRSearch:
                 seen = {"all": context + attempt, "last": lasting + attempt, "none": lasting}[self.memory]
                 context = seen + remark + self.chat.follow_up(verdict + self.prompts.reflection)
                 lasting += remark
-        except _Overflow:
+        except limits.Overflow:
             trajectory.overflowed = True
         return trajectory
 
@@ -110,9 +107,8 @@ class MRSearch:
         return written
 
     def _generate(self, context: Tokens, stops: tuple[str, ...], n: int, reflection: bool = False) -> Agent[Call]:
-        if (room := self.context_tokens - len(context)) < 1:
-            raise _Overflow
-        return (yield Generate(context, min(self.turn_tokens, room), stops, n, reflection))
+        allowed = limits.tokens_allowed(context, self.context_tokens, self.turn_tokens)
+        return (yield Generate(context, allowed, stops, n, reflection))
 
     def _may_stop(self, played: Sequence[Episode]) -> bool:
         if self.stop_on_success and played[-1].reward >= 1:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from mrsearch_jax.data.documents import DOCUMENT_SUFFIXES, document_passages
 from mrsearch_jax.data.fields import BadRecord, Record, Schema, as_text, first_present, missing, with_field_names
-from mrsearch_jax.data.files import as_path, storage_errors
+from mrsearch_jax.data.files import source_path, storage_errors
 from mrsearch_jax.data.records import DATA_SUFFIX, Source, is_tfds, natural_order, read_records
 from mrsearch_jax.data.table_records import NoHeader
 from mrsearch_jax.data.types import Passage
+from mrsearch_jax.data.wiki18 import unquoted
 from mrsearch_jax.errors import UserError
 
 _ID = ("id", "docid", "pid", "passageid")
@@ -23,7 +24,7 @@ _SCHEMA_IN_TEXT_FILE = replace(_SCHEMA, required=(_TEXT, _SCHEMA.optional))
 
 def read_corpus(source: Source) -> Iterator[Passage]:
     """Streams passages in the source's order. None is dropped, since row k of a dense index is passage k."""
-    passages = _record_passages(source) if is_tfds(source) else _path_passages(as_path(source))
+    passages = _record_passages(source) if is_tfds(source) else _path_passages(source_path(source))
     has_text = False
     with storage_errors(source):
         for passage in passages:
@@ -87,15 +88,10 @@ def _passage(record: Record, position: int) -> Passage:
         raise missing("text", _TEXT, record)
     title, text = as_text(record.get("title"), "title").strip(), as_text(body, "text")
     if '"' not in title[1:-1]:  # tables made from wiki-18 inherit the quotes around its titles
-        title = _unquoted(title)
+        title = unquoted(title)
     if body is record.get("contents"):  # wiki-18 and FlashRAG: the title, often in quotes, then a newline
         head, newline, rest = text.partition("\n")
-        head = _unquoted(head.strip())
+        head = unquoted(head.strip())
         if newline and title in ("", head):
             title, text = head, rest
     return Passage(as_text(first_present(record, _ID), "id").strip() or str(position), title, text.strip())
-
-
-def _unquoted(title: str) -> str:
-    """wiki-18 kept the CSV quoting of DPR's titles, doubled inner quotes included."""
-    return title[1:-1].replace('""', '"') if len(title) > 1 and title[0] == title[-1] == '"' else title

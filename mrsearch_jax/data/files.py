@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 
 MAX_RECORD_CHARS = 1 << 24
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
@@ -35,7 +36,7 @@ _REFUSED = {
 }
 
 
-def as_path(source: str | os.PathLike[str]) -> Path:
+def source_path(source: str | os.PathLike[str]) -> Path:
     """A local path, or a bucket's path that behaves like one."""
     name = os.fspath(source)
     if name.startswith("gs://"):
@@ -46,7 +47,7 @@ def as_path(source: str | os.PathLike[str]) -> Path:
         raise UserError(f"{name}: only local and gs:// paths can be read: download it first")
     if not name:
         raise UserError("the name of the data source is empty")
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on "~$book.csv")
+    return expand_home(name)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mrsearch_jax.data.files import as_path, storage_errors
+from mrsearch_jax.data.files import source_path, storage_errors
 from mrsearch_jax.data.questions import questions_from, read_questions
 from mrsearch_jax.data.records import DATA_SUFFIX
 from mrsearch_jax.data.tfds_records import FEATURES_FILE, default_data_dir, import_tfds, split_records
@@ -37,8 +37,8 @@ def prepare(names: Sequence[str], origin: str | None, data_dir: str | None) -> I
     """Yields each split's source and size once it is stored. Without `origin`, files come from the Hub."""
     if unknown := [name for name in names if name not in DATASETS]:
         raise UserError(f"unknown data set {unknown[0]!r}: choose from {', '.join(DATASETS)}")
-    folder = None if origin is None else as_path(origin)
-    root = as_path(default_data_dir() if data_dir is None else data_dir)
+    folder = None if origin is None else source_path(origin)
+    root = source_path(default_data_dir() if data_dir is None else data_dir)
     with storage_errors(folder):
         datasets = {f"mrsearch_{name}": _gather(name, folder) for name in names or DATASETS}
     with storage_errors(root):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mrsearch_jax.data.fields import Located, Schema
-from mrsearch_jax.data.files import as_path, open_content, text_blocks
+from mrsearch_jax.data.files import open_content, source_path, text_blocks
 from mrsearch_jax.data.json_records import json_records
 from mrsearch_jax.data.table_records import table_records
 from mrsearch_jax.data.tfds_records import tfds_records
@@ -31,7 +31,7 @@ def read_records(source: Source, schema: Schema) -> Iterator[Located]:
     if is_tfds(source):
         yield from tfds_records(os.fspath(source))
         return
-    path = as_path(source)
+    path = source_path(source)
     for file in _shards(path) if path.is_dir() else [path]:
         yield from _file_records(file, schema)
 

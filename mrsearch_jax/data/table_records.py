@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 from collections.abc import Iterator
 
 from mrsearch_jax.data.fields import Located, Schema, field_name
@@ -11,6 +12,9 @@ from mrsearch_jax.errors import UserError
 
 _HEADER_WITHIN_LINES = 50
 _MAX_HEADER_CHARS = 1 << 16
+_SHORT_ROW = (
+    "%s: only %d of %d cells. Here and in later rows, missing ones count as empty; quote cells that hold a line break"
+)
 
 
 class NoHeader(UserError):
@@ -35,7 +39,7 @@ def table_records(name: str, blocks: Iterator[str], schema: Schema) -> Iterator[
             row_lines.append(line)
             yield line
 
-    rows = _reader(remembered(), delimiter)
+    rows, warned = _reader(remembered(), delimiter), False
     while True:
         number += len(row_lines)
         row_lines.clear()
@@ -52,6 +56,9 @@ def table_records(name: str, blocks: Iterator[str], schema: Schema) -> Iterator[
         if any(cell.strip() for cell in cells[width:]):
             raise UserError(f"{place}: {len(cells)} cells under {width} headings: quote cells that hold {delimiter!r}")
         if any(cell.strip() for cell in cells) and not _repeats(header, cells):
+            if len(cells) < width and not warned:  # programs drop empty last cells, but a split row looks the same
+                logging.getLogger(__name__).warning(_SHORT_ROW, place, len(cells), width)
+                warned = True
             yield place, dict(zip(header, cells, strict=False))
 
 

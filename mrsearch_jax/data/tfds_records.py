@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mrsearch_jax.data.fields import Located
-from mrsearch_jax.data.files import as_path
+from mrsearch_jax.data.files import source_path
 from mrsearch_jax.errors import UserError
 
 FEATURES_FILE = "features.json"  # TFDS, like this module, takes a version to exist once it has this file
@@ -35,7 +35,7 @@ def tfds_records(source: str) -> Iterator[Located]:
     if not spec:
         raise UserError(f"{source}: write tfds:NAME:SPLIT, as in tfds:mrsearch_nq:test")
     # Not `tfds.builder`, which goes online for a name that it does not find.
-    dataset = as_path(default_data_dir()) / spec["name"]
+    dataset = source_path(default_data_dir()) / spec["name"]
     entries = [entry for entry in dataset.iterdir() if not entry.name.startswith(".")] if dataset.is_dir() else []
     versions = [
         entry
@@ -73,7 +73,7 @@ def split_records(source: str, version_dir: Path, split: str) -> Iterator[Locate
 
 def _serialized(filename: str) -> Iterator[bytes]:
     """TFDS's own sources need TensorFlow for TFRecord, and for Parquet load everything and ignore slices."""
-    path = as_path(filename)
+    path = source_path(filename)
     if ".array_record" in path.name:
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 

@@ -1,11 +1,9 @@
 """A generated world for the demo: people, who is whose mentor or rival, and questions that chain up to three facts."""
 
 import itertools
-import json
 import random
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from mrsearch_jax.data.types import Passage, Question
 
@@ -41,11 +39,6 @@ def generate(seed: int = 0) -> tuple[list[Passage], list[Question], list[Questio
         train += questions[held_out : held_out + 2000]
     rng.shuffle(test)
     return corpus, train, test
-
-
-def write_corpus(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(vars(passage)) + "\n" for passage in generate()[0]), encoding="utf-8")
 
 
 def parse_question(text: str) -> tuple[str, list[str]]:

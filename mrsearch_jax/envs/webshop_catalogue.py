@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mrsearch_jax.data.fields import BadRecord, Record, Schema, as_text
-from mrsearch_jax.data.files import as_path, open_content, storage_errors, text_blocks
+from mrsearch_jax.data.files import open_content, source_path, storage_errors, text_blocks
 from mrsearch_jax.data.records import read_records
 from mrsearch_jax.envs.protocol import FIRST_HELD_OUT, belongs
 from mrsearch_jax.errors import UserError
@@ -63,9 +63,9 @@ class Catalogue:
         if not products:
             raise UserError("WebShop needs its product file: set --config.env.catalogue=FILE")
         with storage_errors(products):
-            if not (path := as_path(products)).exists() or path.is_dir():
+            if not (path := source_path(products)).exists() or path.is_dir():
                 raise UserError(f"{path}: no such file; config.env.catalogue names WebShop's product file")
-            notes_path = as_path(attributes) if attributes else _beside(path)
+            notes_path = source_path(attributes) if attributes else _beside(path)
             self.products = _read_products(path, notes_path)
         targets = [product for _, product in sorted(self.products.items()) if product.instruction]
         if (count := sum(math.prod(map(len, product.options.values())) for product in targets)) > MAX_GOALS:

@@ -18,8 +18,8 @@ import numpy as np
 
 from mrsearch_jax.config import check_trainable, default_config, flatten, load_config
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path, is_remote
-from mrsearch_jax.outputs.formats import read_results
+from mrsearch_jax.outputs.files import PathLike, as_path, reachable
+from mrsearch_jax.outputs.formats import read_metrics, read_results
 
 Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
 
@@ -57,8 +57,7 @@ class Result:
     @functools.cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl; none if the run has no steps."""
-        path = as_path(self.workdir) / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return read_metrics(self.workdir)[0]
 
     def rollouts(self, step: int) -> list[dict[str, Any]]:
         """The trajectories that a training step logged, as they are stored."""
@@ -93,7 +92,7 @@ def sweep(
 
 def run_all(runs: Iterable[Run], folder: PathLike, *, jobs: int = 1, verbose: bool = False) -> list[Result]:
     """Skips what has finished in `folder`, and resumes what has not. `jobs` processes run at once, on a CPU."""
-    results, stages = _plan(runs, folder)
+    results, stages = _plan(runs, reachable(folder))
     # Decided before anything runs, so that all the hosts of a slice decide alike.
     stages = [[[job for job in chain if not as_path(job.last_file).exists()] for chain in stage] for stage in stages]
     for stage in stages:
@@ -108,7 +107,7 @@ def commands(runs: Iterable[Run], folder: PathLike) -> list[str]:
 
 def _plan(runs: Iterable[Run], place: PathLike) -> tuple[list[Result], list[list[list[_Job]]]]:
     """The jobs come in stages, each a list of chains that do not depend on one another."""
-    folder, results = str(place if is_remote(place) else as_path(place)).rstrip("/"), []
+    folder, results = str(as_path(place)).rstrip("/"), []
     warm_starts: dict[str, list[_Job]] = {}
     chains: dict[str, dict[str, _Job]] = {}
     for run in runs:

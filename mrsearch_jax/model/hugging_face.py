@@ -16,6 +16,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import leaf_name
+from mrsearch_jax.paths import expand_home
 
 _LAYER_NAMES = {
     "attention_norm": "input_layernorm.weight",
@@ -64,8 +65,8 @@ def find_folder(model: str, weights: bool) -> Path:
     """A local folder as it is; a hub id after downloading its small files, and its weights if asked."""
     from huggingface_hub import snapshot_download
 
-    if Path(model).expanduser().is_dir():
-        return Path(model).expanduser()
+    if (folder := expand_home(model)).is_dir():
+        return folder
     patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *(["model*.safetensors"] if weights else [])]
     try:
         return Path(snapshot_download(model, allow_patterns=patterns))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
+from mrsearch_jax.paths import expand_home
 
 # layers, width, MLP width, heads, key heads, head width, vocabulary, tied head
 _QWEN_2_5 = {
@@ -37,7 +38,7 @@ SHIPPED = {
 
 def read_shapes(model: str) -> Architecture:
     """Of a folder, a shipped model or a hub id. It reads no tokenizer, so spare rows may count as known."""
-    folder = Path(model).expanduser()
+    folder = expand_home(model)
     if model in SHIPPED and not folder.is_dir():
         return SHIPPED[model]
     from huggingface_hub import hf_hub_download

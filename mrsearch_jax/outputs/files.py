@@ -12,10 +12,9 @@ from pathlib import Path
 from etils import epath
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 
 PathLike = str | os.PathLike[str]
-
-_reached_buckets: set[str] = set()
 
 
 def is_remote(path: PathLike) -> bool:
@@ -23,20 +22,25 @@ def is_remote(path: PathLike) -> bool:
 
 
 def as_path(path: PathLike) -> epath.Path:
+    """Absolute. It asks nothing of the disk or the bucket."""
     if not is_remote(path):
-        return epath.Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (pathlib's can raise)
+        return epath.Path(os.path.abspath(expand_home(path)))  # noqa: PTH100 (`resolve` would follow links)
     # gcsfs reads these characters as patterns, and Orbax as parts of a URL.
-    if not (found := re.fullmatch(r"gs://([\w.-]+)(/[^*?\[\]#]*)?", str(path))):
+    if not re.fullmatch(r"gs://[\w.-]+(/[^*?\[\]#]*)?", str(path)):
         raise UserError(f"{path} must be a local path, or gs://BUCKET/FOLDER without any of * ? [ ] #")
-    if found[1] not in _reached_buckets:
-        import fsspec.config
+    import fsspec.config
 
-        # Other hosts and TensorStore write behind gcsfs's back, so what it remembers of a folder would be wrong.
-        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-        with bucket_errors(path):
-            epath.Path(path).exists()
-        _reached_buckets.add(found[1])
+    # Other hosts and TensorStore write behind gcsfs's back, so what it remembers of a folder would be wrong.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(path)
+
+
+def reachable(place: PathLike) -> epath.Path:
+    """For a place that the user has named: a bucket that refuses us is reported now, in one line. It need not exist."""
+    if is_remote(path := as_path(place)):
+        with bucket_errors(path):
+            path.exists()
+    return path
 
 
 @contextmanager

@@ -6,12 +6,60 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from etils import epath
+
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path
+from mrsearch_jax.outputs.files import PathLike, as_path, reachable
 
-FORMAT = 1  # of results.json and the trajectories beside it
+RUN_FORMAT = 1  # of run.json and the workdir around it
+RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
+
+Row = dict[str, Any]  # one step's metrics
+
+
+def read_run(workdir: PathLike) -> dict[str, Any]:
+    """The run's `config`, and its `inputs`: what the config's files and servers held."""
+    return _read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
+
+
+def read_results(folder: PathLike) -> dict[str, Any]:
+    """An evaluation's scores, under `datasets`, and its `settings`."""
+    path = reachable(folder) / "results.json"
+    if not path.exists():
+        raise UserError(f"{folder} has no results.json: name the --out folder of a finished `mrsearch eval`")
+    return _read_sections(path, RESULTS_FORMAT, "datasets", "settings")
+
+
+def _read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != known_format:
+            raise UserError(f"{path} has format {stored['format']}, and this release reads {known_format}: upgrade")
+        return {name: dict(stored[name]) for name in names}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"cannot read {path}: {error!r:.200}") from error
+
+
+def read_metrics(workdir: PathLike) -> tuple[list[Row], bool]:
+    """The rows of metrics.jsonl, if there is one, and whether it ends in half a line, as after a kill."""
+    path, rows = as_path(workdir) / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            if not (isinstance(row["step"], int | float) and abs(row["step"]) < 2**63):
+                raise ValueError("its step is not a number")
+            rows.append(row)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            if not line.endswith((b"\n", b"\r")):
+                return rows, True
+            raise UserError(
+                f"{path}, line {number}: this is not a row of metrics; mend or delete it: {error!r:.200}"
+            ) from error
+    return rows, False
 
 
 def questions_digest(questions: Sequence[Question]) -> str:
@@ -33,16 +81,3 @@ def read_trajectories(path: PathLike) -> Iterator[tuple[str, Trajectory]]:
                 yield stored.get("dataset", ""), Trajectory.from_json(stored)
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise UserError(f"{path}, line {number}: this is not a trajectory: {error!r:.200}") from error
-
-
-def read_results(folder: PathLike) -> dict[str, Any]:
-    path = as_path(folder) / "results.json"
-    if not path.exists():
-        raise UserError(f"{folder} has no results.json: name the --out folder of a finished `mrsearch eval`")
-    try:
-        results = json.loads(path.read_bytes())
-        if results["format"] != FORMAT:
-            raise UserError(f"{path} has format {results['format']}, and this release reads {FORMAT}: upgrade")
-        return {"format": FORMAT, "datasets": dict(results["datasets"]), "settings": dict(results["settings"])}
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"cannot read {path}: {error!r:.200}") from error

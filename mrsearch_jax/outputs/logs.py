@@ -7,29 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.errors import UserError
 from mrsearch_jax.outputs.files import is_remote, write_atomically
-from mrsearch_jax.outputs.formats import json_lines
-
-Row = dict[str, Any]
-
-
-def read_rows(folder: epath.Path, checkpoint: int | None) -> list[Row]:
-    """Without the steps after `checkpoint`, since they are about to run again."""
-    path = folder / "metrics.jsonl"
-    if checkpoint is None or not path.exists():
-        return []
-    try:
-        lines = path.read_text().splitlines(keepends=True)
-        rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can leave half a line
-        return [row for row in rows if row["step"] <= checkpoint]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"cannot read {path}; mend it or move it away: {error!r:.200}") from error
+from mrsearch_jax.outputs.formats import Row, json_lines
 
 
 class Logs:

@@ -48,18 +48,24 @@ def episode_scores(trajectory: Trajectory, episode: Episode) -> tuple[float, flo
     return rewards.exact_match(episode.answer, golden), rewards.f1(episode.answer, golden)
 
 
-def evaluation_scores(trajectories: Sequence[Trajectory], episodes: int, samples: int = 1) -> dict[str, Any]:
+def evaluation_scores(
+    trajectories: Sequence[Trajectory], episodes: int, samples: int = 1, intervals: bool = True
+) -> dict[str, Any]:
     """Takes each question's `samples` trajectories side by side. docs/evaluation.md defines every name."""
     by_question = [trajectories[start : start + samples] for start in range(0, len(trajectories), samples)]
     em_Q, f1_Q = np.array([[final_scores(t) for t in group] for group in by_question]).mean(axis=1).T
     each = [[[episode_scores(t, episode) for episode in _padded(t, episodes)] for t in group] for group in by_question]
     em_QGN, f1_QGN = np.moveaxis(np.array(each), -1, 0)
+
+    def mean(name: str, values_Q: np.ndarray) -> dict[str, Any]:
+        return {name: float(values_Q.mean())} | (
+            {f"{name}_interval": bootstrap_interval(values_Q)} if intervals else {}
+        )
+
     scores = {
         "count": len(by_question),
-        "em": float(em_Q.mean()),
-        "em_interval": bootstrap_interval(em_Q),
-        "f1": float(f1_Q.mean()),
-        "f1_interval": bootstrap_interval(f1_Q),
+        **mean("em", em_Q),
+        **mean("f1", f1_Q),
         "em_by_episode": em_QGN.mean(axis=(0, 1)).tolist(),
         "f1_by_episode": f1_QGN.mean(axis=(0, 1)).tolist(),
         "best_of_n_em": float(em_QGN.max(axis=(1, 2)).mean()),
@@ -71,7 +77,7 @@ def evaluation_scores(trajectories: Sequence[Trajectory], episodes: int, samples
             scores["diversity"] = float(np.mean([diversity(group) for group in by_question]))
     elif samples > 1:
         votes = [rewards.exact_match(majority(group), group[0].question.golden_answers) for group in by_question]
-        scores |= {"majority_em": float(np.mean(votes)), "majority_em_interval": bootstrap_interval(votes)}
+        scores |= mean("majority_em", np.array(votes))
     return scores
 
 

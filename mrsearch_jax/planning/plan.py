@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from mrsearch_jax.agents import limits
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import abstract_decoder
@@ -86,7 +87,7 @@ def least_bytes(parts: dict[str, dict[str, int]]) -> int:
 def abstract_step(config: ConfigDict, architecture: Architecture, tpu: Slice) -> TrainStep:
     mesh = make_mesh(**config.mesh, devices=tpu.devices)
     sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32))
-    max_calls = config.episodes * config.agent.max_turns + config.agent.separate_reflection * (config.episodes - 1)
+    max_calls = limits.max_calls(config.episodes, config.agent.max_turns, config.agent.separate_reflection)
     policy = abstract_decoder(architecture, mesh, config.dtype, config.engine.kernels)
     return TrainStep(config, sampler, policy, max_calls)
 

@@ -1,4 +1,4 @@
-"""One self-contained HTML page about runs and evaluations. No JAX. See docs/report.md."""
+"""One self-contained HTML page about runs and evaluations. No JAX. See docs/evaluation.md."""
 
 from mrsearch_jax.report.page import write_report
 

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path, is_remote, write_atomically
+from mrsearch_jax.outputs.files import PathLike, is_remote, reachable, write_atomically
 from mrsearch_jax.report import trajectories
 from mrsearch_jax.report.sources import Source, read_sources, real_path
 
@@ -53,7 +53,7 @@ def write_report(folders: PathLike | Iterable[PathLike], out: PathLike = "report
 
 def _check_out(out: PathLike, sources: Sequence[Source]) -> None:
     """Only a web page, or an empty file, is ever replaced."""
-    path = as_path(out)
+    path = reachable(out)
     if path.is_dir() or (not is_remote(out) and path.exists() and not os.path.isfile(path)):  # noqa: PTH113
         raise UserError(f"{out} is not a file: name one, such as report.html")
     if path.suffix.lower() in (".html", ".htm"):

@@ -11,11 +11,11 @@ from typing import Any
 
 from etils import epath
 
+from mrsearch_jax.config import flatten
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path, is_remote
-from mrsearch_jax.outputs.formats import read_results
+from mrsearch_jax.outputs.files import PathLike, as_path, is_remote, reachable
+from mrsearch_jax.outputs.formats import read_metrics, read_results, read_run
 
-RUN_FORMAT = 1  # the workdir format that this reader knows
 MAX_SOURCES = 200
 
 
@@ -37,7 +37,7 @@ def read_sources(folders: Sequence[PathLike]) -> list[Source]:
     """Each folder, and the evaluations directly inside each workdir; every one once."""
     if not folders:
         raise UserError("there is nothing to report on: name a workdir or an evaluation's folder")
-    given = {real_path(folder): as_path(folder) for folder in folders}
+    given = {real_path(folder): reachable(folder) for folder in folders}
     found: dict[tuple[str, bool], tuple[str, epath.Path]] = {}
     for folder, name in zip(given.values(), _short_names(list(given.values())), strict=True):
         for suffix, inner, is_run in _contents(folder):
@@ -78,15 +78,10 @@ def _contents(folder: epath.Path) -> Iterator[tuple[str, epath.Path, bool]]:
 
 
 def _read_run(name: str, folder: epath.Path) -> Source:
-    path = folder / "run.json"
-    try:
-        run = json.loads(path.read_bytes())
-        if run["format"] != RUN_FORMAT:
-            raise UserError(f"{path} has format {run['format']}, and this release reads {RUN_FORMAT}: upgrade")
-        settings = dict(_flatten(dict(run["config"]) | dict(run["inputs"])))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"cannot read {path}: {error!r:.200}") from error
-    rows, notes = _read_metrics(folder / "metrics.jsonl")
+    run, (rows, is_cut_short) = read_run(folder), read_metrics(folder)
+    settings = _settings(run["config"] | run["inputs"])
+    notes = ["The last line of metrics.jsonl is unfinished, and was left out."] if is_cut_short else []
+    rows.sort(key=lambda row: row["step"])
     curves = defaultdict(list)
     for row in rows:
         for metric in (metric for metric in row if metric != "step"):
@@ -99,22 +94,6 @@ def _read_run(name: str, folder: epath.Path) -> Source:
     return Source(name, folder, True, settings, accuracy, [*sorted(logs, reverse=True)], dict(curves), notes)
 
 
-def _read_metrics(path: epath.Path) -> tuple[list[dict[str, Any]], list[str]]:
-    rows, notes = [], []
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
-        if not line.strip():
-            continue
-        try:
-            if finite((row := json.loads(line))["step"]) is None:
-                raise ValueError("its step is not a number")
-            rows.append(row)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            if line.endswith(b"\n"):
-                raise UserError(f"{path}, line {number}: this is not a row of metrics: {error!r:.200}") from error
-            notes.append("The last line of metrics.jsonl is unfinished, and was left out.")
-    return sorted(rows, key=lambda row: row["step"]), notes
-
-
 def _accuracy_in_training(row: Mapping[str, Any], is_latest: bool) -> dict[str, Any]:
     names = takewhile(row.__contains__, (f"eval/em_episode_{n}" for n in count(1)))
     scores = {"em": row.get("eval/em"), "em_by_episode": [row[name] for name in names]}
@@ -124,7 +103,7 @@ def _accuracy_in_training(row: Mapping[str, Any], is_latest: bool) -> dict[str, 
 def _read_evaluation(name: str, folder: epath.Path) -> Source:
     results, log = read_results(folder), folder / "trajectories.jsonl"
     try:
-        settings = dict(_flatten(results["settings"]))
+        settings = _settings(results["settings"])
         accuracy = [_accuracy(dataset, dataset, scores) for dataset, scores in results["datasets"].items()]
         accuracy.append(accuracy[0] | {"dataset": None} if len(accuracy) == 1 else _mean_accuracy(accuracy))
     except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError, RecursionError) as error:
@@ -157,9 +136,5 @@ def _mean_accuracy(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return _accuracy(None, f"mean of {len(rows)} data sets", scores)
 
 
-def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", json.dumps(value, ensure_ascii=False)
+def _settings(fields: Mapping[str, Any]) -> dict[str, str]:
+    return {name: json.dumps(value, ensure_ascii=False) for name, value in flatten(fields)}

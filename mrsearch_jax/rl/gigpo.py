@@ -1,5 +1,7 @@
 """LaMer's credit: returns that cross episodes, and the advantages of GiGPO (Feng et al. 2025)."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -47,8 +49,8 @@ def gigpo_advantages(records: Records, episodes: int, gamma: float, credit: Cred
 
 
 def _relative(values_GC: jax.Array, used_GC: jax.Array, sets_GC: jax.Array, normalize: bool) -> jax.Array:
-    def over_set(x_GC: jax.Array, reduce: object = jax.ops.segment_sum, unused: float = 0) -> jax.Array:
-        return reduce(jnp.where(used_GC, x_GC, unused).ravel(), sets_GC.ravel(), sets_GC.size)[sets_GC]  # type: ignore[operator]
+    def over_set(x_GC: jax.Array, reduce: Callable = jax.ops.segment_sum, unused: float = 0) -> jax.Array:
+        return reduce(jnp.where(used_GC, x_GC, unused).ravel(), sets_GC.ravel(), sets_GC.size)[sets_GC]
 
     count = over_set(jnp.ones_like(values_GC))
     # From the largest, so that equal values give exactly zero: dividing would magnify any rounding.

@@ -1,5 +1,6 @@
 """Evaluation: the training step's engine and agents, without the update."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,8 +16,8 @@ from mrsearch_jax.config import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.outputs.files import PathLike, as_path, index_home, write_atomically
-from mrsearch_jax.outputs.formats import FORMAT, json_lines, read_trajectories
+from mrsearch_jax.outputs.files import PathLike, index_home, reachable, write_atomically
+from mrsearch_jax.outputs.formats import RESULTS_FORMAT, json_lines, read_trajectories
 from mrsearch_jax.outputs.scores import evaluation_scores
 from mrsearch_jax.runs import display, hosts
 from mrsearch_jax.runs.setup import Setup, make_task
@@ -34,13 +35,9 @@ def play(
     return hosts.all_results(setup.sampler.run(policy, groups, advance, first * samples))
 
 
-def score(config: ConfigDict, trajectories: Sequence[Trajectory]) -> dict[str, Any]:
-    return evaluation_scores(trajectories, config.eval_episodes or config.episodes, config.eval_samples)
-
-
 def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -> dict[str, Any]:
     """Keeps its finished parts until the end, and takes them up again if nothing that they depend on has changed."""
-    out, corpus = as_path(folder), config.data.corpus
+    out, corpus = reachable(folder), config.data.corpus
     home = index_home(out)
     if checkpoint := Workdir.find_checkpoint(model):
         trained_on, its_home = checkpoint[0].read()["config"]["data"]["corpus"], index_home(checkpoint[0].path)
@@ -63,8 +60,9 @@ def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -
         parts = out / f"unfinished-{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
         with setup.sampler.stopping_on_signals():
             trajectories = dict(_play_in_parts(setup, policy, datasets, parts))
-    scores = {name: score(config, played) for name, played in trajectories.items()}
-    results = {"format": FORMAT, "datasets": scores, "settings": settings}
+    episodes = setup.tested_player.episodes
+    scores = {name: evaluation_scores(played, episodes, config.eval_samples) for name, played in trajectories.items()}
+    results = {"format": RESULTS_FORMAT, "datasets": scores, "settings": settings}
 
     def write() -> None:
         (out / "results.json").unlink(missing_ok=True)  # so that it never stands beside another model's trajectories
@@ -88,10 +86,7 @@ def _play_in_parts(
     samples = setup.config.eval_samples
     size = -(-_WAVES * setup.config.engine.slots * setup.model.mesh.shape["data"] // samples)
     for number, (name, questions) in enumerate(datasets.items()):
-        done: list[Trajectory] = []
-        while hosts.is_first() and (part := folder / f"{number}-{len(done)}.jsonl").exists():
-            done += [trajectory for _, trajectory in read_trajectories(part)]
-        if done := hosts.gather(done)[0]:
+        if done := hosts.on_first(functools.partial(_read_parts, folder, number)):
             display.note(f"{name}: resuming after {len(done) // samples} questions.")
         with display.bar(f"evaluating {name}", len(questions) * samples, len(done), hosts.count()) as advance:
             for first in range(len(done) // samples, len(questions), size):
@@ -100,6 +95,14 @@ def _play_in_parts(
                     write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))
                 done += played
         yield name, done
+
+
+def _read_parts(folder: epath.Path, dataset: int) -> list[Trajectory]:
+    """A part is named after its data set's number and its first trajectory's."""
+    done: list[Trajectory] = []
+    while (part := folder / f"{dataset}-{len(done)}.jsonl").exists():
+        done += [trajectory for _, trajectory in read_trajectories(part)]
+    return done
 
 
 def _settings(setup: Setup, policy: Decoder, name: str) -> dict[str, Any]:
@@ -112,7 +115,7 @@ def _settings(setup: Setup, policy: Decoder, name: str) -> dict[str, Any]:
         "weights": hashlib.sha256(jax.device_get(checksums(jax.tree.leaves(policy))).tobytes()).hexdigest()[:16],
         "dtype": model.abstract.dtype,
         "agent": config.agent.to_dict(),
-        "episodes": config.eval_episodes or config.episodes,
+        "episodes": setup.tested_player.episodes,
         "samples": config.eval_samples,
         "agreement": config.eval_agreement,
         "decoding": config.eval_sampling.to_dict(),

@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import inspect
-import json
 import random
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -18,7 +16,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.lamer import LaMer
 from mrsearch_jax.agents.teachers import demonstrate
 from mrsearch_jax.agents.trajectory import Turn
-from mrsearch_jax.data import Question
+from mrsearch_jax.data import Passage, Question
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs import FIRST_HELD_OUT
 from mrsearch_jax.envs.game import Game
@@ -28,7 +26,8 @@ from mrsearch_jax.envs.sokoban import Sokoban
 from mrsearch_jax.envs.webshop import WebShop
 from mrsearch_jax.envs.webshop_catalogue import Catalogue
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search import Retriever, SearchOptions, ensure_index, open_retriever
+from mrsearch_jax.runs.tasks import open_search
+from mrsearch_jax.search import Retriever
 
 _BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper": MineSweeper}
 
@@ -56,7 +55,8 @@ class GameTask:
     def opened(self, home: Path) -> Iterator[str]:
         with ExitStack() as stack:
             if self._is_shop:
-                self._retriever = stack.enter_context(closing(self._open_search(home)))
+                products = (Passage(asin, "", product.contents) for asin, product in self._catalogue.products.items())
+                self._retriever = stack.enter_context(closing(open_search(self._config, home, products)))
             for change in self._settings:  # so that a mistake shows before the model is loaded
                 self._check_keywords(change)
                 self.new_game(_questions(range(1), change)[0]).restart()
@@ -128,16 +128,6 @@ class GameTask:
     @functools.cached_property
     def _catalogue(self) -> Catalogue:
         return Catalogue(self._env.catalogue, self._env.attributes)
-
-    def _open_search(self, home: Path) -> Retriever:
-        spec, options = self._config.search or str(home / "index"), SearchOptions(**self._config.search_options)
-        if not spec.startswith(("http://", "https://")):  # a /retrieve server has an index of its own
-            with tempfile.TemporaryDirectory() as folder:
-                corpus = Path(folder, "catalogue.jsonl")
-                rows = ({"id": asin, "text": product.contents} for asin, product in self._catalogue.products.items())
-                corpus.write_text("".join(json.dumps(row) + "\n" for row in rows))
-                ensure_index(str(corpus), spec, options)
-        return open_retriever(spec, options)
 
 
 def _questions(tasks: range, change: str) -> list[Question]:

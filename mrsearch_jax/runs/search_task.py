@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 import random
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -20,7 +19,8 @@ from mrsearch_jax.agents.teachers import demonstrate, hasty_teacher, reading_tea
 from mrsearch_jax.data import Question, dataset_name, read_questions, world
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search import Retriever, SearchOptions, ensure_index, open_retriever
+from mrsearch_jax.runs.tasks import open_search
+from mrsearch_jax.search import Retriever
 
 
 class SearchTask:
@@ -36,24 +36,12 @@ class SearchTask:
 
     @contextmanager
     def opened(self, home: Path) -> Iterator[str]:
-        """Indexes the config's corpus first if need be. Without `search`, the index lives in `home`."""
         config = self._config
         if not config.agent.use_search:
             yield "none"
             return
-        spec, corpus = config.search or str(home / "index"), config.data.corpus
-        options = SearchOptions(**config.search_options)
-        if spec.startswith(("http://", "https://")):
-            corpus = ""  # a /retrieve server has an index of its own
-        if corpus == world.CORPUS:
-            with tempfile.TemporaryDirectory() as folder:
-                world.write_corpus(Path(folder, "world.jsonl"))
-                ensure_index(f"{folder}/world.jsonl", spec, options)
-        elif corpus:
-            ensure_index(corpus, spec, options)
-        elif not config.search and not Path(spec).exists():
-            raise UserError("there is nothing to search: set --config.data.corpus=FILE, or --config.search to an index")
-        with closing(open_retriever(spec, options)) as self._retriever:
+        corpus = world.generate()[0] if config.data.corpus == world.CORPUS else config.data.corpus
+        with closing(open_search(config, home, corpus)) as self._retriever:
             yield self._retriever.kind
 
     def player(self, chat: Chat, evaluating: bool) -> MRSearch:

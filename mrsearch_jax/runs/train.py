@@ -4,7 +4,6 @@ import copy
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,11 +13,12 @@ from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config import check_trainable
 from mrsearch_jax.data import Question
 from mrsearch_jax.outputs.files import index_home
-from mrsearch_jax.outputs.formats import questions_digest
-from mrsearch_jax.outputs.logs import Logs, Row, StoredLogs, read_rows
-from mrsearch_jax.outputs.scores import episode_scores, training_scores
+from mrsearch_jax.outputs.formats import Row, questions_digest, read_metrics
+from mrsearch_jax.outputs.logs import Logs, StoredLogs
+from mrsearch_jax.outputs.scores import episode_scores, evaluation_scores, training_scores
+from mrsearch_jax.paths import expand_home
 from mrsearch_jax.runs import display, hosts, job
-from mrsearch_jax.runs.evaluate import play, score
+from mrsearch_jax.runs.evaluate import play
 from mrsearch_jax.runs.models import TINY
 from mrsearch_jax.runs.setup import Setup, make_task
 from mrsearch_jax.runs.step import TrainStep
@@ -53,10 +53,12 @@ def train(config: ConfigDict, folder: str) -> None:
 
 
 def _progress(workdir: Workdir, config: ConfigDict, inputs: Mapping[str, str]) -> tuple[int | None, list[Row]]:
-    """The step of the checkpoint to resume from, and the metrics up to it."""
-    if (done := workdir.latest_step()) is not None:
-        workdir.check_same_run(config, inputs)
-    return done, read_rows(workdir.path, done)
+    """The step of the checkpoint to resume from, and the metrics up to it. Later steps are about to run again."""
+    if (done := workdir.latest_step()) is None:
+        return None, []
+    workdir.check_same_run(config, inputs)
+    rows, _ = read_metrics(workdir.path)
+    return done, [row for row in rows if row["step"] <= done]
 
 
 def _logs(workdir: Workdir, rows: list[Row], done: int | None) -> Logs:
@@ -81,19 +83,19 @@ def _with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """So that the saved config means the same from any folder."""
 
     def absolute(name: str) -> str:
-        path = Path(name).expanduser()
+        path = expand_home(name)
         return str(path.absolute()) if name and path.exists() else name
 
     config = copy.deepcopy(config)
     for field in ("train", "eval"):
         config.data[field] = ",".join(absolute(source.strip()) for source in config.data[field].split(","))
-    config.data.corpus = absolute(config.data.corpus)
-    config.env.catalogue, config.env.attributes = absolute(config.env.catalogue), absolute(config.env.attributes)
+    for field in ("data.corpus", "env.catalogue", "env.attributes", "search_options.ca_file", "search_options.encoder"):
+        config.update_from_flattened_dict({field: absolute(config[field])})
     config.reward, config.env.name = plugins.absolute(config.reward), plugins.absolute(config.env.name)
     if config.model != TINY:
         config.model = absolute(config.model)
     if config.search and "://" not in config.search:
-        config.search = str(Path(config.search).expanduser().absolute())
+        config.search = str(expand_home(config.search).absolute())
     return config
 
 
@@ -183,14 +185,14 @@ class _Run:
         """`eval/em` and the like are means over data sets, as in the paper's tables."""
         if not (self.held_out and _evaluation_is_due(self.config, self.logs.rows, step)):
             return
+        episodes, samples = self.setup.tested_player.episodes, self.config.eval_samples
         self.evaluated = []
         metrics: dict[str, float] = {}
         for name, questions in self.held_out.items():
-            rollouts = len(questions) * self.config.eval_samples
-            with display.bar(f"evaluating {name}", rollouts, stride=hosts.count()) as advance:
+            with display.bar(f"evaluating {name}", len(questions) * samples, stride=hosts.count()) as advance:
                 trajectories = play(self.setup, self.trainer.state["policy"].weights, questions, advance)
             self.evaluated += trajectories
-            scores = score(self.config, trajectories)
+            scores = evaluation_scores(trajectories, episodes, samples, intervals=False)
             figures = {key: scores[key] for key in ("em", "f1", "searches", "invalid_share", "overflow_share")}
             figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
             for key, value in figures.items():

@@ -18,10 +18,9 @@ from mrsearch_jax.config import flatten, make_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.sharding import leaf_name
-from mrsearch_jax.outputs.files import PathLike, as_path, is_remote, local_copy, write_atomically
+from mrsearch_jax.outputs.files import PathLike, is_remote, local_copy, reachable, write_atomically
+from mrsearch_jax.outputs.formats import RUN_FORMAT, read_run
 from mrsearch_jax.runs import hosts, lease
-
-FORMAT = 1
 
 # These say how long, how fast or where a run goes, and not what it learns. Files and servers may move:
 # the questions are compared by content, and the retriever by its kind.
@@ -38,7 +37,7 @@ class Workdir:
     """Every host of a job calls `claim`, `save` and `restore`. Only the first writes anything else."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = as_path(path)
+        self.path = reachable(path)
         self.check_claim: Callable[[], None] = lambda: None  # raises if another trainer has taken the folder over
         self._run = self.path / "run.json"
         logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what it then handles itself
@@ -46,7 +45,7 @@ class Workdir:
     @staticmethod
     def find_checkpoint(model: str) -> "tuple[Workdir, int] | None":
         """If `model` names a workdir, or a folder in its checkpoints/, that workdir and the step meant."""
-        path = as_path(model)
+        path = reachable(model)
         if path.name.isdigit() and path.parent.name == "checkpoints" and (path.parent.parent / "run.json").is_file():
             if not _is_complete(path):
                 raise UserError(f"there is no checkpoint {path}")
@@ -58,14 +57,7 @@ class Workdir:
         return Workdir(path), step
 
     def read(self) -> dict[str, Any]:
-        """The run's `config`, and its `inputs`: what the config's files and servers held."""
-        try:
-            run = json.loads(self._run.read_bytes())
-            if run["format"] != FORMAT:
-                raise UserError(f"{self._run} has format {run['format']}, and this release reads {FORMAT}: upgrade")
-            return {name: dict(run[name]) for name in ("config", "inputs")}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"cannot read {self._run}: {error!r}") from error
+        return read_run(self.path)
 
     def read_card(self) -> hugging_face.ModelCard:
         return hugging_face.read_card(local_copy(self.path / "model"))
@@ -111,7 +103,7 @@ class Workdir:
         if self.latest_step() is not None:
             self.check_same_run(config, inputs)
         write_atomically(
-            self._run, json.dumps({"format": FORMAT, "config": config.to_dict(), "inputs": inputs}, indent=2)
+            self._run, json.dumps({"format": RUN_FORMAT, "config": config.to_dict(), "inputs": inputs}, indent=2)
         )
 
     def latest_step(self) -> int | None:

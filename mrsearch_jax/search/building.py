@@ -1,7 +1,6 @@
 """Streams a corpus into any kind of index, so that the work can be interrupted and taken up again."""
 
 import hashlib
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
 from mrsearch_jax.search.spec import parse_spec
@@ -73,7 +73,7 @@ def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS
     A complete index of the same passages is left as it is. Any other index is an error, unless `overwrite` is set.
     """
     store = _store(spec, options)
-    source = Path(os.path.expanduser(corpus))  # noqa: PTH111 - pathlib's raises for an unknown ~user
+    source = expand_home(corpus)
     if source.is_fifo() or source.is_char_device():  # each pass would begin where the last one stopped
         raise UserError(f"{corpus} is a pipe or device, and indexing reads it twice: name a file, compressed or not")
     if not _Reader(corpus).skip(1).count:

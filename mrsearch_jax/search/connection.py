@@ -15,13 +15,13 @@ from elastic_transport import TlsError, TransportError
 from elasticsearch import Elasticsearch
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 from mrsearch_jax.search.base import SearchError
 from mrsearch_jax.search.options import SearchOptions
-from mrsearch_jax.search.spec import Address
+from mrsearch_jax.search.spec import CREDENTIALS, Address
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 10.0
 WARN_SECONDS = 3.0  # so that a mistyped port does not look like a hang
-CREDENTIALS = "set MRSEARCH_ES_API_KEY, or MRSEARCH_ES_USER and MRSEARCH_ES_PASSWORD"
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -53,11 +53,11 @@ class Connection:
         self._closed, self._jitter, self._warned = threading.Event(), random.Random(), 0.0
         tls: dict[str, Any] = {}
         if address.nodes[0].startswith("https") and options.ca_file:
+            tls["ca_certs"] = str(expand_home(options.ca_file))
             try:
-                ssl.create_default_context(cafile=options.ca_file)
+                ssl.create_default_context(cafile=tls["ca_certs"])
             except OSError as error:
                 raise UserError(f"cannot use the CA file {options.ca_file}: {error}") from None
-            tls["ca_certs"] = options.ca_file
         # The client class refuses any server but Elastic's own. Its transport talks to all of them.
         self._transport = Elasticsearch(
             list(address.nodes),

@@ -4,14 +4,15 @@ import importlib
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from mrsearch_jax.data.types import Passage
+from mrsearch_jax.data.wiki18 import contents
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 from mrsearch_jax.search.options import SearchOptions
 from mrsearch_jax.search.store import Stamp
 
@@ -27,20 +28,15 @@ def import_dense(module: str) -> ModuleType:
         raise UserError(f"dense retrieval needs {module}: pip install 'mrsearch-jax[dense]'") from None
 
 
-def contents(title: str, text: str) -> str:
-    """A passage as wiki-18 writes it, which is what the published vectors encode."""
-    return '"' + title.replace('"', '""') + f'"\n{text}'
-
-
 class Encoder:
     def __init__(self, name: str, device: str) -> None:
         self._torch = import_dense("torch")
         from transformers import AutoModel, AutoTokenizer
 
-        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.name = str(folder.resolve()) if (folder := expand_home(name)).is_dir() else name
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name)
-            self._model = AutoModel.from_pretrained(name, dtype=self._torch.float32).eval().to(device)
+            self._tokenizer = AutoTokenizer.from_pretrained(self.name)
+            self._model = AutoModel.from_pretrained(self.name, dtype=self._torch.float32).eval().to(device)
         except (OSError, ValueError, RuntimeError, AssertionError) as error:  # torch asserts that it has CUDA
             raise UserError(f"cannot load the encoder {name} on {device}: {str(error).splitlines()[0]}") from None
         self._rows = 4 if device == "cpu" else 64

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mrsearch_jax.data.wiki18 import contents, unquoted
 from mrsearch_jax.search.base import Hit
 from mrsearch_jax.search.connection import Connection, Transient
-from mrsearch_jax.search.encoder import contents
 from mrsearch_jax.search.options import KINDS, SearchOptions
 from mrsearch_jax.search.ranking import best
 from mrsearch_jax.search.spec import Address
@@ -18,10 +18,7 @@ def _hit(item: dict[str, Any]) -> Hit:
     if not math.isfinite(score):
         raise Transient(f"a passage has the score {score}")
     title, newline, text = document["contents"].partition("\n")
-    if not newline:
-        title, text = "", title
-    if len(title) > 1 and title[0] == title[-1] == '"':
-        title = title[1:-1].replace('""', '"')
+    title, text = (unquoted(title), text) if newline else ("", title)
     if document["contents"] == contents(str(document.get("title")), str(document.get("text"))):  # a title of two lines
         title, text = document["title"], document["text"]
     # Search-R1's BM25 server sends no ids.

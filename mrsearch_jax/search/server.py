@@ -7,9 +7,9 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from mrsearch_jax.data.wiki18 import contents
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.search.base import Hit, Retriever, SearchError
-from mrsearch_jax.search.encoder import contents
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PASSAGES = 100_000  # queries times topk

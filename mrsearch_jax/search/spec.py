@@ -1,14 +1,15 @@
 """What a search SPEC names: a place on disk, an index on a cluster, or a /retrieve server."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 
 FORMS = "a folder, es+http(s)://HOST:PORT[,HOST:PORT...]/INDEX or http(s)://HOST:PORT/retrieve"
+CREDENTIALS = "set MRSEARCH_ES_API_KEY, or MRSEARCH_ES_USER and MRSEARCH_ES_PASSWORD"
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,10 @@ def parse_spec(spec: str) -> Path | Address:
     # No message here quotes the spec: a malformed one may hold a password anywhere.
     scheme, is_url, rest = spec.partition("://")
     if re.match(r"[^/]*:[^/]*@", spec) or (is_url and re.search("[@?#]", rest)):
-        raise UserError(
-            "the search spec must hold no credentials and no ? or #: "
-            "set MRSEARCH_ES_API_KEY, or MRSEARCH_ES_USER and MRSEARCH_ES_PASSWORD"
-        )
+        raise UserError(f"the search spec must hold no credentials and no ? or #: {CREDENTIALS}")
     mistyped_url = re.match(r"(es\+)?https?:|[\w.-]+:\d+(/|$)", spec)
     if not (is_url or mistyped_url) and spec.strip() and "\0" not in spec:
-        return Path(os.path.expanduser(spec))  # noqa: PTH111 - pathlib's raises for an unknown ~user
+        return expand_home(spec)
     if scheme not in ("http", "https", "es+http", "es+https"):
         raise UserError(f"the search spec must be {FORMS}")
     hosts, _, path = rest.partition("/")

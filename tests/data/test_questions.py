@@ -103,6 +103,16 @@ def test_tsv_without_quoting_may_open_a_cell_with_a_quotation(write):
     assert [question.question for question in read_questions(path)] == ['"Hello" is by whom?', "two\nlines"]
 
 
+def test_short_rows_are_read_and_the_first_is_named(write, caplog):
+    header = "question,Answer 1,Answer 2\n"
+    read_questions(write("whole.csv", header + "q,a,\n\n,\n"))
+    assert not caplog.messages
+    path = write("short.csv", header + "q,a,b\nq,c\nq,d\n")
+    assert [question.golden_answers for question in read_questions(path)] == [("a", "b"), ("c",), ("d",)]
+    (warning,) = caplog.messages
+    assert warning.startswith(f"{path}, line 3: only 2 of 3 cells")
+
+
 FAULTS = {
     "line 3: the answer is empty": GOOD + '\n{"question": "q", "golden_answers": []}',
     "line 2: the answer is empty": GOOD + '{"question": "q", "answer": NaN}',

@@ -11,7 +11,7 @@ import pytest
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import check_trainable, load_config
-from mrsearch_jax.experiments import runner, sweep
+from mrsearch_jax.experiments import Result, Run, runner, sweep
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 
@@ -84,6 +84,11 @@ def test_a_broken_table_resumes_and_shares_its_runs_with_a_sweep(mrsearch, tmp_p
     results = sweep("desk", {"gamma": [0, 0.5, 1]}, tmp_path, seeds=[1], changes={"engine.slots": 4})
     assert [result.score() for result in results] == pytest.approx([0.12, 0.37, 0.62])
     assert mrsearch.calls == ["train", "eval"]
+
+
+def test_a_result_leaves_out_half_a_last_line_of_metrics(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "rew')
+    assert Result(Run("desk"), str(tmp_path), "").metrics == [{"step": 1}]
 
 
 def test_at_paper_scale_ours_stands_above_the_published_row(mrsearch, tmp_path, capsys):

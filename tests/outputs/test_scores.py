@@ -37,6 +37,13 @@ def test_a_majority_is_of_normalised_answers_and_ignores_silence():
     assert scores["em"] == pytest.approx(4 / 12)
 
 
+def test_intervals_can_be_left_out():
+    trajectories = [answered(answer) for answer in ("x", "Niels Bohr", "Bohr", None)]
+    whole, brief = (evaluation_scores(trajectories, 1, 2, intervals) for intervals in (True, False))
+    assert whole.keys() - brief.keys() == {"em_interval", "f1_interval", "majority_em_interval"}
+    assert whole | brief == whole
+
+
 def test_pass_at_k_and_diversity_by_hand():
     def played(*moves):
         return Trajectory(Question("1", "", ()), [Episode([Turn("", "act", m, 1)], success=m == "win") for m in moves])

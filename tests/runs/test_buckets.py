@@ -9,15 +9,22 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
+from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.experiments import compare, run_all
 from mrsearch_jax.outputs import files
+from mrsearch_jax.report import write_report
 from mrsearch_jax.runs import lease
 
 
 def check_files():
+    from mrsearch_jax.runs.evaluate import evaluate
+    from mrsearch_jax.runs.workdir import Workdir
+
     folder = files.as_path("gs://runs/a model/")
     files.write_atomically(folder / "config.json", "één")
     files.write_atomically(folder / "deeper/other.bin", b"\xff")
@@ -28,8 +35,21 @@ def check_files():
     assert (files.local_copy(folder) / "config.json").read_text() == "changed"
     with pytest.raises(UserError, match="no files in gs://runs/nothing"):
         files.local_copy("gs://runs/nothing")
-    with pytest.raises(UserError, match="cannot use gs://private/run"):
-        files.as_path("gs://private/run")
+    private = "gs://private/run"
+    assert str(files.as_path(private)) == private
+    for use in (
+        files.reachable,
+        files.local_copy,
+        Workdir,
+        Workdir.find_checkpoint,
+        write_report,
+        lambda out: write_report(Path(__file__).parents[1] / "stored/format-1/run", out),
+        lambda out: evaluate(load_config("demo"), "tiny", out),
+        lambda first: compare(first, first),
+        lambda place: run_all([], place),
+    ):
+        with pytest.raises(UserError, match="cannot use gs://private/run"):
+            use(private)
     with pytest.raises(UserError, match="cannot use gs://absent/out"):
         files.write_atomically("gs://absent/out/results.json", "")
     with pytest.raises(UserError, match="cannot use gs://absent/run"), lease.holding(files.as_path("gs://absent/run")):

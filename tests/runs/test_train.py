@@ -171,6 +171,15 @@ def test_a_run_resumes_with_other_evaluations_and_with_moved_files(tmp_path):
             workdir.check_same_run(config("copy", *changed), {})
 
 
+def test_a_saved_config_names_the_same_files_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"data.train": "~$book.csv", "search_options.ca_file": "ca.pem", "search_options.encoder": "e5"}
+    for name in names.values():
+        (tmp_path / name).touch()
+    saved = train._with_absolute_paths(load_config(CONFIG, [f"--config.{k}={name}" for k, name in names.items()]))
+    assert [saved[field] for field in names] == [str(tmp_path / name) for name in names.values()]
+
+
 def test_the_curve_has_room_for_a_games_rewards(tmp_path, monkeypatch):
     from matplotlib.figure import Figure
 

@@ -66,6 +66,13 @@ def test_vectors_follow_the_e5_recipe(encoder, vectors):
     np.testing.assert_allclose(vectors[3], reference(f'passage: "The ""Moon"""\n{ROWS[3][2]}'), atol=1e-5)
 
 
+def test_an_encoder_may_be_named_from_the_home_folder(encoder, tmp_path, monkeypatch):
+    for part in (encoder._tokenizer, encoder._model):
+        part.save_pretrained(tmp_path / "e5")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Encoder("~/e5", "cpu").name == str((tmp_path / "e5").resolve())
+
+
 def test_a_resumed_index_is_the_file_that_faiss_would_write(
     faiss, encoder, vectors, write_corpus, tmp_path, opened, commit_every, interrupted_after, monkeypatch
 ):

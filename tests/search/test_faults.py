@@ -190,7 +190,7 @@ def test_malformed_credentials_are_not_echoed(name, value, mock_server, opened, 
 
 
 @pytest.mark.parametrize("form", ["es+https://{}/wiki", "https://{}/retrieve"])
-def test_tls_is_verified_against_the_ca_file(form, mock_server, opened, tmp_path):
+def test_tls_is_verified_against_the_ca_file(form, mock_server, opened, tmp_path, monkeypatch):
     def serve_as(address):
         certificate, key = tmp_path / f"{address}.pem", tmp_path / "key.pem"
         command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
@@ -202,6 +202,8 @@ def test_tls_is_verified_against_the_ca_file(form, mock_server, opened, tmp_path
 
     (spec, certificate), (impostor, its_certificate) = serve_as("127.0.0.1"), serve_as("127.0.0.2")
     assert ids(opened(spec, ca_file=certificate).search(["a"], 3)) == ["a"]
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert ids(opened(spec, ca_file="~/127.0.0.1.pem").search(["a"], 3)) == ["a"]
     for target, ca_file in ((spec, ""), (spec, its_certificate), (impostor, its_certificate)):
         with pytest.raises(SearchError, match=r"TLS with .* failed"):
             opened(target, ca_file=ca_file, patience=5)

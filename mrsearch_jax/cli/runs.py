@@ -9,9 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mrsearch_jax.paths import expand_home
+
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder or a hub id"
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
+_PROFILE = "write a profiler trace of the first step there, for XProf or TensorBoard"
 _JOBS = ("train", "eval", "bench")  # the commands that several hosts can share
 
 
@@ -36,6 +39,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = command("train", "train with MR-Search, or resume the run in the workdir", _train)
     parser.add_argument("--config", required=True, help=_CONFIG)
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints and logs, local or gs://")
+    parser.add_argument("--profile", metavar="FOLDER", type=_local_folder, help=_PROFILE)
 
     parser = command("eval", "score a model on the config's data.eval", _evaluate)
     parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
@@ -57,6 +61,13 @@ def register(commands: argparse._SubParsersAction) -> None:
 
     parser = command("bench", "time one training step on a fixed workload", _bench)
     parser.add_argument("workload", type=Path, help="a JSON file; see docs/performance.md")
+    parser.add_argument("--profile", metavar="FOLDER", type=_local_folder, help=_PROFILE)
+
+
+def _local_folder(name: str) -> Path:
+    if "://" in name:
+        raise argparse.ArgumentTypeError(f"{name} is not a local folder")
+    return expand_home(name)
 
 
 def _has_tpu() -> bool:
@@ -99,7 +110,7 @@ def _train(args: argparse.Namespace) -> None:
     check_trainable(config)
     from mrsearch_jax.runs.train import train  # slow, so only once the config has passed
 
-    train(config, args.workdir)
+    train(config, args.workdir, args.profile)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -140,6 +151,6 @@ def _bench(args: argparse.Namespace) -> None:
     from mrsearch_jax.runs import hosts
     from mrsearch_jax.runs.bench import bench
 
-    figures = bench(args.workload, args.overrides)
+    figures = bench(args.workload, args.overrides, args.profile)
     if hosts.is_first():
         print(json.dumps(figures))

@@ -1,17 +1,18 @@
 """From model calls to packed training rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mrsearch_jax.engine.messages import Array
+from mrsearch_jax.engine.pages import common_length
 from mrsearch_jax.engine.requests import Call
 
 
 class Row(NamedTuple):
-    """Sequences laid end to end, [T]. A position of 0 starts a new segment, so each padding token is its own."""
+    """Segments laid end to end, [T], each without the tokens that it shares. Padding has position 0."""
 
     tokens: Array
     positions: Array
@@ -28,6 +29,11 @@ class Segment:
 
     tokens: tuple[int, ...]
     calls: list[tuple[int, Call]]
+    shared: int = 0  # so many of its first tokens are those of the segment before it in its row
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) - self.shared
 
 
 def blank_row(length: int) -> Row:
@@ -52,17 +58,30 @@ def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
     return segments
 
 
-def pack(segments: Iterable[Segment], length: int) -> list[list[Segment]]:
-    """Longest first, each into the first row with room."""
-    ordered = sorted(segments, key=lambda segment: -len(segment.tokens))
+def pack(segments: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:
+    """Longest first packs tightly; in dictionary order, prompts are shared. Whichever leaves less to compute wins."""
+    packings = [_first_fit(sorted(segments, key=lambda segment: -len(segment.tokens)), length, share=False)]
+    if share:
+        packings.append(_first_fit(sorted(segments, key=lambda segment: segment.tokens), length, share=True))
+    return min(packings, key=lambda rows: (len(rows), sum(segment.size for row in rows for segment in row)))
+
+
+def _first_fit(ordered: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:
+    """Each segment joins the first of the rows with room in which it shares most."""
     rows: list[list[Segment]] = []
     room = np.full(len(ordered), length)
-    for segment in ordered:
-        index = int(np.flatnonzero(room[: len(rows) + 1] >= len(segment.tokens))[0])
+    common = np.zeros(len(ordered), int)  # tokens that a row's last segment and the present one both start with
+    for before, segment in zip([None, *ordered], ordered, strict=False):
+        if share and before:
+            common = np.minimum(common, common_length(np.array(before.tokens), np.array(segment.tokens)))
+        # A place has one target, so what is shared ends before the segment's first.
+        shared = np.minimum(common[: len(rows) + 1], len(segment.calls[0][1].request.context) - 1)
+        index = int(np.where(room[: len(rows) + 1] + shared >= len(segment.tokens), shared, -1).argmax())
         if index == len(rows):
             rows.append([])
-        rows[index].append(segment)
-        room[index] -= len(segment.tokens)
+        rows[index].append(replace(segment, shared=int(shared[index])))
+        room[index] -= rows[index][-1].size
+        common[index] = len(segment.tokens) * share
     return rows
 
 
@@ -71,17 +90,17 @@ def spans(segments: Sequence[Segment]) -> Iterator[tuple[int, Call, slice]]:
     start = 0
     for segment in segments:
         for record, call in segment.calls:
-            first = start + len(call.request.context) - 1
+            first = start + len(call.request.context) - 1 - segment.shared
             yield record, call, slice(first, first + len(call.tokens))
-        start += len(segment.tokens)
+        start += segment.size
 
 
 def fill_row(segments: Sequence[Segment], length: int) -> Row:
     row, start = blank_row(length), 0
     for segment in segments:
-        end = start + len(segment.tokens)
-        row.tokens[start:end] = segment.tokens
-        row.positions[start:end] = np.arange(end - start)
+        end = start + segment.size
+        row.tokens[start:end] = segment.tokens[segment.shared :]
+        row.positions[start:end] = np.arange(segment.shared, len(segment.tokens))
         start = end
     for record, call, span in spans(segments):
         row.targets[span], row.records[span] = call.tokens, record

@@ -25,12 +25,12 @@ class PagePool:
     def keep_prefix(self, lease: Lease, tokens: np.ndarray, donors: Iterable[Lease]) -> None:
         """Leaves `lease` with the longest prefix of `tokens` that it, or one of the donors, has already."""
         size = self._page_tokens
-        source, kept = lease, _common_length(lease.tokens, tokens)
+        source, kept = lease, common_length(lease.tokens, tokens)
         if kept % size and self._users[lease.pages[kept // size]] > 1:
             kept -= kept % size
         for donor in donors:
             if min(len(donor.tokens), len(tokens)) // size * size > kept:
-                shared = _common_length(donor.tokens, tokens) // size * size
+                shared = common_length(donor.tokens, tokens) // size * size
                 if shared > kept:
                     source, kept = donor, shared
         count = -(-kept // size)
@@ -62,7 +62,7 @@ class PagePool:
                 self.free.append(page)
 
 
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     different = np.flatnonzero(a[:length] != b[:length])
     return int(different[0]) if len(different) else length

@@ -1,10 +1,15 @@
 """Causal attention over packed rows, block by block. It skips masked blocks and never holds a [T, T] array.
 
+A row is a forest in preorder, and a token's position is its depth. So the positions 0 1 2 3 2 3 0 1 are three
+sequences, of which the first two share their first two tokens. A token sees itself and its ancestors. The fused kernels
+take only rows in which nothing is shared.
+
 The loops' bounds depend on the data, which JAX cannot differentiate, so the backward pass is written out
 (as in FlashAttention, Dao et al. 2022).
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.model.kernels import Backend, fused_row_attention
+from mrsearch_jax.model.products import product
 from mrsearch_jax.model.sharding import HEADS
 
 BLOCK_TOKENS = 128  # row lengths should be multiples of this
@@ -33,69 +39,86 @@ def packed_attention(
             """[block, K, tokens x heads that share a key head, E]"""
             return x.reshape(T // size, size, K, -1, E).swapaxes(1, 2).reshape(T // size, K, -1, E)
 
-        starts = (jnp.arange(T) - positions[0]).reshape(-1, size)
-        out = _attention(starts, blocked(q * E**-0.5), blocked(k), blocked(v))
+        out = _attention(_subtree_ends(positions[0]).reshape(-1, size), blocked(q * E**-0.5), blocked(k), blocked(v))
         return out.reshape(T // size, K, size, -1, E).swapaxes(1, 2).reshape(q.shape)
 
     return on_each_device(positions_BT, q_BTHE, k_BTKE, v_BTKE)
 
 
-def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """In the precision of `b`, accumulated in float32."""
-    return jnp.einsum(subscripts, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+def _subtree_ends(positions_T: jax.Array) -> jax.Array:
+    """For each token, the index of the next one that is no deeper. Found in jumps of falling powers of two."""
+    T = len(positions_T)
+    jumps = [2**power for power in range(T.bit_length())]
+    least = [jnp.append(positions_T, -1)]  # least[n][i] is the least position in the jumps[n] tokens from i on
+    for jump in jumps[:-1]:
+        least.append(jnp.minimum(least[-1], jnp.pad(least[-1][jump:], (0, jump), constant_values=-1)))
+    ends_T = jnp.arange(T) + 1
+    for jump, lowest in zip(jumps[::-1], least[::-1], strict=True):
+        ends_T += jump * (lowest[ends_T] > positions_T)
+    return ends_T
 
 
-def _scores(starts: jax.Array, q: jax.Array, k: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-    """Of query block i against key block j. A token sees the keys from its sequence's start up to itself."""
-    size = k.shape[2]
-    queries, keys = i * size + jnp.arange(size)[:, None], j * size + jnp.arange(size)
-    visible = jnp.repeat((starts[i, :, None] <= keys) & (keys <= queries), q.shape[2] // size, axis=0)
-    return jnp.where(visible, product("kqe,kte->kqt", q[i], k[j]), MASKED)
+def _over_key_blocks(ends: jax.Array, i: jax.Array, add: Callable[[jax.Array, tuple], tuple], start: tuple) -> tuple:
+    """Folds `add` over the blocks that hold a key which query block i sees."""
+    blocks, size = ends.shape
+    live = (jnp.arange(blocks) <= i) & (ends.max(axis=1) > i * size)
+    (order,) = jnp.nonzero(live, size=blocks)
+    return jax.lax.fori_loop(0, live.sum(), lambda index, sums: add(order[index], sums), start)
+
+
+def _visible(ends: jax.Array, i: jax.Array, j: jax.Array, heads: int) -> jax.Array:
+    """[queries of block i, each once for every head of a key head, keys of block j]"""
+    size = ends.shape[1]
+    queries, keys = i * size + jnp.arange(size * heads)[:, None] // heads, j * size + jnp.arange(size)
+    return (keys <= queries) & (queries < ends[j])
 
 
 @jax.custom_vjp
-def _attention(starts: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return _forward(starts, q, k, v)[0]
+def _attention(ends: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return _forward(ends, q, k, v)[0]
 
 
-def _forward(starts: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple]:
+def _forward(ends: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple]:
     def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
         def add_key_block(j: jax.Array, sums: tuple) -> tuple:
             peak, total, out = sums
-            scores = _scores(starts, q, k, i, j)
+            visible = _visible(ends, i, j, q.shape[2] // k.shape[2])
+            scores = jnp.where(visible, product("kqe,kte->kqt", q[i], k[j]), MASKED)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             total = total * decay + weights.sum(-1, keepdims=True)
             return new_peak, total, out * decay + product("kqt,kte->kqe", weights, v[j])
 
         column = jnp.zeros((*q.shape[1:3], 1))
-        empty = (column + MASKED, column, jnp.zeros(q.shape[1:]))
-        peak, total, out = jax.lax.fori_loop(starts[i, 0] // k.shape[2], i + 1, add_key_block, empty)
-        return (out / total).astype(q.dtype), peak + jnp.log(total)
+        peak, total, out = _over_key_blocks(ends, i, add_key_block, (column + MASKED, column, jnp.zeros(q.shape[1:])))
+        return (out / total).astype(q.dtype), (peak + jnp.log(total))[..., 0]
 
     out, log_total = (checkpoint_name(x, "attention") for x in jax.lax.map(query_block, jnp.arange(len(q))))
-    return out, (starts, q, k, v, out, log_total)
+    return out, (ends, q, k, v, out, log_total)
 
 
 def _backward(saved: tuple, d_out: jax.Array) -> tuple[Any, ...]:
-    starts, q, k, v, out, log_total = saved
-    expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    """Scores are keys by queries here, so that no product has a transposed left side, which is slow on a CPU."""
+    ends, q, k, v, out, log_total = saved
+    expected = (d_out.astype(jnp.float32) * out).sum(-1)
+    k_transposed = k.swapaxes(2, 3)
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
+        q_i, d_out_i, log_total_i, expected_i = q[i], d_out[i], log_total[i, :, None], expected[i, :, None]
+
         def add_key_block(j: jax.Array, sums: tuple) -> tuple:
             d_q, d_k, d_v = sums
-            weights = jnp.exp(_scores(starts, q, k, i, j) - log_total[i])
-            d_scores = weights * (product("kqe,kte->kqt", d_out[i], v[j]) - expected[i])
+            visible = _visible(ends, i, j, q.shape[2] // k.shape[2]).T
+            weights = jnp.where(visible, jnp.exp(product("kte,kqe->ktq", k[j], q_i) - log_total_i), 0)
+            d_scores = (weights * (product("kte,kqe->ktq", v[j], d_out_i) - expected_i)).astype(k.dtype)
             return (
-                d_q + product("kqt,kte->kqe", d_scores, k[j]),
-                d_k.at[j].set(d_k[j] + product("kqt,kqe->kte", d_scores, q[i])),
-                d_v.at[j].set(d_v[j] + product("kqt,kqe->kte", weights, d_out[i])),
+                d_q + product("ket,ktq->keq", k_transposed[j], d_scores),
+                d_k.at[j].set(d_k[j] + product("ktq,kqe->kte", d_scores, q_i)),
+                d_v.at[j].set(d_v[j] + product("ktq,kqe->kte", weights, d_out_i)),
             )
 
-        d_q, d_k, d_v = jax.lax.fori_loop(
-            starts[i, 0] // k.shape[2], i + 1, add_key_block, (jnp.zeros(q.shape[1:]), *d_kv)
-        )
-        return (d_k, d_v), d_q
+        d_q, d_k, d_v = _over_key_blocks(ends, i, add_key_block, (jnp.zeros(q_i.swapaxes(1, 2).shape), *d_kv))
+        return (d_k, d_v), d_q.swapaxes(1, 2)
 
     (d_k, d_v), d_q = jax.lax.scan(query_block, (jnp.zeros(k.shape), jnp.zeros(v.shape)), jnp.arange(len(q)))
     return None, d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype)

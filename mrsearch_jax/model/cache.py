@@ -3,8 +3,9 @@
 Keys and values are pools of shape [K, P, tokens of a page, E], the layout that JAX's TPU kernel for paged attention
 reads. Heads are split over "model" and pages over "data"; a shard numbers its own pages from 0.
 
-On a CPU the layers are unrolled, each with its own weights and pools, because XLA copies whatever a loop slices there.
-An accelerator loops over the layers, which compiles far sooner, and one layer's pages follow another's in one pool.
+On a CPU the layers are unrolled, each with its own pools and transposed weights, because XLA copies whatever a loop
+slices there. An accelerator loops over the layers, which compiles far sooner, and one layer's pages follow another's in
+one pool.
 """
 
 from typing import NamedTuple
@@ -13,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from mrsearch_jax.model.attention import BLOCK_TOKENS, MASKED, product
+from mrsearch_jax.model.attention import BLOCK_TOKENS, MASKED
 from mrsearch_jax.model.decoder import Decoder, Layers, rotation_at
 from mrsearch_jax.model.kernels import Backend, fused_decoding
+from mrsearch_jax.model.products import dense, inner_products, product
 from mrsearch_jax.model.sharding import HEADS, for_compute
 
 Pools = tuple[jax.Array, jax.Array]  # of keys and of values
@@ -49,7 +51,7 @@ class CachedDecoder:
         self._decoder = for_compute(decoder.merged(), decoder.dtype)
         if self._unrolled:
             layers = [
-                jax.tree.map(lambda stacked, index=index: stacked[index], self._decoder.layers)
+                jax.tree.map(lambda stacked, index=index: stacked[index].T, self._decoder.layers)
                 for index in range(decoder.architecture.layers)
             ]
             self._layers = jax.lax.optimization_barrier(layers)
@@ -82,7 +84,7 @@ class CachedDecoder:
                 out, pools = _paged_attention(self._decoder.backend, plan, qkv, pools)
                 return out
 
-            return layer(x, rotation, attend), pools
+            return layer(x, rotation, attend, _dense_transposed if self._unrolled else dense), pools
 
         if self._unrolled:
             cache = list(cache)
@@ -96,6 +98,10 @@ class CachedDecoder:
         first_pages = jnp.arange(0, pages // B, pages // B // self._decoder.architecture.layers)
         (x, pools), _ = jax.lax.scan(next_layer, (x, cache[0]), (self._decoder.layers, first_pages))
         return [pools], x.reshape(B, S, T, -1)
+
+
+def _dense_transposed(x_BTD: jax.Array, weight_FD: jax.Array) -> jax.Array:
+    return inner_products(x_BTD, weight_FD, "cpu").astype(x_BTD.dtype)
 
 
 def _plan(positions_ST: jax.Array, tables_SP: jax.Array, page_tokens: int) -> _Plan:
@@ -124,7 +130,7 @@ def _paged_attention(
         q *= q.shape[-1] ** -0.5
         if plan.positions.shape[1] == 1 and backend.fuses_decoding(keys, plan.tables.size):
             return fused_decoding(q, keys, values, plan.positions[:, 0], plan.tables)[None], (keys, values)
-        return _attend(plan, q, keys, values)[None], (keys, values)
+        return _attend(plan, q, keys, values, backend.platform)[None], (keys, values)
 
     return on_each_device(plan, qkv, pools)
 
@@ -139,7 +145,7 @@ def _write(pool: jax.Array, places_T: jax.Array, new_TKE: jax.Array) -> jax.Arra
     return pool.reshape(-1, E).at[rows].set(new_TKE, mode="drop").reshape(pool.shape)
 
 
-def _attend(plan: _Plan, q: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+def _attend(plan: _Plan, q: jax.Array, keys: jax.Array, values: jax.Array, platform: str) -> jax.Array:
     (K, pages, page_tokens, E), (S, T) = keys.shape, plan.positions.shape
     queries = q.reshape(S, T, K, -1, E).swapaxes(1, 2).reshape(S, K, -1, E)
 
@@ -152,7 +158,7 @@ def _attend(plan: _Plan, q: jax.Array, keys: jax.Array, values: jax.Array) -> ja
         tiles = plan.tiles[index]
         last_visible = jnp.repeat(plan.last_visible[index], queries.shape[2] // T, axis=1)
         visible = jnp.arange(BLOCK_TOKENS) <= last_visible[:, None, :, None]
-        scores = jnp.where(visible, product("skqe,skte->skqt", queries[tiles], read(keys, index)), MASKED)
+        scores = jnp.where(visible, inner_products(queries[tiles], read(keys, index), platform), MASKED)
         new_peak = peak.at[tiles].max(scores.max(-1, keepdims=True))
         weights, decay = jnp.where(visible, jnp.exp(scores - new_peak[tiles]), 0), jnp.exp(peak - new_peak)
         return (

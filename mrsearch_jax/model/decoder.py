@@ -13,6 +13,7 @@ from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention import packed_attention
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.lora import Adapters, replaced
+from mrsearch_jax.model.products import Dense, dense, inner_products
 from mrsearch_jax.model.sharding import by_shard, check_mesh, for_compute, one_head_per_device, with_shardings
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # (query_BTHE, key_BTKE, value_BTKE) -> _BTHE
@@ -48,11 +49,11 @@ class Layers(nnx.Module):
         self.up = _random(rngs, L, D, F, fan_in=D)
         self.down = _random(rngs, L, F, D, fan_in=F * 2 * L)
 
-    def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+    def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend, dense: Dense = dense) -> jax.Array:
         a = self.architecture
         with jax.named_scope("attention"):
             h_BTD = rms_norm(x_BTD, self.attention_norm[...], a.norm_epsilon)
-            q, k, v = h_BTD @ self.query[...], h_BTD @ self.key[...], h_BTD @ self.value[...]
+            q, k, v = (dense(h_BTD, weight[...]) for weight in (self.query, self.key, self.value))
             if a.qkv_bias:
                 q, k, v = q + self.query_bias[...], k + self.key_bias[...], v + self.value_bias[...]
             q, k, v = (y.reshape(*y.shape[:2], -1, a.head_width) for y in (q, k, v))
@@ -62,24 +63,25 @@ class Layers(nnx.Module):
                     rms_norm(k, self.key_norm[...], a.norm_epsilon),
                 )
             out_BTHE = attend(rotate(q, rotation), one_head_per_device(rotate(k, rotation)), one_head_per_device(v))
-            x_BTD = by_shard(x_BTD + out_BTHE.reshape(*x_BTD.shape[:2], -1) @ self.attention_out[...])
+            x_BTD = by_shard(x_BTD + dense(out_BTHE.reshape(*x_BTD.shape[:2], -1), self.attention_out[...]))
         with jax.named_scope("mlp"):
             h_BTD = rms_norm(x_BTD, self.mlp_norm[...], a.norm_epsilon)
-            return by_shard(x_BTD + (jax.nn.silu(h_BTD @ self.gate[...]) * (h_BTD @ self.up[...])) @ self.down[...])
+            h_BTF = jax.nn.silu(dense(h_BTD, self.gate[...])) * dense(h_BTD, self.up[...])
+            return by_shard(x_BTD + dense(h_BTF, self.down[...]))
 
 
 class Head(nnx.Module):
     """Hidden states to log-probabilities. The sampler and the trainer share it, so they cannot disagree."""
 
-    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
-        self.architecture = architecture
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs, platform: str) -> None:
+        self.architecture, self.platform = architecture, platform
         self.final_norm = nnx.Param(jnp.ones(architecture.width))
         self.unembedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
 
     @jax.named_scope("head")
     def logits(self, x_BTD: jax.Array) -> jax.Array:
         h_BTD = rms_norm(x_BTD, self.final_norm[...], self.architecture.norm_epsilon)
-        return jnp.einsum("btd,vd->btv", h_BTD, self.unembedding[...], preferred_element_type=jnp.float32)
+        return inner_products(h_BTD, self.unembedding[...], self.platform)
 
     def __call__(self, x_BTD: jax.Array, temperature: float) -> jax.Array:
         known_V = jnp.arange(self.architecture.vocabulary) < self.architecture.known_tokens
@@ -92,7 +94,7 @@ class Decoder(nnx.Module):
     def __init__(self, architecture: Architecture, dtype: str, rngs: nnx.Rngs, backend: Backend | None = None) -> None:
         self.architecture, self.dtype, self.backend = architecture, dtype, backend or Backend()
         self.layers = Layers(architecture, rngs)
-        self.head = Head(architecture, rngs)
+        self.head = Head(architecture, rngs, self.backend.platform)
         self.adapters: Adapters | None = nnx.data(None)
         if not architecture.tied_head:
             self.embedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
@@ -102,7 +104,7 @@ class Decoder(nnx.Module):
         return by_shard(table[...][tokens_BT].astype(self.dtype))
 
     def __call__(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
-        """The hidden states, for the head, of packed rows. A position of 0 starts a new sequence."""
+        """The hidden states, for the head, of packed rows. attention.py says how positions lay a row out."""
         rotation = rotation_at(positions_BT, self.architecture)
         attend = functools.partial(packed_attention, self.backend, positions_BT)
 

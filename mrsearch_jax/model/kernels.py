@@ -32,6 +32,11 @@ class Backend:
             kernels = kernels and major.isdigit() and int(major) >= 8
         return cls(device.platform, kernels and device.platform in ("tpu", "gpu"))
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """In a training row. The kernels know segments, but not trees."""
+        return not self.kernels
+
     def fuses_rows(self, q_BTHE: jax.Array) -> bool:
         _, T, _, E = q_BTHE.shape
         if not (self.kernels and E in (64, 128) and T % 128 == 0):

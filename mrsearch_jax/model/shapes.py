@@ -63,3 +63,8 @@ def parameter_count(a: Architecture) -> int:
     vectors = 2 * a.width + a.qkv_bias * (a.heads + 2 * a.kv_heads) * a.head_width + a.qk_norm * 2 * a.head_width
     layer = vectors + sum(rows * columns for rows, columns in layer_matrices(a))
     return a.layers * layer + a.width + (1 if a.tied_head else 2) * a.vocabulary * a.width
+
+
+def forward_operations(a: Architecture) -> tuple[int, int]:
+    """In products with weights, for one token: through the layers, and through the head."""
+    return 2 * a.layers * sum(rows * columns for rows, columns in layer_matrices(a)), 2 * a.width * a.vocabulary

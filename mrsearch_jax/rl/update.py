@@ -1,7 +1,8 @@
 """Gradients of packed rows, and the optimiser's update."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -39,6 +40,7 @@ class Sums(NamedTuple):
     loss: jax.Array
     clipped: jax.Array
     kl: jax.Array
+    places: jax.Array  # of the rows, padding included
     tokens: jax.Array
     gap: jax.Array  # |log-probability - the sampler's|
     largest_gap: jax.Array
@@ -98,7 +100,7 @@ def gradients(
     (grads,) = backward(d_hidden_BTD)
     if policy.adapters is None:
         grads.head = optax.tree.add(grads.head, d_head)  # a tied head already has its gradient as the embedding
-    return grads, sums
+    return grads, sums._replace(places=jnp.float32(batch.tokens.size))
 
 
 def critic_gradients(critic: Decoder, batch: MicroBatch, *, clip: float, remat: bool) -> tuple[Trainable, Sums]:
@@ -134,7 +136,21 @@ def _chunk_loss(
         if ppo.entropy_weight:
             loss -= ppo.entropy_weight * entropy(log_probs_BTV)
     loss, clipped, kl = ((chunk.weights * x).sum() for x in (loss, clipped, kl))
-    return loss, Sums(loss, clipped, kl, trained.sum(dtype=jnp.float32), abs(log_ratio).sum(), abs(log_ratio).max())
+    gap = abs(log_ratio)
+    return loss, Sums(loss, clipped, kl, jnp.float32(0), trained.sum(dtype=jnp.float32), gap.sum(), gap.max())
+
+
+def on_shortest_rows(
+    differentiate: Callable[[MicroBatch], tuple[Trainable, Sums]], batch: MicroBatch, lengths: Sequence[int]
+) -> tuple[Trainable, Sums]:
+    """Cuts the rows to the last of the falling `lengths` that keeps every trained position."""
+
+    def cut_to(length: int) -> tuple[Trainable, Sums]:
+        return differentiate(jax.tree.map(lambda x: x[:, :length], batch))
+
+    needed = jnp.where(batch.weights != 0, jnp.arange(lengths[0]) + 1, 0).max()
+    index = (jnp.array(lengths) >= needed).sum() - 1
+    return jax.lax.switch(index, [functools.partial(cut_to, length) for length in lengths])
 
 
 def accumulate(

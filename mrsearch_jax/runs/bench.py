@@ -11,26 +11,79 @@ from typing import Any
 import numpy as np
 
 from mrsearch_jax.config import check_trainable, make_config
+from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.runs import hosts
 from mrsearch_jax.runs.models import Model
-from mrsearch_jax.runs.sampler import Sampler
+from mrsearch_jax.runs.profiling import TimedSampler, peak_operations_per_second, trace_folder, tracing
+from mrsearch_jax.runs.sampler import Groups
 from mrsearch_jax.runs.search_task import SearchTask
 from mrsearch_jax.runs.step import TrainStep
 
+_LONGEST_ROW = 8192
+_METRICS = (
+    *("decode_steps", "prefill_passes", "prefilled_tokens", "trained_rows", "trained_row_tokens"),
+    *("grad_norm", "log_prob_gap"),
+)
 
-def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
-    """`step` is the wall time of one call of the compiled step, host work included."""
+
+def bench(path: Path, overrides: Sequence[str] = (), profile: Path | None = None) -> dict[str, float]:
+    """docs/performance.md defines the figures."""
     groups, fields, delay = _read_workload(path)
-    config = make_config(fields, overrides)
+    # Rows with room for two of the longest rollouts, as a run's usually have.
+    fields["engine"]["micro_batch_tokens"] = max(
+        min(2 * fields["context_tokens"], _LONGEST_ROW), make_config(fields, overrides).context_tokens
+    )
+    config, profile = make_config(fields, overrides), trace_folder(profile)
     check_trainable(make_config(config.to_dict() | {"data": {"train": str(path)}}))
     model = Model(config.model, config, SearchTask(config).vocabulary())
     known = model.card.architecture.known_tokens
-    sampler = Sampler(config, model.mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
+    sampler = TimedSampler(config, model.mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
     trainer = TrainStep(config, sampler, model.abstract, config.agent.max_turns)
     trainer.start_from(model.load())
+    agents = _agents(groups, known, delay, config.seed)
+
+    start = time.perf_counter()
+    memory = trainer.compiled.memory_analysis()
+    compile_seconds = time.perf_counter() - start
+    with sampler.stopping_on_signals(), tracing(profile):
+        times = [time.perf_counter()]
+        rollouts, metrics = trainer(1, agents, lambda: times.append(time.perf_counter()))
+        end = time.perf_counter()
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds = {"step": end - times[0], "compile": compile_seconds, "sample": times[-1] - times[0]}
+    seconds |= {"update": end - times[-1], **sampler.seconds}
+
+    calls = [call for rollout in rollouts for call in rollout.calls]
+    sampled = sum(hosts.gather(sum(len(call.tokens) for call in calls)))
+    trained = sum(hosts.gather(sum(len(call.tokens) for call in calls if call.advantage)))
+    prefilled, in_rows = metrics["prefilled_tokens"], metrics["trained_row_tokens"]
+    per_token, per_logits = forward_operations(model.card.architecture)
+    operations = per_token * (prefilled + sampled + 3 * in_rows) + per_logits * (sampled + 3 * trained)
+    peak = peak_operations_per_second(model.abstract.dtype) * model.mesh.size
+    shards, layout = model.mesh.shape["data"], sampler.layout
+    shares = {
+        "prefill_useful": prefilled / max(metrics["prefill_passes"] * shards * layout.tiles * TILE_TOKENS, 1),
+        "decode_useful": sampled / (metrics["decode_steps"] * shards * layout.slots),
+        "update_useful": in_rows / max(metrics["padded_row_tokens"], 1),
+        "share_of_peak": operations / seconds["step"] / peak,
+    }
+    assert memory is not None
+    return {
+        **{name: round(value, 2) for name, value in (seconds | shares).items()},
+        "sampled_tokens": sampled,
+        **{name: metrics[name] for name in _METRICS},
+        "peak_gflops": round(peak / 1e9),
+        "device_gb": round((memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9, 4),
+        "peak_gb": round(resident / 1e9, 2),
+    }
+
+
+def _agents(groups: list[dict[str, Any]], known: int, delay: float, seed: int) -> Groups:
+    """They keep to the workload's lengths, with random prompts and search results."""
 
     def environment(fillers: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         time.sleep(delay)
@@ -47,32 +100,10 @@ def bench(path: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
             call.reward = rollout["rewards"][episode]
 
     agents = []
-    for group, rng in zip(groups, np.random.default_rng(config.seed).spawn(len(groups)), strict=True):
+    for group, rng in zip(groups, np.random.default_rng(seed).spawn(len(groups)), strict=True):
         prompt = tuple(rng.integers(known, size=group["prompt"]).tolist())
         agents.append([agent(prompt, rollout, *rng.spawn(1)) for rollout in group["rollouts"]])
-
-    start = time.perf_counter()
-    _ = trainer.compiled
-    times = [time.perf_counter()]
-    with sampler.stopping_on_signals():
-        rollouts, metrics = trainer(1, agents, lambda: times.append(time.perf_counter()))
-    end = time.perf_counter()
-    seconds = {
-        "step": end - times[0],
-        "compile": times[0] - start,
-        "sample": times[-1] - times[0],
-        "update": end - times[-1],
-    }
-    counts = ("decode_steps", "prefill_passes", "prefilled_tokens", "trained_rows", "trained_row_tokens")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        **{name: round(value, 2) for name, value in seconds.items()},
-        "sampled_tokens": sum(hosts.gather(sum(len(call.tokens) for rollout in rollouts for call in rollout.calls))),
-        **{name: metrics[name] for name in counts},
-        "grad_norm": metrics["grad_norm"],
-        "log_prob_gap": metrics["log_prob_gap"],
-        "peak_gb": round(peak / 1e9, 2),
-    }
+    return agents
 
 
 def _read_workload(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any], float]:

@@ -15,17 +15,36 @@ from mrsearch_jax.rl.credit import Records
 from mrsearch_jax.rl.gae import generalized_advantages
 from mrsearch_jax.runs.sampler import Sampler
 
+_FEW_ROLLOUTS = 64
+_SHORTEST_ROW = 1024
+
 
 def row_tokens(config: ConfigDict) -> int:
-    return -(-(config.engine.micro_batch_tokens or config.context_tokens) // BLOCK_TOKENS) * BLOCK_TOKENS
+    return _whole_blocks(config.engine.micro_batch_tokens or config.context_tokens)
+
+
+def row_lengths(config: ConfigDict, shards: int) -> list[int]:
+    """A row that is mostly padding runs at a half or a quarter of its length. Longest first.
+
+    Each length is compiled. That pays only in a small mini-batch, where the last row is a large part of the work.
+    """
+    lengths = [row_tokens(config)]
+    rollouts = config.questions_per_step * config.group_size / config.ppo.mini_batches / shards
+    while rollouts <= _FEW_ROLLOUTS and lengths[-1] >= 2 * _SHORTEST_ROW and len(lengths) < 3:
+        lengths.append(_whole_blocks(lengths[-1] // 2))
+    return lengths
+
+
+def _whole_blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS) * BLOCK_TOKENS
 
 
 class Rows:
-    def __init__(self, config: ConfigDict, sampler: Sampler, max_calls: int) -> None:
+    def __init__(self, config: ConfigDict, sampler: Sampler, max_calls: int, share: bool) -> None:
         shards = sampler.mesh.shape["data"]
         if config.questions_per_step % shards:
             raise UserError(f"config.questions_per_step must be a multiple of the {shards} data shards")
-        self._config, self._sampler = config, sampler
+        self._config, self._sampler, self._share = config, sampler, share
         self._shape = (config.questions_per_step // shards, config.group_size, max_calls)
         self._packed: dict[int, list[list[Segment]]] = {}  # by shard
 
@@ -57,8 +76,8 @@ class Rows:
         for index, rollout in enumerate(self._sampler.schedulers[shard].rollouts):
             calls = enumerate(rollout.calls, index * self._shape[-1])
             segments += segments_of((record, call) for record, call in calls if needed[record])
-        self._packed[shard] = rows = pack(segments, row_tokens(self._config))
-        trained = sum(len(segment.tokens) for segment in segments)
+        self._packed[shard] = rows = pack(segments, row_tokens(self._config), self._share)
+        trained = sum(segment.size for row in rows for segment in row)
         self._sampler.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
         return np.int32(len(rows))
 

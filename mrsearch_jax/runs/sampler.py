@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.machine import Totals, sample_rollouts
-from mrsearch_jax.engine.messages import Layout
+from mrsearch_jax.engine.messages import Layout, Orders, Report
 from mrsearch_jax.engine.requests import Agent, Rollout
 from mrsearch_jax.engine.sampling import Sampling
 from mrsearch_jax.engine.scheduler import Scheduler
@@ -56,10 +56,13 @@ class Sampler:
             jax.random.fold_in(jax.random.key(self._seed), step),
             stop_table,
             host=self.host,
-            exchange=lambda shard, report: self.schedulers[shard].exchange(report),
+            exchange=self.exchange,
             layout=self.layout,
             sampling=sampling,
         )
+
+    def exchange(self, shard: int, report: Report) -> Orders:
+        return self.schedulers[shard].exchange(report)
 
     def serve(
         self, groups: Groups, program: Callable[[], Any], on_finish: Callable[[], None], first: int = 0

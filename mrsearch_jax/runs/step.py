@@ -3,7 +3,9 @@
 The device fetches one packed row at a time from the host, so its memory does not grow with the batch.
 """
 
+import ctypes
 import functools
+import platform
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,8 +36,9 @@ from mrsearch_jax.rl.update import (
     critic_gradients,
     gradients,
     make_optimizer,
+    on_shortest_rows,
 )
-from mrsearch_jax.runs.rows import Rows, row_tokens
+from mrsearch_jax.runs.rows import Rows, row_lengths
 from mrsearch_jax.runs.sampler import Groups, Sampler
 
 State = dict[str, Learner]  # "policy"; "reference" if there is a KL term; "critic" under GAE
@@ -61,7 +64,9 @@ class TrainStep:
     state: State
 
     def __init__(self, config: ConfigDict, sampler: Sampler, abstract_policy: Decoder, max_calls: int) -> None:
-        self.sampler, self._config, self._rows = sampler, config, Rows(config, sampler, max_calls)
+        self.sampler, self._config = sampler, config
+        self._rows = Rows(config, sampler, max_calls, abstract_policy.backend.shares_prefixes)
+        self._row_lengths = row_lengths(config, sampler.mesh.shape["data"])
         self._ppo, self._credit = PPO(**config.ppo), Credit(**config.credit)
         self._optimizers = {"policy": make_optimizer(**config.optimizer)}
         if self._credit.estimator == "gae":
@@ -88,7 +93,10 @@ class TrainStep:
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         """Compiled ahead of time from shapes alone, so that it cannot compile again."""
-        return self.lower().compile()
+        compiled = self.lower().compile()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # or the compiler's freed heap, some 0.5 GB, stays with the process
+        return compiled
 
     def lower(self) -> jax.stages.Lowered:
         mesh = self.sampler.mesh
@@ -150,6 +158,7 @@ class TrainStep:
             "zero_advantage_share": (advantages.by_call == 0).all(axis=(1, 2)).mean(),
             "decode_steps": totals.decode_steps.astype(int),
             "prefill_passes": totals.prefill_passes.astype(int),
+            "padded_row_tokens": sums.places.astype(int),
         }
         if "reference" in state:
             metrics["kl"] = sums.kl / count
@@ -183,7 +192,13 @@ class TrainStep:
         config, ppo = self._config, self._ppo
         mini_batch = assign_mini_batches(records.tokens, ppo)
         may_drop = config.engine.drop_zero_advantage and not (ppo.kl_weight or ppo.entropy_weight or "critic" in state)
-        reference = state["reference"].weights if "reference" in state else None
+        reference, remat = state["reference"].weights if "reference" in state else None, config.engine.remat
+        losses: dict[str, Callable] = {
+            "policy": functools.partial(
+                gradients, reference=reference, ppo=ppo, temperature=config.sampling.temperature, remat=remat
+            ),
+            "critic": functools.partial(critic_gradients, clip=config.critic.clip, remat=remat),
+        }
 
         def one_update(before: _Updates) -> _Updates:
             weights = token_weights(records.tokens, mini_batch == before.done, ppo.average)
@@ -191,11 +206,10 @@ class TrainStep:
 
             def micro_batch(name: str, index: jax.Array) -> tuple[Trainable, Sums, jax.Array]:
                 row, fault = self._fetch(index)
-                model, batch = before.learners[name].weights, _micro_batch(row, advantages, weights)
-                if name == "critic":
-                    return *critic_gradients(model, batch, clip=config.critic.clip, remat=config.engine.remat), fault
-                options = {"ppo": ppo, "temperature": config.sampling.temperature, "remat": config.engine.remat}
-                return *gradients(model, batch, reference=reference, **options), fault
+                differentiate = functools.partial(losses[name], before.learners[name].weights)
+                return *on_shortest_rows(
+                    differentiate, _micro_batch(row, advantages, weights), self._row_lengths
+                ), fault
 
             grads, sums, learners, norms = {}, {}, {}, {}
             for name, learner in before.learners.items():
@@ -220,7 +234,7 @@ class TrainStep:
 
     def _fetch(self, index: jax.Array) -> tuple[Row, jax.Array]:
         host = self.sampler.host
-        return host.call(self._rows.fetch, host.per_shard(index), blank_row(row_tokens(self._config)))
+        return host.call(self._rows.fetch, host.per_shard(index), blank_row(self._row_lengths[0]))
 
 
 def _gaps_only_if(first: jax.Array, sums: Sums) -> Sums:

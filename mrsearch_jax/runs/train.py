@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -20,15 +21,17 @@ from mrsearch_jax.paths import expand_home
 from mrsearch_jax.runs import display, hosts, job
 from mrsearch_jax.runs.evaluate import play
 from mrsearch_jax.runs.models import TINY
+from mrsearch_jax.runs.profiling import trace_folder, tracing
 from mrsearch_jax.runs.setup import Setup, make_task
 from mrsearch_jax.runs.step import TrainStep
 from mrsearch_jax.runs.warm_start import warm_start
 from mrsearch_jax.runs.workdir import Workdir
 
 
-def train(config: ConfigDict, folder: str) -> None:
+def train(config: ConfigDict, folder: str, profile: Path | None = None) -> None:
+    """With `profile`, the first step that it takes is traced."""
     check_trainable(config)
-    config, workdir = _with_absolute_paths(config), Workdir(folder)
+    config, workdir, profile = _with_absolute_paths(config), Workdir(folder), trace_folder(profile)
     task = make_task(config)
     questions, held_out = task.training_questions(), task.held_out(config.data.eval_limit)
     inputs = {"training questions": questions_digest(questions)}
@@ -45,7 +48,7 @@ def train(config: ConfigDict, folder: str) -> None:
                 setup = Setup.create(config, config.model if done is None else str(workdir.path), task)
                 setup.check_room(questions)
                 with closing(_logs(workdir, rows, done)) as logs, setup.sampler.stopping_on_signals():
-                    run = _Run(setup, workdir, logs, questions, held_out)
+                    run = _Run(setup, workdir, logs, questions, held_out, profile)
                     run.finish(done)
             rows, evaluated = logs.rows, run.evaluated
         if hosts.is_first():
@@ -115,11 +118,13 @@ class _Run:
         logs: Logs,
         questions: Sequence[Question],
         held_out: Mapping[str, Sequence[Question]],
+        profile: Path | None,
     ) -> None:
         self.setup, self.config, self.workdir, self.logs = setup, setup.config, workdir, logs
         self.questions, self.held_out = questions, held_out
         self.trainer = TrainStep(self.config, setup.sampler, setup.model.abstract, setup.player.max_calls)
         self.evaluated: list[Trajectory] = []
+        self._profile = profile
         self._saved: int | None = None  # the step of the last checkpoint
 
     def finish(self, checkpoint: int | None) -> None:
@@ -141,8 +146,9 @@ class _Run:
         try:
             with display.bar("training", self.config.steps, done) as advance:
                 while done < self.config.steps:
-                    self._step(done + 1)
-                    done += 1
+                    with tracing(self._profile):
+                        self._step(done + 1)
+                    done, self._profile = done + 1, None
                     if done % self.config.checkpoint_every == 0 or done == self.config.steps:
                         self._save(done)
                     self._evaluate_if_due(done)

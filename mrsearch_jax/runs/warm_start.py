@@ -70,6 +70,7 @@ def _demonstrations(setup: Setup, lessons: Sequence[tuple[Question, float]]) -> 
         for index, (question, seed) in list(enumerate(lessons))[jax.process_index() :: hosts.count()]
     }
     rollouts = [calls for _, calls in sorted(pair for share in hosts.gather(mine) for pair in share.items())]
-    packed = pack([segment for calls in rollouts for segment in segments_of(enumerate(calls))], row_tokens(config))
-    rows = [fill_row(segments, row_tokens(config)) for segments in packed + [[]] * (-len(packed) % shards)]
+    segments = [segment for calls in rollouts for segment in segments_of(enumerate(calls))]
+    packed = pack(segments, row_tokens(config), setup.model.abstract.backend.shares_prefixes)
+    rows = [fill_row(row, row_tokens(config)) for row in packed + [[]] * (-len(packed) % shards)]
     return [Row(*np.stack(rows[start : start + shards], axis=1)) for start in range(0, len(rows), shards)]

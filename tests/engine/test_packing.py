@@ -7,8 +7,9 @@ from mrsearch_jax.engine.packing import fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Call, Generate
 
 
+@pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_each_sampled_token_is_trained_once_after_its_own_context(seed):
+def test_each_sampled_token_is_trained_once_after_its_own_context(seed, share):
     rng, calls, segments = random.Random(seed), {}, []
 
     def some_tokens(least):
@@ -27,13 +28,27 @@ def test_each_sampled_token_is_trained_once_after_its_own_context(seed):
         segments += segments_of(kept)
 
     found = {record: [] for record in calls}
-    for row in (fill_row(row, 80) for row in pack(segments, 80)):
-        for place in np.flatnonzero(row.records >= 0):
-            seen = tuple(row.tokens[place - row.positions[place] : place + 1])
-            found[row.records[place]].append((seen, row.targets[place], row.log_probs.view(np.float32)[place]))
+    packed = pack(segments, 80, share)
+    for row in (fill_row(row, 80) for row in packed):
+        seen = ()
+        for token, position, target, bits, record in zip(*row[:5], strict=True):
+            assert position <= len(seen) and (share or position in (0, len(seen)))
+            seen = (*seen[:position], token)
+            if record >= 0:
+                found[record].append((seen, target, bits.view(np.float32)))
+    assert len(packed) <= len(pack(segments, 80, share=False))
     for record, call in calls.items():
         contexts = [call.request.context + call.tokens[:index] for index in range(len(call.tokens))]
         assert found[record] == list(zip(contexts, call.tokens, call.log_probs, strict=True))
+
+
+def test_a_groups_prompt_is_in_a_row_once():
+    prompts = [(7, 7, 1, 2, 3), (7, 7, 4, 5, 6)]
+    calls = [Call(Generate(prompt, 9), (first, 0), (0, 0)) for first in (8, 9) for prompt in prompts]
+    (segments,) = pack([segment for call in calls for segment in segments_of([(0, call)])], 14, share=True)
+    row = fill_row(segments, 14)
+    assert row.tokens.tolist() == [7, 7, 1, 2, 3, 8, 3, 9, 4, 5, 6, 8, 6, 9]
+    assert row.positions.tolist() == [0, 1, 2, 3, 4, 5, 4, 5, 2, 3, 4, 5, 4, 5]
 
 
 def test_appended_turns_share_a_segment_that_ends_with_the_last_one_given():

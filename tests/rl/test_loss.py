@@ -9,7 +9,7 @@ from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.rl.loss import PPO, clipped_surrogate, kl_estimate
-from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer
+from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer, on_shortest_rows
 
 SETTINGS = PPO(1, clip_low=0.2, clip_high=0.3, dual_clip=3.0, kl_weight=0, entropy_weight=0, average="token")
 
@@ -62,3 +62,11 @@ def test_a_gradient_that_is_not_finite_changes_nothing(policy):
     after, norm = apply(learner, jax.tree.map(lambda x: x.at[0].set(jnp.nan), policy))
     assert np.isnan(norm)
     jax.tree.map(np.testing.assert_array_equal, after, learner)
+
+
+@pytest.mark.parametrize(("last_trained", "length"), [(0, 2), (1, 2), (2, 4), (3, 4), (4, 8), (7, 8)])
+def test_rows_are_cut_to_the_shortest_length_that_keeps_every_shards_targets(last_trained, length):
+    weights = np.zeros((2, 8), np.float32)
+    weights[0, 0] = weights[1, last_trained] = 1
+    batch = MicroBatch(*[jnp.asarray(weights)] * 6)
+    assert on_shortest_rows(lambda cut: (cut.tokens.shape[1], cut.weights.sum()), batch, [8, 4, 2]) == (length, 2)

@@ -69,5 +69,6 @@ def test_a_paper_sized_exchange_among_several_devices_does_not_hang(tmp_path):
     flags = ("--config.context_tokens=8192", "--config.engine.slots=400", "--config.mesh.model=2")
     environment = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
     report = last_line("-m", "mrsearch_jax", "bench", tmp_path / "workload.json", *flags, env=environment)
-    assert (report["sampled_tokens"], report["trained_row_tokens"]) == (2560 * 3, 2560 * 5)
+    assert report["sampled_tokens"] == 2560 * 3
+    assert 2560 * 2 < report["trained_row_tokens"] <= 2560 * 2 + 512 * 3 + 6  # a row's end can split a group
     assert min(report["grad_norm"], report["step"], report["compile"]) > 0

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import expand_home
 from mrsearch_jax.search import SearchOptions, check_spec
 from mrsearch_jax.variants import apply_variant
 
@@ -144,7 +145,7 @@ def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> ConfigDict:
     here = Path(__file__).parent
     shipped = here / "configs" if (here / "configs").is_dir() else here.parent / "configs"  # installed, or a checkout
     names = sorted(file.stem for file in shipped.glob("*.py"))
-    path = shipped / f"{name_or_path}.py" if name_or_path in names else Path(name_or_path).expanduser()
+    path = shipped / f"{name_or_path}.py" if name_or_path in names else expand_home(name_or_path)
     if not path.is_file():
         raise UserError(f"config {name_or_path!r} is neither a file nor one of: {', '.join(names)}")
     try:

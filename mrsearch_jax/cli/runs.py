@@ -143,7 +143,7 @@ def _ask(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from mrsearch_jax.runs.export import export
 
-    export(args.workdir, args.out.expanduser())
+    export(args.workdir, expand_home(args.out))
     print(f"Wrote {args.out}")
 
 

@@ -63,7 +63,7 @@ def bench(path: Path, overrides: Sequence[str] = (), profile: Path | None = None
     prefilled, in_rows = metrics["prefilled_tokens"], metrics["trained_row_tokens"]
     per_token, per_logits = forward_operations(model.card.architecture)
     operations = per_token * (prefilled + sampled + 3 * in_rows) + per_logits * (sampled + 3 * trained)
-    peak = peak_operations_per_second(model.abstract.dtype) * model.mesh.size
+    peak = peak_operations_per_second(model.mesh, model.abstract.dtype)
     shards, layout = model.mesh.shape["data"], sampler.layout
     shares = {
         "prefill_useful": prefilled / max(metrics["prefill_passes"] * shards * layout.tiles * TILE_TOKENS, 1),

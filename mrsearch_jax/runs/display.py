@@ -1,9 +1,8 @@
-"""What a person sees: progress bars, turns, tables and the learning curve."""
+"""What a person sees: progress bars, turns and tables."""
 
-import io
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +12,6 @@ from rich.table import Table
 from rich.text import Text
 
 from mrsearch_jax.agents.trajectory import Trajectory, Turn
-from mrsearch_jax.outputs.files import PathLike, write_atomically
 
 _bars = progress.Progress(
     progress.TextColumn("{task.description}", markup=False),
@@ -122,41 +120,3 @@ def print_comparison(comparison: Mapping[str, Any]) -> None:
 
 def _percent(shares: float | list[float]) -> str:
     return "  ".join(f"{100 * share:.1f}" for share in (shares if isinstance(shares, list) else [shares]))
-
-
-def _is_game(rows: Sequence[Mapping[str, float]]) -> bool:
-    return any("success" in row for row in rows)
-
-
-def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
-    table = Table("step", "held-out solved %" if _is_game(rows) else "held-out EM %", "", box=None)
-    for row in rows:
-        if "eval/em" in row:
-            table.add_row(str(row["step"]), f"{100 * row['eval/em']:.1f}", "#" * round(40 * row["eval/em"]))
-    if table.row_count:
-        Console().print(table)
-
-
-def plot_curve(rows: Sequence[Mapping[str, float]], path: PathLike) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    held_out = "Held-out episodes won" if _is_game(rows) else "Held-out exact match"
-    panels = (("Training reward", "reward_episode_", ""), (held_out, "eval/em_episode_", "o"))
-    numbers = (re.fullmatch(r"(?:reward|eval/em)_episode_(\d+)", name) for row in rows for name in row)
-    episodes = max((int(found[1]) for found in numbers if found), default=1)
-    for axes, (title, prefix, marker) in zip(figure.subplots(1, 2), panels, strict=True):
-        low, high = 0.0, 1.0  # the range of a score; a game's rewards, or a user's, widen it
-        for n in range(1, episodes + 1):
-            points = [row for row in rows if row.get(f"{prefix}{n}") is not None]
-            steps, values = ([row[key] for row in points] for key in ("step", f"{prefix}{n}"))
-            low, high = min([low, *values]), max([high, *values])
-            width = 1 + 2 * (episodes - n) / episodes  # earlier ones wider, so that equal curves all show
-            axes.plot(steps, values, marker=marker, markersize=3 * width, linewidth=width, label=f"episode {n}")
-        margin = 0.02 * (high - low)
-        axes.set(title=title, xlabel="RL step", ylim=(low - margin, high + margin))
-        axes.locator_params("x", integer=True)
-        axes.grid(alpha=0.3)
-    figure.legend(handles=axes.lines, loc="outside right center")
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
-    write_atomically(path, picture.getvalue())

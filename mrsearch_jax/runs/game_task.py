@@ -26,7 +26,7 @@ from mrsearch_jax.envs.sokoban import Sokoban
 from mrsearch_jax.envs.webshop import WebShop
 from mrsearch_jax.envs.webshop_catalogue import Catalogue
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.tasks import open_search
+from mrsearch_jax.runs.retrieval import open_search
 from mrsearch_jax.search import Retriever
 
 _BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper": MineSweeper}

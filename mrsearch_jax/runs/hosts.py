@@ -25,7 +25,14 @@ Value = TypeVar("Value")
 
 _SHARING_SECONDS = 5  # for a network file system to show one host's new file to the others
 # A host may have its own copy of a file, and its own search server: questions are compared by content.
-_FREE_AMONG_HOSTS = ("search", "data.train", "data.eval", "data.corpus")
+_FREE_AMONG_HOSTS = (
+    "search",
+    "data.train",
+    "data.eval",
+    "data.corpus",
+    "search_options.ca_file",
+    "search_options.encoder",
+)
 
 
 def is_first() -> bool:

@@ -15,7 +15,7 @@ from mrsearch_jax.rl.credit import Records
 from mrsearch_jax.rl.gae import generalized_advantages
 from mrsearch_jax.runs.sampler import Sampler
 
-_FEW_ROLLOUTS = 64
+_FEW_SEQUENCES = 64
 _SHORTEST_ROW = 1024
 
 
@@ -29,8 +29,8 @@ def row_lengths(config: ConfigDict, shards: int) -> list[int]:
     Each length is compiled. That pays only in a small mini-batch, where the last row is a large part of the work.
     """
     lengths = [row_tokens(config)]
-    rollouts = config.questions_per_step * config.group_size / config.ppo.mini_batches / shards
-    while rollouts <= _FEW_ROLLOUTS and lengths[-1] >= 2 * _SHORTEST_ROW and len(lengths) < 3:
+    sequences = config.ppo.mini_batch_calls or config.questions_per_step * config.group_size / config.ppo.mini_batches
+    while sequences / shards <= _FEW_SEQUENCES and lengths[-1] >= 2 * _SHORTEST_ROW and len(lengths) < 3:
         lengths.append(_whole_blocks(lengths[-1] // 2))
     return lengths
 
@@ -70,15 +70,16 @@ class Rows:
                     column[question, member, number] = value
         return records
 
-    def pack(self, shard: int, needed: np.ndarray) -> np.int32:
+    def pack(self, shard: int, needed: np.ndarray, training: bool) -> np.int32:
         """Packs the calls that are needed, and returns the number of rows."""
         segments = []
         for index, rollout in enumerate(self._sampler.schedulers[shard].rollouts):
             calls = enumerate(rollout.calls, index * self._shape[-1])
             segments += segments_of((record, call) for record, call in calls if needed[record])
         self._packed[shard] = rows = pack(segments, row_tokens(self._config), self._share)
-        trained = sum(segment.size for row in rows for segment in row)
-        self._sampler.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
+        if training:
+            trained = sum(segment.size for row in rows for segment in row)
+            self._sampler.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
         return np.int32(len(rows))
 
     def fetch(self, shard: int, index: np.ndarray) -> Row:

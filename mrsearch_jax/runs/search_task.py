@@ -19,7 +19,7 @@ from mrsearch_jax.agents.teachers import demonstrate, hasty_teacher, reading_tea
 from mrsearch_jax.data import Question, dataset_name, read_questions, world
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.tasks import open_search
+from mrsearch_jax.runs.retrieval import open_search
 from mrsearch_jax.search import Retriever
 
 

@@ -171,7 +171,7 @@ class TrainStep:
     def _critic_advantages(self, critic: Decoder, records: Records, fault: jax.Array) -> tuple[_Advantages, jax.Array]:
         """The critic scores every row, and the host runs GAE. The result is whitened over the whole batch."""
         host = self.sampler.host
-        count, failed = self._pack(records.tokens > 0)
+        count, failed = self._pack(records.tokens > 0, training=False)
 
         def score_row(index: jax.Array, fault: jax.Array) -> jax.Array:
             row, failed = self._fetch(index)
@@ -226,10 +226,12 @@ class TrainStep:
         last = mini_batch.max()
         return jax.lax.while_loop(lambda updates: (updates.done <= last) & ~updates.fault, one_update, start)
 
-    def _pack(self, needed_QGC: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _pack(self, needed_QGC: jax.Array, training: bool = True) -> tuple[jax.Array, jax.Array]:
         """The most rows that any shard has, and a fault flag."""
         by_shard = needed_QGC.reshape(self.sampler.mesh.shape["data"], -1)
-        counts, fault = self.sampler.host.call(self._rows.pack, by_shard, np.int32(0))
+        counts, fault = self.sampler.host.call(
+            functools.partial(self._rows.pack, training=training), by_shard, np.int32(0)
+        )
         return counts.max(), fault
 
     def _fetch(self, index: jax.Array) -> tuple[Row, jax.Array]:

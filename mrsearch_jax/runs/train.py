@@ -18,7 +18,7 @@ from mrsearch_jax.outputs.formats import Row, questions_digest, read_metrics
 from mrsearch_jax.outputs.logs import Logs, StoredLogs
 from mrsearch_jax.outputs.scores import episode_scores, evaluation_scores, training_scores
 from mrsearch_jax.paths import expand_home
-from mrsearch_jax.runs import display, hosts, job
+from mrsearch_jax.runs import curve, display, hosts, job
 from mrsearch_jax.runs.evaluate import play
 from mrsearch_jax.runs.models import TINY
 from mrsearch_jax.runs.profiling import trace_folder, tracing
@@ -75,8 +75,8 @@ def _evaluation_is_due(config: ConfigDict, rows: Sequence[Row], step: int) -> bo
 
 
 def _conclude(workdir: Workdir, rows: Sequence[Row], evaluated: Sequence[Trajectory]) -> None:
-    display.plot_curve(rows, workdir.path / "curve.png")
-    display.print_curve(rows)
+    curve.plot_curve(rows, workdir.path / "curve.png")
+    curve.print_curve(rows)
     if evaluated:
         display.print_trajectory(_most_telling(evaluated))
     display.note(f"\nThe run is in {workdir.path}, with its learning curve in curve.png.")

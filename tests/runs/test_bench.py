@@ -39,7 +39,7 @@ def test_bench_counts_its_work_and_writes_a_trace_with_named_scopes(tmp_path, ca
 def test_a_profile_folder_that_cannot_be_written_is_refused_before_any_work(tmp_path, capsys):
     path = workload(tmp_path, 1)
     assert main(["bench", path, f"--profile={path}/trace"]) != 0
-    assert f"cannot make the --profile folder {path}/trace" in capsys.readouterr().err
+    assert f"cannot write to the --profile folder {path}/trace" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["bench", path, "--profile=gs://bucket/trace"])
     assert "is not a local folder" in capsys.readouterr().err

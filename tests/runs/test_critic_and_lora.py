@@ -103,6 +103,7 @@ def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_pat
         np.testing.assert_allclose([metrics[name] for name in names], figures, rtol=2e-3, atol=1e-4)
         assert rollouts[0].calls[0].advantage == pytest.approx(advantage, abs=1e-3)
         assert metrics["log_prob_gap_max"] < 1e-4
+        assert 0 < metrics["trained_row_tokens"] <= metrics["padded_row_tokens"]
     adapters, optimizer = trainer.state["policy"].weights.adapters, trainer.state["policy"].optimizer
     assert len(jax.tree.leaves(optimizer)) == 2 * len(jax.tree.leaves(adapters)) + 1
 

@@ -18,7 +18,7 @@ from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.data import world
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs import display, train
+from mrsearch_jax.runs import curve, train
 from mrsearch_jax.runs.rows import Rows
 from mrsearch_jax.runs.workdir import Workdir
 
@@ -187,7 +187,7 @@ def test_the_curve_has_room_for_a_games_rewards(tmp_path, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     rows = [{"step": 0, "eval/em_episode_1": 0.25, "eval/em_episode_2": 0.5}]
     rows += [{"step": step, "success": 0.5, "reward_episode_1": r} for step, r in enumerate([-1.5, None, 9.0], 1)]
-    display.plot_curve(rows, tmp_path / "curve.png")
+    curve.plot_curve(rows, tmp_path / "curve.png")
     (low, high), (_, top) = (axes.get_ylim() for axes in figures[0].axes)
     assert low < -1.5 < 9 < high
     assert 1 < top < 1.1

@@ -39,30 +39,30 @@ def packed_attention(
             """[block, K, tokens x heads that share a key head, E]"""
             return x.reshape(T // size, size, K, -1, E).swapaxes(1, 2).reshape(T // size, K, -1, E)
 
-        out = _attention(_subtree_ends(positions[0]).reshape(-1, size), blocked(q * E**-0.5), blocked(k), blocked(v))
+        out = _attention(_subtree_ends(positions.reshape(-1, size)), blocked(q * E**-0.5), blocked(k), blocked(v))
         return out.reshape(T // size, K, size, -1, E).swapaxes(1, 2).reshape(q.shape)
 
     return on_each_device(positions_BT, q_BTHE, k_BTKE, v_BTKE)
 
 
-def _subtree_ends(positions_T: jax.Array) -> jax.Array:
-    """For each token, the index of the next one that is no deeper. Found in jumps of falling powers of two."""
-    T = len(positions_T)
-    jumps = [2**power for power in range(T.bit_length())]
-    least = [jnp.append(positions_T, -1)]  # least[n][i] is the least position in the jumps[n] tokens from i on
-    for jump in jumps[:-1]:
-        least.append(jnp.minimum(least[-1], jnp.pad(least[-1][jump:], (0, jump), constant_values=-1)))
-    ends_T = jnp.arange(T) + 1
-    for jump, lowest in zip(jumps[::-1], least[::-1], strict=True):
-        ends_T += jump * (lowest[ends_T] > positions_T)
-    return ends_T
+def _subtree_ends(positions: jax.Array) -> jax.Array:
+    """[block, token]: the index of the next token that is no deeper. It is in the same block, or the next with one."""
+    (blocks, size), T, depth = positions.shape, positions.size, positions[..., None]
+    numbers, index = jnp.arange(blocks), jnp.arange(T).reshape(blocks, size)
+
+    def first_in(block: jax.Array) -> jax.Array:
+        found = (positions[block] <= depth) & (index[block] > index[..., None])
+        return jnp.where(found, index[block], T).min(-1)
+
+    has_one = (positions.min(-1) <= depth) & (numbers > numbers[:, None, None])
+    return jnp.minimum(first_in(numbers[:, None]), first_in(jnp.where(has_one, numbers, blocks - 1).min(-1)))
 
 
 def _over_key_blocks(ends: jax.Array, i: jax.Array, add: Callable[[jax.Array, tuple], tuple], start: tuple) -> tuple:
     """Folds `add` over the blocks that hold a key which query block i sees."""
     blocks, size = ends.shape
     live = (jnp.arange(blocks) <= i) & (ends.max(axis=1) > i * size)
-    (order,) = jnp.nonzero(live, size=blocks)
+    order = jnp.argsort(~live)
     return jax.lax.fori_loop(0, live.sum(), lambda index, sums: add(order[index], sums), start)
 
 

@@ -24,15 +24,14 @@ def row_tokens(config: ConfigDict) -> int:
 
 
 def row_lengths(config: ConfigDict, shards: int) -> list[int]:
-    """A row that is mostly padding runs at a half or a quarter of its length. Longest first.
+    """The lengths at which a row can run, longest first. Each is compiled, which pays only in a small mini-batch.
 
-    Each length is compiled. That pays only in a small mini-batch, where the last row is a large part of the work.
+    There, packing leaves many rows between half and three quarters full, and at most one below half.
     """
-    lengths = [row_tokens(config)]
+    full = row_tokens(config)
     sequences = config.ppo.mini_batch_calls or config.questions_per_step * config.group_size / config.ppo.mini_batches
-    while sequences / shards <= _FEW_SEQUENCES and lengths[-1] >= 2 * _SHORTEST_ROW and len(lengths) < 3:
-        lengths.append(_whole_blocks(lengths[-1] // 2))
-    return lengths
+    shorter = [_whole_blocks(full * eighths // 8) for eighths in (6, 3) if sequences / shards <= _FEW_SEQUENCES]
+    return [full, *(length for length in shorter if length >= _SHORTEST_ROW)]
 
 
 def _whole_blocks(tokens: int) -> int:

@@ -35,6 +35,11 @@ class Segment:
     def size(self) -> int:
         return len(self.tokens) - self.shared
 
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        """What comes before its first target. A place has one target, so no more than this can be shared."""
+        return self.calls[0][1].request.context[:-1]
+
 
 def blank_row(length: int) -> Row:
     row = Row(*np.zeros((len(Row._fields), length), np.int32))
@@ -59,10 +64,11 @@ def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
 
 
 def pack(segments: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:
-    """Longest first packs tightly; in dictionary order, prompts are shared. Whichever leaves less to compute wins."""
-    packings = [_first_fit(sorted(segments, key=lambda segment: -len(segment.tokens)), length, share=False)]
+    """Longest first packs tightly; prompt by prompt, they are shared. Whichever leaves less to compute wins."""
+    longest_first = sorted(segments, key=lambda segment: -len(segment.tokens))
+    packings = [_first_fit(longest_first, length, share=False)]
     if share:
-        packings.append(_first_fit(sorted(segments, key=lambda segment: segment.tokens), length, share=True))
+        packings.append(_first_fit(sorted(longest_first, key=lambda segment: segment.prompt), length, share=True))
     return min(packings, key=lambda rows: (len(rows), sum(segment.size for row in rows for segment in row)))
 
 
@@ -74,8 +80,7 @@ def _first_fit(ordered: Sequence[Segment], length: int, share: bool) -> list[lis
     for before, segment in zip([None, *ordered], ordered, strict=False):
         if share and before:
             common = np.minimum(common, common_length(np.array(before.tokens), np.array(segment.tokens)))
-        # A place has one target, so what is shared ends before the segment's first.
-        shared = np.minimum(common[: len(rows) + 1], len(segment.calls[0][1].request.context) - 1)
+        shared = np.minimum(common[: len(rows) + 1], len(segment.prompt))
         index = int(np.where(room[: len(rows) + 1] + shared >= len(segment.tokens), shared, -1).argmax())
         if index == len(rows):
             rows.append([])

@@ -26,12 +26,12 @@ def row_tokens(config: ConfigDict) -> int:
 def row_lengths(config: ConfigDict, shards: int) -> list[int]:
     """The lengths at which a row can run, longest first. Each is compiled, which pays only in a small mini-batch.
 
-    There, packing leaves many rows between half and three quarters full, and at most one below half.
+    There, packing leaves many rows a little short of full, and at most one below half.
     """
     full = row_tokens(config)
     sequences = config.ppo.mini_batch_calls or config.questions_per_step * config.group_size / config.ppo.mini_batches
-    shorter = [_whole_blocks(full * eighths // 8) for eighths in (6, 3) if sequences / shards <= _FEW_SEQUENCES]
-    return [full, *(length for length in shorter if length >= _SHORTEST_ROW)]
+    shorter = {_whole_blocks(full * eighths // 8) for eighths in (7, 6, 3) if sequences / shards <= _FEW_SEQUENCES}
+    return [full, *sorted((length for length in shorter if _SHORTEST_ROW <= length < full), reverse=True)]
 
 
 def _whole_blocks(tokens: int) -> int:

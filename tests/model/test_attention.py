@@ -25,13 +25,14 @@ def obvious_attention(positions, q, k, v):
         [[(0, 512)], [(0, 1)] * 512],
         [[(0, 127), (0, 130), (0, 255)], [(0, 300), (0, 84), (0, 128)]],
         [[(0, 300), (100, 200), (150, 151), (1, 112)], [(0, 128), (128, 256), (128, 257), (0, 64), (63, 126)]],
+        [[(0, 900), (300, 600), (10, 346)], [(0, 255), (0, 1281)]],
     ],
-    ids=["longest and shortest", "across blocks", "shared prefixes"],
+    ids=["longest and shortest", "across blocks", "shared prefixes", "long blocks"],
 )
 def test_values_and_gradients_match_dense_attention(rows):
     positions = np.array([np.concatenate([np.arange(*segment) for segment in row]) for row in rows])
     rng = np.random.default_rng(0)
-    q, k, v, cotangent = (rng.normal(size=(2, 512, heads, 8)).astype(np.float32) for heads in (6, 2, 2, 6))
+    q, k, v, cotangent = (rng.normal(size=(*positions.shape, heads, 8)).astype(np.float32) for heads in (6, 2, 2, 6))
 
     def with_gradients(attention, positions):
         out, backward = jax.vjp(lambda *qkv: attention(positions, *qkv), q, k, v)

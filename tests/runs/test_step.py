@@ -134,7 +134,7 @@ def test_every_option_at_once_equals_the_naive_step(tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"engine": {"slots": 1, "micro_batch_tokens": 2048, "page_tokens": 4, "drop_zero_advantage": False}},
+        {"engine": {"slots": 1, "micro_batch_tokens": 1152, "page_tokens": 4, "drop_zero_advantage": False}},
         {"mesh": {"data": 2, "model": 2}, "deterministic": False},
     ],
     ids=["slots and micro-batches", "2x2 mesh"],

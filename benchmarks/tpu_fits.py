@@ -1,6 +1,6 @@
 """Compiles every paper-scale config for its slice, and prints the table of docs/tpu.md.
 
-    python benchmarks/tpu_fits.py results.jsonl [--table-only]
+    python benchmarks/tpu_fits.py results.jsonl [--table-only] [--full]
 
 Each result is appended to the file as it comes, and a second call goes on where the first stopped.
 """
@@ -9,7 +9,6 @@ import argparse
 import dataclasses
 import hashlib
 import json
-import time
 from pathlib import Path
 
 import jax
@@ -44,31 +43,21 @@ def compile_case(case: str, tpu: str, quick: bool, earlier: list[dict]) -> dict:
     for row in earlier:
         if (row["program"], row["tpu"], row["quick"]) == (program, tpu, quick):
             return row | {"case": case}
-    start = time.process_time()
     result = dataclasses.asdict(plan.measure(config, architecture, where, quick))
-    return result | {"case": case, "quick": quick, "program": program, "cpu_seconds": time.process_time() - start}
+    return result | {"case": case, "quick": quick, "program": program}
 
 
 def table(rows: list[dict]) -> str:
-    def cells(row: dict | None) -> list[str]:
-        if row is None:
-            return ["", ""]
-        peak = f"{row['peak_bytes_per_chip'] / GIB:.1f}"
-        if row["source"] == "arithmetic":
-            return [f"over {peak}: **does not fit**", ""]
-        return [peak if row["fits"] else f"{peak}: **does not fit**", f"{row['cpu_seconds']:.0f}"]
-
-    found = {(row["case"], row["tpu"], row["quick"]): row for row in rows}
-    lines = [
-        "| Config | Slice | Mesh | Slots | Limit, GiB | Peak, GiB | CPU s | `--quick` peak | CPU s |",
-        "|---" * 9 + "|",
-    ]
-    for case, tpu in MAIN + OTHERS:
-        full, quick = found.get((case, tpu, False)), found.get((case, tpu, True))
-        if row := full or quick:
-            settings = ["{data} x {model}".format(**row["mesh"]), str(row["slots"])]
-            limit = f"{row['hbm_bytes_per_chip'] / GIB:.2f}"
-            lines.append(f"| {' | '.join([f'`{case}`', tpu, *settings, limit, *cells(full), *cells(quick)])} |")
+    """Variants with the same figures share a line."""
+    cases: dict[tuple[str, ...], list[str]] = {}
+    for row in rows:
+        peak = f"{'over ' * (row['source'] == 'arithmetic')}{row['peak_bytes_per_chip'] / GIB:.1f}"
+        settings = (row["tpu"], "{data} x {model}".format(**row["mesh"]), str(row["slots"]))
+        memory = (f"{row['hbm_bytes_per_chip'] / GIB:.2f}", peak if row["fits"] else f"{peak}: **does not fit**")
+        cases.setdefault((row["case"].partition(":")[0], *settings, *memory), []).append(row["case"])
+    lines = ["| Config | Slice | Mesh | Slots | Limit, GiB | Peak, GiB |", "|---" * 6 + "|"]
+    for (_, *cells), (first, *others) in cases.items():
+        lines.append(f"| `{first}`{f', and {len(others)} variants' if others else ''} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -76,17 +65,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--table-only", action="store_true")
+    parser.add_argument("--full", action="store_true", help="optimise as a run does, and not as `plan --quick`")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     rows = [json.loads(line) for line in args.results.read_text().splitlines()] if args.results.exists() else []
-    cases = [(*case, True) for case in MAIN + OTHERS] + [(*case, False) for case in MAIN]
+    cases = [(*case, not args.full) for case in MAIN + OTHERS]
     for case in [] if args.table_only else cases:
         if not any((row["case"], row["tpu"], row["quick"]) == case for row in rows):
             rows.append(compile_case(*case, rows))
             with args.results.open("a") as file:
                 print(json.dumps(rows[-1]), file=file)
             jax.clear_caches()
-    print(table(rows))
+    print(table([row for case in cases for row in rows if (row["case"], row["tpu"], row["quick"]) == case]))
 
 
 if __name__ == "__main__":

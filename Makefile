@@ -28,6 +28,7 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	$(BIN)/pip install -q --no-compile -r requirements.txt -e .
 	touch $@
 
-$(VENV)/.dev: requirements-dev.txt $(VENV)/.installed
+$(VENV)/.dev: requirements-dev.txt requirements-tpu.txt $(VENV)/.installed
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
+	$(BIN)/pip install -q --no-compile --no-deps -r requirements-tpu.txt || echo "No TPU compiler: its tests will skip."
 	touch $@

@@ -98,13 +98,15 @@ class TrainStep:
             ctypes.CDLL(None).malloc_trim(0)  # or the compiler's freed heap, some 0.5 GB, stays with the process
         return compiled
 
-    def lower(self) -> jax.stages.Lowered:
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        """For the mesh's own devices, or for another `platform`."""
         mesh = self.sampler.mesh
         shardings = (shardings_of(self.abstract_state), NamedSharding(mesh, P()))
         step = jax.jit(self._step, donate_argnums=0, out_shardings=shardings)
         numbers = (jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(self.sampler.stop_table.shape, np.int32))
         with jax.set_mesh(mesh):
-            return step.lower(self.abstract_state, *with_shardings(numbers, mesh))
+            traced = step.trace(self.abstract_state, *with_shardings(numbers, mesh))
+            return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def __call__(
         self, step: int, groups: Groups, on_finish: Callable[[], None] = lambda: None

@@ -21,10 +21,10 @@ def last_line(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def planned(tmp_path_factory, unavailable):
+def planned(tmp_path_factory):
     """The report of `mrsearch plan` on the paper's 7B run, that run's step, and a program with every fault."""
     if not importlib.util.find_spec("libtpu"):
-        unavailable("libtpu is not installed; it exists only for Linux on x86-64")
+        pytest.skip("libtpu, the TPU compiler, is not installed")  # in CI too: a package index may refuse it
     folder, flags = tmp_path_factory.mktemp("plan"), ("--config=paper_7b", "--tpu=v5p-32", "--quick", "--json")
     environment = os.environ | {"XLA_FLAGS": "", "HF_HUB_OFFLINE": "1"}
     report = last_line(Path(__file__).with_name("keep_programs.py"), folder, "plan", *flags, env=environment)

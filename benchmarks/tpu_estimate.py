@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mrsearch_jax.config import load_config
 from mrsearch_jax.model.shapes import SHIPPED, forward_operations, parameter_count
-from mrsearch_jax.planning.slices import find_slice
+from mrsearch_jax.perf.slices import find_slice
 
 
 class Chip(NamedTuple):

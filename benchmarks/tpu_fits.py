@@ -14,9 +14,9 @@ from pathlib import Path
 import jax
 
 from mrsearch_jax.config import load_config
-from mrsearch_jax.planning import plan
-from mrsearch_jax.planning.slices import GIB, find_slice
-from mrsearch_jax.variants import SEARCH_VARIANTS
+from mrsearch_jax.config.variants import SEARCH_VARIANTS
+from mrsearch_jax.perf import plan
+from mrsearch_jax.perf.slices import GIB, find_slice
 
 MAIN = [
     *(("paper_3b", tpu) for tpu in ("v5e-16", "v6e-16")),

@@ -1,9 +1,104 @@
-"""Local paths, as people type them."""
+"""Paths as people type them, local or in a bucket (gs://). No other module knows how a bucket is named."""
 
+import hashlib
 import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mrsearch_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from etils import epath
+
+PathLike = str | os.PathLike[str]
 
 
-def expand_home(name: str | os.PathLike[str]) -> Path:
+def expand_home(name: PathLike) -> Path:
     """A shell leaves the ~ of --flag=~/file. `Path.expanduser` would raise on a name such as "~$book.csv"."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
+def as_path(path: PathLike) -> "epath.Path":
+    """Absolute. It asks nothing of the disk or the bucket."""
+    from etils import epath  # slow to import, and `--help` has no need of it
+
+    if not is_remote(path):
+        return epath.Path(os.path.abspath(expand_home(path)))  # noqa: PTH100 (`resolve` would follow links)
+    if not str(path).startswith("gs://"):
+        raise UserError(f"{path} must be a local path, or gs://BUCKET/FOLDER: to read it, download it first")
+    # gcsfs reads these characters as patterns, and Orbax as parts of a URL.
+    if not re.fullmatch(r"gs://[\w.-]+(/[^*?\[\]#]*)?", str(path)):
+        raise UserError(f"{path} must be a local path, or gs://BUCKET/FOLDER without any of * ? [ ] #")
+    import fsspec.config
+
+    # Other hosts and TensorStore write behind gcsfs's back, so what it remembers of a folder would be wrong.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
+
+
+def reachable(place: PathLike) -> "epath.Path":
+    """For a place that the user has named: a bucket that refuses us is reported now, in one line. It need not exist."""
+    if is_remote(path := as_path(place)):
+        with bucket_errors(path):
+            path.exists()
+    return path
+
+
+@contextmanager
+def bucket_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the storage clients' errors share no narrower base
+        raise UserError(f"cannot use {path}; check the bucket's name and your access to it: {error!r:.300}") from error
+
+
+def index_home(folder: PathLike) -> Path:
+    """Where the embedded index that belongs to `folder` lives. For a bucket, each host keeps its own."""
+    return _cached(str(as_path(folder))) if is_remote(folder) else Path(as_path(folder))
+
+
+def local_copy(folder: PathLike) -> Path:
+    """For libraries that read only local files. A bucket's are downloaded once, without subfolders."""
+    source = as_path(folder)
+    if not is_remote(source):
+        return Path(source)
+    with bucket_errors(source):
+        found = {path: path.stat() for path in sorted(source.iterdir())} if source.exists() else {}
+        if not (files := [path for path, stat in found.items() if path.name and not stat.is_directory]):
+            raise UserError(f"there are no files in {source}")
+        copy = _cached(repr([(str(path), found[path].length, found[path].mtime) for path in files]))
+        copy.mkdir(parents=True, exist_ok=True)
+        for path in (path for path in files if not (copy / path.name).exists()):
+            with tempfile.TemporaryDirectory(dir=copy) as scratch:
+                with path.open("rb") as remote, Path(scratch, path.name).open("wb") as local:
+                    shutil.copyfileobj(remote, local, 2**26)
+                Path(scratch, path.name).replace(copy / path.name)
+    return copy
+
+
+def _cached(key: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "mrsearch" / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def write_atomically(place: PathLike, content: str | bytes) -> None:
+    path, data = as_path(place), content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # an object appears whole or not at all
+        with bucket_errors(path):
+            path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    partial.write_bytes(data)
+    partial.replace(path)

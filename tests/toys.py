@@ -4,13 +4,13 @@ import numpy as np
 import torch
 import transformers
 
-from mrsearch_jax.config import make_config
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
-from mrsearch_jax.runs.models import Model
-from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.step import TrainStep
+from mrsearch_jax.trainer.models import Model
+from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.trainer.step import TrainStep
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 torch.set_num_threads(1)  # the models are tiny, and idle threads spin against other test processes

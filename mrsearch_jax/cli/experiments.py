@@ -31,10 +31,10 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _table(args: argparse.Namespace) -> None:
-    from mrsearch_jax.config import parse_flags
+    from mrsearch_jax.config.loading import parse_flags
     from mrsearch_jax.experiments.runner import Crash, commands, run_all
     from mrsearch_jax.experiments.tables import Table
-    from mrsearch_jax.outputs.files import as_path, write_atomically
+    from mrsearch_jax.paths import as_path, write_atomically
 
     at_desk = args.scale == "desk"
     changes = dict(parse_flags(args.overrides)) | ({"search": args.search} if args.search else {})
@@ -67,8 +67,8 @@ def _table(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
+    from mrsearch_jax.cli.display import print_comparison
     from mrsearch_jax.experiments.comparison import compare
-    from mrsearch_jax.runs.display import print_comparison
 
     comparison = compare(args.first, args.second)
     if args.json:

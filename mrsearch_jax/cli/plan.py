@@ -24,15 +24,17 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    from mrsearch_jax.config import check_trainable, load_config, make_config
-    from mrsearch_jax.planning.slices import Slice, find_slice
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.config.fields import check_trainable
+    from mrsearch_jax.config.loading import make_config
+    from mrsearch_jax.perf.slices import Slice, find_slice
 
     config, tpu = load_config(args.config, args.overrides), find_slice(args.tpu)
     check_trainable(make_config(config.to_dict() | {"data": {"train": "not read"}}))
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # so that it opens no chip, even on a TPU machine
-    from mrsearch_jax.planning import fitting, plan
+    from mrsearch_jax.perf import fitting, plan
 
     architecture = plan.architecture_of(config)
 

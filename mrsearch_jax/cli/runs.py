@@ -23,7 +23,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         def run(args: argparse.Namespace) -> None:
             _prepare_jax()
             if name in _JOBS:
-                from mrsearch_jax.runs import job
+                from mrsearch_jax.hosts import job
 
                 job.run(lambda: handler(args), on_tpu=_has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu")
             else:
@@ -92,8 +92,9 @@ def _prepare_jax() -> None:
 
 def _config(args: argparse.Namespace, *defaults: str) -> Any:
     """The named config; else the one that the model was trained with, on the devices here; else the defaults."""
-    from mrsearch_jax.config import load_config, make_config
-    from mrsearch_jax.runs.workdir import Workdir
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.config.loading import make_config
+    from mrsearch_jax.workdir.folder import Workdir
 
     overrides = [*defaults, *args.overrides]
     if args.config:
@@ -104,20 +105,21 @@ def _config(args: argparse.Namespace, *defaults: str) -> Any:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from mrsearch_jax.config import check_trainable, load_config
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.config.fields import check_trainable
 
     config = load_config(args.config, args.overrides)
     check_trainable(config)
-    from mrsearch_jax.runs.train import train  # slow, so only once the config has passed
+    from mrsearch_jax.trainer.train import train  # slow, so only once the config has passed
 
     train(config, args.workdir, args.profile)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
+    from mrsearch_jax.cli.display import print_results
     from mrsearch_jax.errors import UserError
-    from mrsearch_jax.runs import hosts
-    from mrsearch_jax.runs.display import print_results
-    from mrsearch_jax.runs.evaluate import evaluate
+    from mrsearch_jax.hosts import together
+    from mrsearch_jax.trainer.evaluate import evaluate
 
     config = _config(args)
     if not (model := args.model or config.model):
@@ -125,13 +127,13 @@ def _evaluate(args: argparse.Namespace) -> None:
     if args.limit < 0:
         raise UserError(f"--limit must be at least 0, not {args.limit}")
     results = evaluate(config, model, args.out, args.limit)
-    if hosts.is_first():
+    if together.is_first():
         print_results(results["datasets"])
 
 
 def _ask(args: argparse.Namespace) -> None:
-    from mrsearch_jax.runs.ask import ask
-    from mrsearch_jax.runs.display import print_answer
+    from mrsearch_jax.cli.display import print_answer
+    from mrsearch_jax.trainer.ask import ask
 
     search = [f"--config.search={args.search}"] if args.search else []
     alone = ("engine.slots=1", "mesh.data=1", "data.corpus=")
@@ -141,16 +143,16 @@ def _ask(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from mrsearch_jax.runs.export import export
+    from mrsearch_jax.trainer.export import export
 
     export(args.workdir, expand_home(args.out))
     print(f"Wrote {args.out}")
 
 
 def _bench(args: argparse.Namespace) -> None:
-    from mrsearch_jax.runs import hosts
-    from mrsearch_jax.runs.bench import bench
+    from mrsearch_jax.hosts import together
+    from mrsearch_jax.perf.bench import bench
 
     figures = bench(args.workload, args.overrides, args.profile)
-    if hosts.is_first():
+    if together.is_first():
         print(json.dumps(figures))

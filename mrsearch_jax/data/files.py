@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.paths import as_path, expand_home, is_remote
 
 MAX_RECORD_CHARS = 1 << 24
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
@@ -39,12 +39,8 @@ _REFUSED = {
 def source_path(source: str | os.PathLike[str]) -> Path:
     """A local path, or a bucket's path that behaves like one."""
     name = os.fspath(source)
-    if name.startswith("gs://"):
-        from etils import epath
-
-        return cast(Path, epath.Path(name))
-    if re.match(r"\w+://", name):
-        raise UserError(f"{name}: only local and gs:// paths can be read: download it first")
+    if is_remote(name):
+        return cast(Path, as_path(name))
     if not name:
         raise UserError("the name of the data source is empty")
     return expand_home(name)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path
-from mrsearch_jax.outputs.formats import read_results, read_trajectories
-from mrsearch_jax.outputs.scores import bootstrap_interval, final_scores
+from mrsearch_jax.paths import PathLike, as_path
+from mrsearch_jax.workdir.formats import read_results, read_trajectories
+from mrsearch_jax.workdir.scores import bootstrap_interval, final_scores
 
 
 def _em_by_question(folder: PathLike) -> dict[str, dict[tuple, float]]:

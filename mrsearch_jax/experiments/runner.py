@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from mrsearch_jax.config import check_trainable, default_config, flatten, load_config
+from mrsearch_jax.config import default_config, load_config
+from mrsearch_jax.config.fields import check_trainable, flatten
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path, reachable
-from mrsearch_jax.outputs.formats import read_metrics, read_results
+from mrsearch_jax.paths import PathLike, as_path, reachable
+from mrsearch_jax.workdir.formats import read_metrics, read_results
 
 Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
 

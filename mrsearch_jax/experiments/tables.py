@@ -10,7 +10,7 @@ from typing import Any
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.experiments.formats import Cell, as_csv, as_latex, as_markdown, pivot
 from mrsearch_jax.experiments.runner import Fields, Result, Run
-from mrsearch_jax.outputs.formats import read_results
+from mrsearch_jax.workdir.formats import read_results
 
 _TABLES = tomllib.loads(Path(__file__).with_name("published.toml").read_text())
 _BENCHMARKS = {name.lower(): name for name in _TABLES["table3"]["columns"]} | {"2wikimultihopqa": "2Wiki"}

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, is_remote, reachable, write_atomically
+from mrsearch_jax.paths import PathLike, is_remote, reachable, write_atomically
 from mrsearch_jax.report import trajectories
 from mrsearch_jax.report.sources import Source, read_sources, real_path
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from etils import epath
 
-from mrsearch_jax.config import flatten
+from mrsearch_jax.config.fields import flatten
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.files import PathLike, as_path, is_remote, reachable
-from mrsearch_jax.outputs.formats import read_metrics, read_results, read_run
+from mrsearch_jax.paths import PathLike, as_path, is_remote, reachable
+from mrsearch_jax.workdir.formats import read_metrics, read_results, read_run
 
 MAX_SOURCES = 200
 

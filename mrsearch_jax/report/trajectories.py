@@ -8,10 +8,10 @@ from typing import Any
 
 from mrsearch_jax.agents.trajectory import Trajectory, Turn
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.outputs.formats import read_trajectories
-from mrsearch_jax.outputs.scores import episode_scores, final_scores
 from mrsearch_jax.report.sampling import EvenSample
 from mrsearch_jax.report.sources import Source, finite
+from mrsearch_jax.workdir.formats import read_trajectories
+from mrsearch_jax.workdir.scores import episode_scores, final_scores
 
 MAX_TRAJECTORIES = 2000
 MAX_BYTES = 20_000_000  # of all the trajectories on a page

@@ -1,7 +1,6 @@
 """Streams a corpus into any kind of index, so that the work can be interrupted and taken up again."""
 
 import hashlib
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import expand_home
-from mrsearch_jax.search.folder import Folder
+from mrsearch_jax.progress import note
+from mrsearch_jax.search.local import LocalStore
 from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
 from mrsearch_jax.search.spec import parse_spec
 from mrsearch_jax.search.store import Stamp, Store, serialise
@@ -49,7 +49,7 @@ class _Reader:
             self._hash.update(serialise(passage))
             if (now := time.monotonic()) - self._reported > PROGRESS_SECONDS:
                 self._reported, rate = now, self.count / (now - self._started)
-                print(f"{activity} {self.corpus}: {self.count:,} passages, {rate:,.0f}/s", file=sys.stderr)
+                note(f"{activity} {self.corpus}: {self.count:,} passages, {rate:,.0f}/s")
             yield passage
 
     def skip(self, count: int | None = None) -> "_Reader":
@@ -85,7 +85,7 @@ def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS
         if stamp and stamp.complete:  # another process has just finished it
             return _check_complete(corpus, store, stamp, options)
         if stamp and stamp.count:
-            print(f"Resuming {store.name} after {stamp.count:,} passages", file=sys.stderr)
+            note(f"Resuming {store.name} after {stamp.count:,} passages")
             return _fill(corpus, store, stamp, _encoder_of(store, stamp, options))
         stamp, encoder = _new_stamp(store, options)
         if overwrite:
@@ -102,7 +102,7 @@ def ensure_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTION
 def _store(spec: str, options: SearchOptions) -> Store:
     place = parse_spec(spec)
     if isinstance(place, Path):
-        return Folder(place)
+        return LocalStore(place)
     if not place.is_cluster:
         raise UserError(f"{spec} is a /retrieve server, which has its own index: name a folder or es+http(s)://...")
     from mrsearch_jax.search.cluster import ClusterIndex
@@ -111,7 +111,7 @@ def _store(spec: str, options: SearchOptions) -> Store:
 
 
 def _has_vectors(store: Store) -> bool:
-    return isinstance(store, Folder) and store.given_vectors is not None
+    return isinstance(store, LocalStore) and store.given_vectors is not None
 
 
 def _new_stamp(store: Store, options: SearchOptions) -> tuple[Stamp, "Encoder | None"]:
@@ -157,5 +157,5 @@ def _fill(corpus: str, store: Store, stamp: Stamp, encoder: "Encoder | None") ->
                 writer.commit(replace(stamp, count=reader.count, digest=reader.digest))
                 committed = time.monotonic()
         writer.commit(replace(stamp, count=reader.count, digest=reader.digest, complete=True))
-    print(f"Indexed {reader.count:,} passages in {store.name}", file=sys.stderr)
+    note(f"Indexed {reader.count:,} passages in {store.name}")
     return reader.count

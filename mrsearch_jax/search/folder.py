@@ -3,14 +3,14 @@
 import json
 import os
 import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search.store import Stamp, Writer, parse_stamp
+from mrsearch_jax.progress import note
+from mrsearch_jax.search.store import Stamp, parse_stamp
 
 STAMP, NEXT_STAMP, LOCK = "mrsearch-index.json", "mrsearch-index.next", "mrsearch-index.lock"
 
@@ -48,26 +48,18 @@ class Folder:
             pass
 
     @contextmanager
-    def building(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
-        if self.given_vectors:
-            from mrsearch_jax.search.dense import read_vectors
-
-            read_vectors(self.given_vectors)  # a mistyped spec should leave no folder behind
         self._check_ours()
         self.root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.root / LOCK)
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            print(f"Waiting for another process that is building {self.name}", file=sys.stderr)
+            note(f"Waiting for another process that is building {self.name}")
             lock.acquire()
         try:
-            if (self.root / NEXT_STAMP).exists() and self.data.exists():
-                from mrsearch_jax.search.embedded import recover_stamp
-
-                recover_stamp(self)
             yield
         finally:
             lock.release()
@@ -76,15 +68,3 @@ class Folder:
         self.write_stamp(Stamp())  # first, so that an interrupted deletion is never served
         if self.data.exists():
             shutil.rmtree(self.data)
-
-    def writer(self, stamp: Stamp) -> AbstractContextManager[Writer]:
-        if not stamp.count:
-            self.delete()
-            self.data.mkdir()
-        if stamp.encoder:
-            from mrsearch_jax.search.dense import dense_writer
-
-            return dense_writer(self, stamp)
-        from mrsearch_jax.search.embedded import embedded_writer
-
-        return embedded_writer(self, stamp)

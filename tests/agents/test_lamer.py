@@ -13,7 +13,7 @@ from mrsearch_jax.envs import Step
 from mrsearch_jax.envs.game import Game
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.model.tiny import tiny_card
-from mrsearch_jax.runs.game_task import GameTask
+from mrsearch_jax.tasks.games import GameTask
 
 QUESTION = Question("7", "7", ())
 

@@ -11,7 +11,7 @@ from mrsearch_jax.config import load_config
 from mrsearch_jax.envs.webshop_catalogue import Catalogue
 from mrsearch_jax.envs.webshop_score import purchase_score
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runs.game_task import GameTask
+from mrsearch_jax.tasks.games import GameTask
 
 SHIRT, LAMP, MUG = "B000000000", "B000000001", "B000000002"
 

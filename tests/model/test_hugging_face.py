@@ -13,10 +13,10 @@ from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
-from mrsearch_jax.runs.export import export
-from mrsearch_jax.runs.models import Model
-from mrsearch_jax.runs.sampler import Sampler
-from mrsearch_jax.runs.workdir import Workdir
+from mrsearch_jax.trainer.export import export
+from mrsearch_jax.trainer.models import Model
+from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.workdir.folder import Workdir
 
 TOKENS = np.random.default_rng(0).integers(256, size=(1, 384))
 

@@ -5,8 +5,8 @@ import re
 
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
 from mrsearch_jax.data import Question
-from mrsearch_jax.outputs.formats import json_lines
 from mrsearch_jax.search import Hit
+from mrsearch_jax.workdir.formats import json_lines
 
 ANSWERS = {
     "fixed": ("Lyon", "the PARIS"),

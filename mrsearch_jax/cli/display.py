@@ -1,0 +1,90 @@
+"""What a person sees: turns, curves and tables."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from mrsearch_jax.agents.trajectory import Trajectory, Turn
+from mrsearch_jax.progress import note, plain
+from mrsearch_jax.workdir.curve import is_game
+
+
+def turn_printer() -> Callable[[int, Turn], None]:
+    console, started = Console(soft_wrap=True), set()
+
+    def show(episode: int, turn: Turn) -> None:
+        if episode not in started:
+            started.add(episode)
+            console.print(
+                f"Episode {episode + 1}" + (", after reflecting" if episode else ""), style="bold", highlight=False
+            )
+        style = {"answer": "green", "invalid": "red", "reflect": "yellow"}.get(turn.action, "cyan")
+        console.print(plain(f"  {turn.text.strip()}", style))
+        if turn.observation:
+            console.print(plain(textwrap.indent(turn.observation[:1000], " " * 6), "dim"))
+        for hit in turn.hits:
+            text = " ".join(f"{hit.title}: {hit.text}".split())
+            console.print(plain(f"      {text[:160]}{'...' if len(text) > 160 else ''}", "dim"))
+
+    return show
+
+
+def print_answer(trajectory: Trajectory) -> None:
+    if trajectory.is_game:
+        Console().print("Won." if any(episode.success for episode in trajectory.episodes) else "Lost.", style="bold")
+        return
+    gold = ", ".join(trajectory.question.golden_answers)
+    notes = (f" (gold: {gold})" if gold else "") + (" (the context overflowed)" if trajectory.overflowed else "")
+    Console(soft_wrap=True).print(plain(f"Answer: {trajectory.answer or 'none given'}{notes}", "bold"))
+
+
+def print_trajectory(trajectory: Trajectory) -> None:
+    label = "Task:\n" if trajectory.is_game else "Question: "
+    Console(soft_wrap=True).print(plain(f"\n{label}{trajectory.question.question}", "bold"))
+    show = turn_printer()
+    for index, episode in enumerate(trajectory.episodes):
+        for turn in episode.turns:
+            show(index, turn)
+    print_answer(trajectory)
+
+
+def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
+    first = next(iter(datasets.values()))
+    columns = {"em": "EM %", "em_interval": "95% interval", "f1": "F1 %", "em_by_episode": "EM % by episode"}
+    if "pass_at" in first:
+        columns = {"em": "solved %", "em_interval": "95% interval", "pass_at": "pass@1, 2, ... %"}
+    columns |= {"majority_em": "majority EM %"} if "majority_em" in first else {}
+    table = Table("data set", "count", *columns.values(), box=None)
+    for name, scores in datasets.items():
+        table.add_row(plain(name), str(scores["count"]), *(_percent(scores[key]) for key in columns))
+    Console().print(table)
+    for name, scores in datasets.items():
+        if scores["overflow_share"]:
+            note(f"{name}: {scores['overflow_share']:.1%} of the rollouts ran out of config.context_tokens")
+
+
+def print_comparison(comparison: Mapping[str, Any]) -> None:
+    table = Table("data set", "count", "first EM %", "second EM %", "difference", "95% interval", box=None)
+    for name, row in [*comparison["datasets"].items(), ("mean", comparison["mean"])]:
+        figures = (_percent(row[key]) for key in ("first", "second", "difference", "interval"))
+        table.add_row(plain(name), str(row["count"]), *figures)
+    Console().print(table)
+    Console(soft_wrap=True).print(
+        plain(f"Settings that differ: {', '.join(comparison['different_settings']) or 'none'}")
+    )
+
+
+def _percent(shares: float | list[float]) -> str:
+    return "  ".join(f"{100 * share:.1f}" for share in (shares if isinstance(shares, list) else [shares]))
+
+
+def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
+    table = Table("step", "held-out solved %" if is_game(rows) else "held-out EM %", "", box=None)
+    for row in rows:
+        if "eval/em" in row:
+            table.add_row(str(row["step"]), f"{100 * row['eval/em']:.1f}", "#" * round(40 * row["eval/em"]))
+    if table.row_count:
+        Console().print(table)

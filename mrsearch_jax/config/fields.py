@@ -1,0 +1,177 @@
+"""Every config field with its default and its limits."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.envs.options import EnvOptions
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.search import SearchOptions, check_spec
+
+
+def default_config() -> ConfigDict:
+    """The paper's method with small batches. A config file starts from this and changes what it needs."""
+    fields = {
+        "model": "",  # a hub id, a Hugging Face folder, a workdir, or "tiny" (random weights, for the generated world)
+        "search": "",  # an index folder or a server's URL; empty builds an index of data.corpus in the workdir
+        "seed": 0,
+        "steps": 300,
+        "questions_per_step": 8,
+        "group_size": 5,  # G: meta-episodes per question
+        "episodes": 3,  # N: attempts in a meta-episode
+        "gamma": 1.0,  # how much of a later episode's advantage an earlier one shares
+        "reward": "em",  # "f1", or your function(prediction, golden_answers) as file.py:NAME or module:NAME
+        "context_tokens": 8192,
+        "deterministic": False,  # wait for every search, so that a run repeats and resumes exactly
+        "dtype": "auto",  # of compute; "auto" is float32 on CPU and bfloat16 elsewhere
+        "eval_every": 50,  # the first and last steps are evaluated too; 0 means only those
+        "checkpoint_every": 10,
+        "keep_checkpoints": 3,
+        "logged_trajectories": 8,  # per step
+        "data": {
+            "train": "",  # comma-separated sources of questions
+            "eval": "",
+            "eval_limit": 0,  # during training, evaluate only the first so many of each source; 0 means all
+            "corpus": "",  # indexed on first use
+        },
+        "agent": {
+            "max_turns": 3,  # model calls per episode; the answer takes one
+            "turn_tokens": 1024,  # the most that one call may write
+            "top_k": 3,  # passages per search
+            "observation_tokens": 1024,
+            "memory": "all",  # which earlier episodes the model sees: "all", "last" or "none"
+            "use_search": True,  # without it, a search is an invalid action
+            "separate_reflection": False,  # a call of its own between episodes
+            "reveal_outcome": False,  # tell the model whether its last episode succeeded
+            "stop_on_success": False,
+        },
+        "prompts": dataclasses.asdict(Prompts()),
+        "sampling": {"temperature": 1.0, "top_p": 1.0, "top_k": 0},
+        "eval_sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 0},  # temperature 0 is greedy
+        "eval_episodes": 0,  # 0 means as many as in training
+        "eval_samples": 1,  # rollouts of each question, for a majority vote; give eval_sampling a temperature
+        "eval_agreement": 0,  # stop once so many answers in a row agree; 0 plays every episode
+        "env": dataclasses.asdict(EnvOptions()),
+        # docs/equations.md defines these.
+        "credit": {
+            "estimator": "rloo",  # or "grpo", "mt_grpo", "gigpo", or "gae", which learns a critic
+            "invalid_penalty": 0.0,  # for a response that does not parse
+            "explore_episodes": 0,  # rloo: so many first episodes have their own reward masked
+            "outcome_weight": 1.0,  # mt_grpo
+            "step_gamma": 0.95,  # gigpo: the discount within an episode
+            "step_weight": 1.0,  # gigpo
+            "returns": "code",  # gigpo: as LaMer's "code" computes them, or its "paper"
+            "normalize": False,  # gigpo: divide by standard deviations
+            "gae_lambda": 1.0,
+        },
+        "critic": {"learning_rate": 1e-5, "clip": 0.5},
+        "lora": {"rank": 0, "alpha": 32.0},  # rank 0 trains every weight
+        "ppo": {
+            "mini_batches": 2,  # optimiser updates per step
+            "mini_batch_calls": 0,  # above 0, there is instead an update for every so many model calls
+            "clip_low": 0.2,
+            "clip_high": 0.2,
+            "dual_clip": 3.0,
+            "kl_weight": 0.0,  # above 0, a frozen copy of the starting policy is kept
+            "entropy_weight": 0.0,
+            "average": "token",  # weigh each "token" alike, or each "rollout"
+        },
+        "optimizer": {"learning_rate": 1e-6, "b1": 0.9, "b2": 0.999, "weight_decay": 0.01, "max_grad_norm": 1.0},
+        "warm_start": {"steps": 0, "batch_size": 8, "learning_rate": 1e-5},
+        "mesh": {"data": 0, "model": 1},  # data = 0 takes the remaining devices
+        # These change speed and memory, and results only by rounding. Sizes are per data shard.
+        "engine": {
+            "slots": 16,  # rollouts that decode at once
+            "page_tokens": 16,
+            "prefill_tokens": 128,  # per forward pass
+            "micro_batch_tokens": 0,  # the length of a packed training row; 0 means context_tokens
+            "remat": True,  # recompute each layer in the backward pass
+            "drop_zero_advantage": True,
+            "kernels": True,  # fused attention on TPU and GPU; False uses the plain implementation everywhere
+        },
+        "search_options": dataclasses.asdict(SearchOptions()),
+    }
+    return ConfigDict(fields).lock()
+
+
+_CHOICES = {
+    "credit.estimator": ("rloo", "grpo", "mt_grpo", "gigpo", "gae"),
+    "credit.returns": ("code", "paper"),
+    "dtype": ("auto", "float32", "bfloat16"),
+    "agent.memory": ("all", "last", "none"),
+    "ppo.average": ("token", "rollout"),
+    "engine.page_tokens": (4, 8, 16, 32, 64, 128),
+}
+# Numbers that are not listed here may be anything from 0 up.
+_AT_LEAST = {
+    **dict.fromkeys(("questions_per_step", "group_size", "episodes", "checkpoint_every", "keep_checkpoints"), 1),
+    **dict.fromkeys(("agent.max_turns", "agent.turn_tokens", "agent.top_k", "agent.observation_tokens"), 1),
+    **dict.fromkeys(("ppo.mini_batches", "ppo.dual_clip", "warm_start.batch_size", "mesh.model"), 1),
+    **dict.fromkeys(("engine.slots", "engine.prefill_tokens", "eval_samples"), 1),
+    **dict.fromkeys(("sampling.temperature", "sampling.top_p", "eval_sampling.top_p", "optimizer.max_grad_norm"), 1e-3),
+    "context_tokens": 16,
+}
+_AT_MOST = {
+    **dict.fromkeys(("gamma", "sampling.top_p", "eval_sampling.top_p", "ppo.clip_low"), 1),
+    **dict.fromkeys(("credit.step_gamma", "credit.gae_lambda"), 1),
+    **dict.fromkeys(("optimizer.b1", "optimizer.b2"), 0.999999),
+    **dict.fromkeys(("context_tokens", "engine.micro_batch_tokens", "questions_per_step"), 2**20),
+    **dict.fromkeys(("group_size", "episodes", "agent.max_turns", "eval_episodes", "eval_samples", "lora.rank"), 1024),
+    "seed": 2**31 - 1,
+}
+
+
+def check_values(config: ConfigDict) -> None:
+    for name, value in flatten(config.to_dict()):
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise UserError(f"config.{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {value!r}")
+        low, high = _AT_LEAST.get(name, 0), _AT_MOST.get(name, math.inf)
+        if isinstance(value, int | float) and not (low <= value <= high and value != math.inf):
+            limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise UserError(f"config.{name} must be {limits}, not {value}")
+    if config.reward not in ("em", "f1") and ":" not in config.reward:
+        raise UserError(f"config.reward must be em, f1 or an import path like my_file.py:NAME, not {config.reward!r}")
+    if config.eval_agreement == 1:
+        raise UserError("config.eval_agreement must be 0, or at least 2 answers")
+    if config.eval_samples > 1 and not config.eval_sampling.temperature:
+        raise UserError(
+            "config.eval_samples is above 1, but greedy samples are all alike: set eval_sampling.temperature"
+        )
+    Prompts(**config.prompts)
+    EnvOptions(**config.env)
+    SearchOptions(**config.search_options)
+    if config.search:
+        check_spec(config.search)
+
+
+def flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def check_trainable(config: ConfigDict) -> None:
+    """What training needs beyond what evaluation does."""
+    if not config.model:
+        raise UserError("config.model is empty: name a hub id or a folder with --config.model=NAME")
+    if not (config.data.train or config.env.name):
+        raise UserError("config.data.train is empty: name your questions with --config.data.train=FILE")
+    if config.group_size < 2 and config.credit.estimator != "gae":
+        raise UserError("config.group_size must be at least 2: each rollout's baseline is the mean of the others")
+    if 0 < config.engine.micro_batch_tokens < config.context_tokens:
+        raise UserError(
+            f"config.engine.micro_batch_tokens must be 0 or at least context_tokens, {config.context_tokens}"
+        )
+    if config.credit.explore_episodes >= config.episodes:
+        raise UserError(f"config.credit.explore_episodes must be below config.episodes, {config.episodes}")
+    if config.ppo.mini_batches > config.questions_per_step and not config.ppo.mini_batch_calls:
+        raise UserError(
+            f"config.ppo.mini_batches ({config.ppo.mini_batches}) exceeds "
+            f"config.questions_per_step ({config.questions_per_step})"
+        )

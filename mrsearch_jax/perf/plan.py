@@ -1,0 +1,139 @@
+"""Whether a config's training step fits a TPU slice: the real step, compiled from shapes alone."""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from mrsearch_jax.agents import limits
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.decoder import abstract_decoder
+from mrsearch_jax.model.shapes import layer_matrices, parameter_count, read_shapes
+from mrsearch_jax.model.sharding import make_mesh
+from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.perf.slices import Slice
+from mrsearch_jax.trainer.models import TINY
+from mrsearch_jax.trainer.rows import row_tokens
+from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.trainer.step import TrainStep
+from mrsearch_jax.workdir.folder import Workdir
+
+_STOP_STATES = 32  # more than any shipped agent's stop table has
+# Not the program of a run: it can take more memory. JAX has replaced the first option with the second.
+_QUICK: dict[str, Any] = (
+    {"exec_time_optimization_effort": -1.0}
+    if hasattr(jax.config, "jax_exec_time_optimization_effort")
+    else {"optimization_level": jax.CompilerEffortLevel.O0}  # type: ignore[attr-defined]
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`mrsearch plan --json` prints these fields."""
+
+    tpu: str
+    fits: bool
+    peak_bytes_per_chip: int
+    hbm_bytes_per_chip: int
+    source: str  # of the peak: "compiler", or "arithmetic" for a lower bound that is already too much
+    mesh: dict[str, int]
+    slots: int
+    micro_batch_tokens: int
+    compile_seconds: float
+    compiler_bytes: dict[str, int]  # the parts of the peak; empty unless the step compiled
+    estimated_bytes: dict[str, dict[str, int]]  # see `estimate`
+
+
+def architecture_of(config: ConfigDict) -> Architecture:
+    if config.model == TINY:
+        return tiny_card([]).architecture
+    if checkpoint := Workdir.find_checkpoint(config.model):
+        return checkpoint[0].read_card().architecture
+    return read_shapes(config.model)
+
+
+def estimate(config: ConfigDict, a: Architecture, data: int, model: int) -> dict[str, dict[str, int]]:
+    """Bytes of the largest arrays on one chip: those that are there "always", while "sampling" and while "updating"."""
+    size, chips, parameters = 4 if config.dtype == "float32" else 2, data * model, parameter_count(a)
+    adapters = config.lora.rank * a.layers * sum(map(sum, layer_matrices(a)))
+    has_critic = config.credit.estimator == "gae"
+    critic = has_critic * (parameters - (not a.tied_head) * a.vocabulary * a.width)
+    trained = (adapters or parameters) + critic
+    heads_on_chip = max(a.kv_heads // model, 1)
+    cached_tokens = config.engine.slots * config.context_tokens
+    return {
+        "always": {
+            "weights": 4 * (parameters + adapters + critic + bool(config.ppo.kl_weight) * parameters) // chips,
+            "optimizer": 8 * trained // chips,
+        },
+        "sampling": {
+            "weights": size * parameters // model,
+            "cache": size * 2 * a.layers * heads_on_chip * a.head_width * cached_tokens,
+        },
+        "updating": {"gradients": 4 * trained // chips, "activations": size * a.layers * row_tokens(config) * a.width},
+    }
+
+
+def least_bytes(parts: dict[str, dict[str, int]]) -> int:
+    always, sampling, updating = (sum(parts[phase].values()) for phase in ("always", "sampling", "updating"))
+    return always + max(sampling, updating)
+
+
+def abstract_step(config: ConfigDict, architecture: Architecture, tpu: Slice) -> TrainStep:
+    mesh = make_mesh(**config.mesh, devices=tpu.devices)
+    sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32))
+    max_calls = limits.max_calls(config.episodes, config.agent.max_turns, config.agent.separate_reflection)
+    policy = abstract_decoder(architecture, mesh, config.dtype, config.engine.kernels)
+    return TrainStep(config, sampler, policy, max_calls)
+
+
+def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: bool = False) -> Plan:
+    """The config as it is. Only the compiler can say that it fits."""
+    step = abstract_step(config, architecture, tpu)
+    mesh = dict(step.sampler.mesh.shape)
+    parts = estimate(config, architecture, **mesh)
+    start, peak, source, compiler_bytes = time.perf_counter(), least_bytes(parts), "arithmetic", {}
+    if peak <= tpu.hbm_bytes:
+        source = "compiler"
+        try:
+            compiler_bytes = _parts_of_peak(step.lower().compile(_QUICK if quick else None))
+            peak = sum(compiler_bytes.values())
+        except jax.errors.JaxRuntimeError as error:
+            peak = _bytes_refused(str(error), tpu)
+    return Plan(
+        tpu=tpu.name,
+        fits=bool(compiler_bytes) and peak <= tpu.hbm_bytes,
+        peak_bytes_per_chip=peak,
+        hbm_bytes_per_chip=tpu.hbm_bytes,
+        source=source,
+        mesh=mesh,
+        slots=config.engine.slots,
+        micro_batch_tokens=row_tokens(config),
+        compile_seconds=round(time.perf_counter() - start, 1),
+        compiler_bytes=compiler_bytes,
+        estimated_bytes=parts,
+    )
+
+
+def _parts_of_peak(compiled: jax.stages.Compiled) -> dict[str, int]:
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    return {
+        "state": memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        "temporaries": memory.temp_size_in_bytes,
+        "program": memory.generated_code_size_in_bytes,
+    }
+
+
+def _bytes_refused(message: str, tpu: Slice) -> int:
+    """The compiler tells of a program that is too large only in the text of an error."""
+    found = re.search(r"Used ([\d.]+)([MGT]) of \S+ hbm|\(([\d.]+)([MGT])\) exceeds available HBM", message)
+    if not found:
+        raise UserError(f"the TPU compiler refused the step for {tpu.name}: {message.strip()[:400]}")
+    number, unit = filter(None, found.groups())
+    return int(float(number) * 1024 ** (2 + "MGT".index(unit)))

@@ -1,0 +1,83 @@
+"""The JSON files of runs and evaluations. Later releases must go on reading them."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.data import Question
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import PathLike, as_path, reachable
+
+RUN_FORMAT = 1  # of run.json and the workdir around it
+RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
+
+Row = dict[str, Any]  # one step's metrics
+
+
+def read_run(workdir: PathLike) -> dict[str, Any]:
+    """The run's `config`, and its `inputs`: what the config's files and servers held."""
+    return _read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
+
+
+def read_results(folder: PathLike) -> dict[str, Any]:
+    """An evaluation's scores, under `datasets`, and its `settings`."""
+    path = reachable(folder) / "results.json"
+    if not path.exists():
+        raise UserError(f"{folder} has no results.json: name the --out folder of a finished `mrsearch eval`")
+    return _read_sections(path, RESULTS_FORMAT, "datasets", "settings")
+
+
+def _read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != known_format:
+            raise UserError(f"{path} has format {stored['format']}, and this release reads {known_format}: upgrade")
+        return {name: dict(stored[name]) for name in names}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"cannot read {path}: {error!r:.200}") from error
+
+
+def read_metrics(workdir: PathLike) -> tuple[list[Row], bool]:
+    """The rows of metrics.jsonl, if there is one, and whether it ends in half a line, as after a kill."""
+    path, rows = as_path(workdir) / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            if not (isinstance(row["step"], int | float) and abs(row["step"]) < 2**63):
+                raise ValueError("its step is not a number")
+            rows.append(row)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            if not line.endswith((b"\n", b"\r")):
+                return rows, True
+            raise UserError(
+                f"{path}, line {number}: this is not a row of metrics; mend or delete it: {error!r:.200}"
+            ) from error
+    return rows, False
+
+
+def questions_digest(questions: Sequence[Question]) -> str:
+    """How run.json records questions: by content, since their files may move."""
+    content = json.dumps([(question.question, question.golden_answers) for question in questions])
+    return f"{len(questions)}, {hashlib.sha256(content.encode()).hexdigest()[:16]}"
+
+
+def json_lines(trajectories: Iterable[Trajectory], **fields: Any) -> str:
+    return "".join(json.dumps(fields | dataclasses.asdict(t) | {"answer": t.answer}) + "\n" for t in trajectories)
+
+
+def read_trajectories(path: PathLike) -> Iterator[tuple[str, Trajectory]]:
+    """Each with its data set's name, which is empty in a training log."""
+    with as_path(path).open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                stored = json.loads(line)
+                yield stored.get("dataset", ""), Trajectory.from_json(stored)
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+                raise UserError(f"{path}, line {number}: this is not a trajectory: {error!r:.200}") from error

@@ -1,0 +1,117 @@
+"""The step with a critic and LoRA, on a 2x2 mesh, against a naive one in PyTorch."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from toys import make_config_for, make_trainer, save_random_model, torch_model, toy_groups
+
+from mrsearch_jax.cli import main
+from mrsearch_jax.model.hugging_face import _LAYER_NAMES
+from mrsearch_jax.model.lora import ADAPTED
+from mrsearch_jax.workdir.folder import Workdir
+
+REWARDS = np.random.default_rng(0).random((2, 2, 2)).round(1)
+GAMMA, LAMBDA, RANK, ALPHA = 0.5, 0.9, 2, 6.0
+
+
+class Naive:
+    def __init__(self, folder, adapters, known):
+        self.policy, self.body, self.known = torch_model(folder), torch_model(folder).model, known
+        self.head = torch.zeros(32, requires_grad=True)
+        self.factors = {
+            name: [
+                torch.tensor(np.array(side[name][...]), requires_grad=True) for side in (adapters.left, adapters.right)
+            ]
+            for name in ADAPTED
+        }
+        self.learners = [
+            [factor for pair in self.factors.values() for factor in pair],
+            [self.head, *self.body.parameters()],
+        ]
+        self.optimizers = [torch.optim.AdamW(weights, rate) for weights, rate in zip(self.learners, (3e-3, 1e-2))]  # noqa: B905
+
+    def merged(self):
+        weights = {name: weight.detach() for name, weight in self.policy.named_parameters()}
+        for name, (left, right) in self.factors.items():
+            for layer, change in enumerate(ALPHA / RANK * left @ right):
+                key = f"model.layers.{layer}.{_LAYER_NAMES[name]}"
+                weights[key] = weights[key] + change.T
+        return weights
+
+    def score(self, rollout):
+        """The log-probability of each sampled token, and the value before it."""
+        log_probs, values = [], []
+        for call in rollout.calls:
+            tokens, span = torch.tensor([call.request.context + call.tokens]), slice(-len(call.tokens) - 1, -1)
+            logits = torch.func.functional_call(self.policy, self.merged(), tokens).logits[0, span, : self.known]
+            log_probs.append(logits.log_softmax(-1)[range(len(call.tokens)), call.tokens])
+            values.append(self.body(tokens).last_hidden_state[0, span] @ self.head)
+        return torch.cat(log_probs), torch.cat(values)
+
+    def step(self, rollouts):
+        with torch.no_grad():
+            old = [self.score(rollout) for rollout in rollouts]
+        raw = [gae(rollout, values) for rollout, (_, values) in zip(rollouts, old, strict=True)]
+        mean, spread = torch.cat(raw).mean(), torch.cat(raw).std(correction=0)
+        figures = []
+        for members in ((0, 1), (2, 3)):
+            log_prob, value = map(torch.cat, zip(*(self.score(rollouts[i]) for i in members), strict=True))
+            old_log_prob, old_value = map(torch.cat, zip(*(old[i] for i in members), strict=True))
+            advantage = torch.cat([raw[i] for i in members])
+            a, ratio, target = (advantage - mean) / spread, (log_prob - old_log_prob).exp(), advantage + old_value
+            surrogate = torch.maximum(-a * ratio, -a * ratio.clamp(0.8, 1.2))
+            near = value.clamp(old_value - 0.05, old_value + 0.05)
+            losses = (
+                torch.where(a < 0, torch.minimum(surrogate, -3 * a), surrogate).mean(),
+                torch.maximum((value - target) ** 2, (near - target) ** 2).mean() / 2,
+            )
+            for loss, weights, optimizer in zip(losses, self.learners, self.optimizers, strict=True):
+                optimizer.zero_grad()
+                loss.backward()
+                figures += [loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()]
+                optimizer.step()
+        first_call = ((raw[0] - mean) / spread)[: len(rollouts[0].calls[0].tokens)].mean().item()
+        return np.reshape(figures, (2, 4)).mean(axis=0), first_call
+
+
+def gae(rollout, values):
+    """As the weighted sum of all later errors."""
+    episode = torch.tensor([call.request.episode for call in rollout.calls for _ in call.tokens])
+    reward = torch.tensor([r for call in rollout.calls for r in [0.0] * (len(call.tokens) - 1) + [float(call.reward)]])
+    errors = reward - values
+    errors[:-1] += GAMMA ** episode.diff() * values[1:]
+    steps = torch.arange(len(values))
+    return torch.stack([(GAMMA ** (episode - episode[t]) * LAMBDA ** (steps - t) * errors)[t:].sum() for t in steps])
+
+
+def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_path):
+    folder = save_random_model(tmp_path / "in")
+    fields = {
+        **{"questions_per_step": 2, "group_size": 2, "episodes": 2, "gamma": GAMMA, "mesh": {"data": 2, "model": 2}},
+        "credit": {"estimator": "gae", "gae_lambda": LAMBDA},
+        "critic": {"learning_rate": 1e-2, "clip": 0.05},
+        "lora": {"rank": RANK, "alpha": ALPHA},
+        "optimizer": {"learning_rate": 3e-3},
+    }
+    trainer, model = make_trainer(config := make_config_for(folder, **fields))
+    naive = Naive(folder, trainer.state["policy"].weights.adapters, model.card.architecture.known_tokens)
+    for step in (1, 2):
+        rollouts, metrics = trainer(step, toy_groups(REWARDS))
+        figures, advantage = naive.step(rollouts)
+        names = ("loss", "grad_norm", "critic_loss", "critic_grad_norm")
+        np.testing.assert_allclose([metrics[name] for name in names], figures, rtol=2e-3, atol=1e-4)
+        assert rollouts[0].calls[0].advantage == pytest.approx(advantage, abs=1e-3)
+        assert metrics["log_prob_gap_max"] < 1e-4
+        assert 0 < metrics["trained_row_tokens"] <= metrics["padded_row_tokens"]
+    adapters, optimizer = trainer.state["policy"].weights.adapters, trainer.state["policy"].optimizer
+    assert len(jax.tree.leaves(optimizer)) == 2 * len(jax.tree.leaves(adapters)) + 1
+
+    workdir = Workdir(tmp_path / "run")
+    workdir.begin(config, {})
+    workdir.save_card(model.card)
+    workdir.save(2, trainer.state, keep=1)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    start, expected = dict(naive.policy.named_parameters()), naive.merged()
+    for name, weight in torch_model(tmp_path / "out").named_parameters():
+        assert (weight - expected[name]).norm() <= 1e-2 * (expected[name] - start[name]).norm(), name

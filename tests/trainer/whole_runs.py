@@ -1,0 +1,39 @@
+"""Starting the run of small_run.py, and reading what it leaves."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+from mrsearch_jax.trainer import train
+
+CONFIG = str(Path(__file__).with_name("small_run.py"))
+
+
+def train_command(workdir, *flags):
+    return ["train", f"--config={CONFIG}", f"--workdir={workdir}", *flags]
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def metrics(workdir):
+    rows = json_lines(workdir / "metrics.jsonl")
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+
+
+def checkpoint(workdir, step):
+    """As read by Orbax alone, whatever devices wrote it."""
+    folder, checkpointer = workdir / "checkpoints" / str(step) / "default", ocp.PyTreeCheckpointer()
+    names = checkpointer.metadata(folder).item_metadata.tree
+    return checkpointer.restore(folder, restore_args={name: ocp.RestoreArgs(np.ndarray) for name in names})
+
+
+def before_each_step(monkeypatch, action):
+    def indices(*arguments, real=train.batch_indices):
+        action(arguments[-1])
+        return real(*arguments)
+
+    monkeypatch.setattr(train, "batch_indices", indices)

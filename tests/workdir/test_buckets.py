@@ -1,0 +1,103 @@
+"""Files and the lease in a bucket. test_hosts.py has whole runs there.
+
+The storage clients read their addresses when they are imported, so each check runs as `python test_buckets.py NAME`.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from mrsearch_jax import paths
+from mrsearch_jax.config import load_config
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.experiments import compare, run_all
+from mrsearch_jax.report import write_report
+from mrsearch_jax.workdir import lease
+
+
+def check_files():
+    from mrsearch_jax.trainer.evaluate import evaluate
+    from mrsearch_jax.workdir.folder import Workdir
+
+    folder = paths.as_path("gs://runs/a model/")
+    paths.write_atomically(folder / "config.json", "één")
+    paths.write_atomically(folder / "deeper/other.bin", b"\xff")
+    copy = paths.local_copy(folder)
+    assert {file.name: file.read_text() for file in copy.iterdir()} == {"config.json": "één"}
+    assert paths.local_copy("gs://runs/a model") == copy
+    paths.write_atomically(folder / "config.json", "changed")
+    assert (paths.local_copy(folder) / "config.json").read_text() == "changed"
+    with pytest.raises(UserError, match="no files in gs://runs/nothing"):
+        paths.local_copy("gs://runs/nothing")
+    private = "gs://private/run"
+    assert str(paths.as_path(private)) == private
+    for use in (
+        paths.reachable,
+        paths.local_copy,
+        Workdir,
+        Workdir.find_checkpoint,
+        write_report,
+        lambda out: write_report(Path(__file__).parents[1] / "stored/format-1/run", out),
+        lambda out: evaluate(load_config("demo"), "tiny", out),
+        lambda first: compare(first, first),
+        lambda place: run_all([], place),
+    ):
+        with pytest.raises(UserError, match="cannot use gs://private/run"):
+            use(private)
+    with pytest.raises(UserError, match="cannot use gs://absent/out"):
+        paths.write_atomically("gs://absent/out/results.json", "")
+    with pytest.raises(UserError, match="cannot use gs://absent/run"), lease.holding(paths.as_path("gs://absent/run")):
+        pass
+
+
+def check_lease():
+    lease.LEASE_SECONDS = 4
+    folder = paths.as_path("gs://runs/run")
+
+    def leave_behind(renewed):
+        paths.write_atomically(folder / ".lease", json.dumps({"holder": "another", "renewed": renewed}))
+
+    with lease.holding(folder) as check:
+        with pytest.raises(UserError, match="another process is training in gs://runs/run"), lease.holding(folder):
+            pass
+        check()
+    assert not (folder / ".lease").exists()
+
+    leave_behind(time.time() + 1e6)  # by a preempted host whose clock was wrong
+    with lease.holding(folder) as check:
+        leave_behind(0)
+        with pytest.raises(UserError, match="lost its lease on gs://runs/run to another"):
+            check()
+    assert "another" in (folder / ".lease").read_text()
+
+    with ExitStack() as stack, ThreadPoolExecutor(6) as pool:
+
+        def wins(_):
+            with suppress(UserError):
+                return stack.enter_context(lease.holding(folder))
+
+        assert len(list(filter(None, pool.map(wins, range(6))))) == 1
+
+
+@pytest.mark.parametrize("check", ["check_files", "check_lease"])
+def test_in_a_bucket(check, tmp_path):
+    from trainer.bucket import running_bucket
+
+    with running_bucket() as bucket:
+        subprocess.run([sys.executable, __file__, check], env=bucket.environment(tmp_path), check=True, timeout=300)
+
+
+@pytest.mark.parametrize("path", ["s3://runs/a", "gs://", "gs:///a", "gs://runs/a[1]", "gs://runs/*", "gs://runs/a#1"])
+def test_other_places_are_refused(path):
+    with pytest.raises(UserError, match="must be a local path, or gs://BUCKET/FOLDER"):
+        paths.as_path(path)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -1,1 +1,39 @@
-"""MR-Search in JAX: agents that answer, reflect and search again, trained in one jitted step."""
+"""MR-Search in JAX: agents that answer, reflect and search again, trained in one jitted step.
+
+docs/python.md and docs/extending.md describe these names. Each is imported when it is first used, so that the command
+line starts at once, and host-side code needs no JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mrsearch_jax.agents.mr_search import attempt
+    from mrsearch_jax.agents.tools import Tool
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.errors import UserError
+    from mrsearch_jax.plugins.resolver import declare
+    from mrsearch_jax.tasks.world import World
+    from mrsearch_jax.trainer.policy import load_policy
+    from mrsearch_jax.trainer.trainer import Trainer
+
+__all__ = ["Tool", "Trainer", "UserError", "World", "attempt", "declare", "load_config", "load_policy"]
+
+_MODULES = {
+    "Tool": "agents.tools",
+    "Trainer": "trainer.trainer",
+    "UserError": "errors",
+    "World": "tasks.world",
+    "attempt": "agents.mr_search",
+    "declare": "plugins.resolver",
+    "load_config": "config",
+    "load_policy": "trainer.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _MODULES[name].startswith("trainer."):
+        importlib.import_module(f"{__name__}.environment").prepare_jax()
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

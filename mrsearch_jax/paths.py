@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,6 +67,14 @@ def bucket_errors(path: PathLike) -> Iterator[None]:
 def index_home(folder: PathLike) -> Path:
     """Where the embedded index that belongs to `folder` lives. For a bucket, each host keeps its own."""
     return _cached(str(as_path(folder))) if is_remote(folder) else Path(as_path(folder))
+
+
+class Scratch:
+    """A temporary folder that lasts as long as this object."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="mrsearch-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 def local_copy(folder: PathLike) -> Path:

@@ -1,6 +1,7 @@
 """Notes and progress bars on standard error."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -37,6 +38,14 @@ def mute() -> None:
 
 def note(message: str) -> None:
     _bars.console.print(plain(message), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    """Not even `hidden` keeps this back."""
+    if _bars.console.quiet:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    else:
+        note(f"Warning: {message}")
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Agents: ordinary Python generators that ask the engine for tokens. Nothing here imports JAX."""
+"""Agents, their tools and prompts, and the record of what they did. No JAX. See docs/extending.md."""

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mrsearch_jax.agents.prompts import fill
-from mrsearch_jax.agents.trajectory import Episode, Turn
+from mrsearch_jax.agents.trajectory import Episode
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs.options import EnvOptions
+from mrsearch_jax.templates import fill
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,12 @@ class GamePrompts:
             history = self._history(turns, count, count)
             yield self._fill(self.env.prompt_reflect, turns, outcome=self._outcome(episode), history=history)
 
-    def _fill(self, template: str, turns: Sequence[Turn], **values: str) -> str:
+    def _fill(self, template: str, turns: Sequence[Call], **values: str) -> str:
         observation = turns[-1].observation if turns else self.start
-        return fill(template, rules=self.rules, start=self.start, observation=observation, **values)
+        return self._text(template, observation=observation, **values)
+
+    def _text(self, template: str, **values: object) -> str:
+        return fill(template, rules=self.rules, start=self.start, question=self.start, **values)
 
     def _memory(self, episodes: Sequence[Episode], count: int) -> str:
         env, blocks = self.env, []
@@ -46,26 +50,26 @@ class GamePrompts:
                 "history": self._history(
                     _actions(episode), count * (env.memory != "reflections"), env.whole_observations
                 ),
-                "remark": fill(env.prompt_remark, remark=remark) if remark and env.memory != "history" else "",
+                "remark": self._text(env.prompt_remark, remark=remark) if remark and env.memory != "history" else "",
             }
-            blocks.append(fill(env.prompt_memory, number=number, outcome=self._outcome(episode), **values))
-        return "".join(blocks) + fill(env.prompt_retry, number=len(episodes))
+            blocks.append(self._text(env.prompt_memory, number=number, outcome=self._outcome(episode), **values))
+        return "".join(blocks) + self._text(env.prompt_retry, number=len(episodes))
 
-    def _history(self, turns: Sequence[Turn], count: int, whole: int) -> str:
+    def _history(self, turns: Sequence[Call], count: int, whole: int) -> str:
         """The last `count` turns, of which the last `whole` keep all of their observations."""
         lines, cut = [], self.env.cut_characters
         for number, turn in list(enumerate(turns, 1))[max(len(turns) - count, 0) :]:
             observation = turn.observation
             if number <= len(turns) - whole and len(observation) > cut:
                 observation = observation[:cut] + "..."
-            lines.append(fill(self.env.prompt_turn, number=number, action=turn.argument, observation=observation))
+            lines.append(self._text(self.env.prompt_turn, number=number, action=turn.argument, observation=observation))
         return "".join(lines)
 
     def _outcome(self, episode: Episode) -> str:
         if not self.reveal_outcome:
             return ""
-        return self.env.prompt_won if episode.success else self.env.prompt_lost
+        return self._text(self.env.prompt_won if episode.success else self.env.prompt_lost)
 
 
-def _actions(episode: Episode) -> list[Turn]:
+def _actions(episode: Episode) -> list[Call]:
     return [turn for turn in episode.turns if turn.action != "reflect"]

@@ -1,9 +1,12 @@
 """Everything that the search agent is told. Each text is a config field, `prompts.NAME`."""
 
-import re
 from dataclasses import dataclass
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.templates import check_placeholders
+
+_EVERYWHERE = ("question", "answer", "episode", "episodes", "tools")  # {answer} is the model's latest
+_OWN = {"observation": ("passages",), "passage": ("rank", "title", "text")}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,12 @@ class Prompts:
         for name, placeholder in (("question", "{question}"), ("observation", "{passages}"), ("passage", "{text}")):
             if placeholder not in getattr(self, name):
                 raise UserError(f"config.prompts.{name} must contain {placeholder}")
+        for name, template in vars(self).items():
+            check_placeholders(f"config.prompts.{name}", template, self.placeholders(name))
+
+    @staticmethod
+    def placeholders(name: str) -> tuple[str, ...]:
+        return _EVERYWHERE + _OWN.get(name, ())
 
 
 def tagged(text: str, tag: str) -> str:
@@ -44,8 +53,3 @@ def tagged(text: str, tag: str) -> str:
     before, closing, _ = text.partition(f"</{tag}>")
     _, opening, content = before.rpartition(f"<{tag}>")
     return content.strip() if opening and closing else ""
-
-
-def fill(template: str, **values: object) -> str:
-    """Like `str.format`, but other braces stay as they are, in the template and in the values."""
-    return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), template)

@@ -7,15 +7,18 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from mrsearch_jax.agents.trajectory import Trajectory, Turn
+from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.engine.requests import Call
+from mrsearch_jax.paths import as_path
 from mrsearch_jax.progress import note, plain
 from mrsearch_jax.workdir.curve import is_game
+from mrsearch_jax.workdir.scores import episode_scores
 
 
-def turn_printer() -> Callable[[int, Turn], None]:
+def turn_printer() -> Callable[[int, Call], None]:
     console, started = Console(soft_wrap=True), set()
 
-    def show(episode: int, turn: Turn) -> None:
+    def show(episode: int, turn: Call) -> None:
         if episode not in started:
             started.add(episode)
             console.print(
@@ -88,3 +91,16 @@ def print_curve(rows: Sequence[Mapping[str, float]]) -> None:
             table.add_row(str(row["step"]), f"{100 * row['eval/em']:.1f}", "#" * round(40 * row["eval/em"]))
     if table.row_count:
         Console().print(table)
+
+
+def print_conclusion(workdir: str, rows: Sequence[Mapping[str, float]], evaluated: Sequence[Trajectory]) -> None:
+    """The curve, and the first held-out trajectory whose last episode gained most over its first."""
+
+    def gain(trajectory: Trajectory) -> float:
+        first, last = (episode_scores(trajectory, trajectory.episodes[n])[0] for n in (0, -1))
+        return last - first
+
+    print_curve(rows)
+    if evaluated:
+        print_trajectory(max(evaluated, key=gain))
+    note(f"\nThe run is in {as_path(workdir)}, with its learning curve in curve.png.")

@@ -3,13 +3,12 @@
 import argparse
 import json
 import os
-import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from mrsearch_jax.environment import has_tpu, prepare_jax
 from mrsearch_jax.paths import expand_home
+from mrsearch_jax.threads import stopping_on_signals
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder or a hub id"
@@ -21,13 +20,14 @@ _JOBS = ("train", "eval", "bench")  # the commands that several hosts can share
 def register(commands: argparse._SubParsersAction) -> None:
     def command(name: str, summary: str, handler: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         def run(args: argparse.Namespace) -> None:
-            _prepare_jax()
+            prepare_jax()
             if name in _JOBS:
                 from mrsearch_jax.hosts import job
 
-                job.run(lambda: handler(args), on_tpu=_has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu")
+                job.run(lambda: handler(args), on_tpu=has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu")
             else:
-                handler(args)
+                with stopping_on_signals():
+                    handler(args)
 
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(run=run)
@@ -70,49 +70,28 @@ def _local_folder(name: str) -> Path:
     return expand_home(name)
 
 
-def _has_tpu() -> bool:
-    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
-
-
-def _prepare_jax() -> None:
-    """What must be set before JAX starts."""
-    # On a machine without TPU chips, libtpu would ask a cloud metadata server about them, or complain.
-    if not _has_tpu():
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-4")
-        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-    # Several CPU devices need more threads than a small machine has cores, or callbacks deadlock.
-    flag = re.search(r"device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    if os.environ.get("JAX_NUM_CPU_DEVICES", flag[1] if flag else "1") != "1":
-        os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count() or 0)))
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is absent
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _config(args: argparse.Namespace, *defaults: str) -> Any:
-    """The named config; else the one that the model was trained with, on the devices here; else the defaults."""
-    from mrsearch_jax.config import load_config
-    from mrsearch_jax.config.loading import make_config
-    from mrsearch_jax.workdir.folder import Workdir
-
-    overrides = [*defaults, *args.overrides]
-    if args.config:
-        return load_config(args.config, overrides)
-    checkpoint = Workdir.find_checkpoint(args.model or "")
-    saved = checkpoint[0].read()["config"] if checkpoint else {}
-    return make_config(saved | {"mesh": {}}, overrides)
-
-
 def _train(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import load_config
     from mrsearch_jax.config.fields import check_trainable
 
     config = load_config(args.config, args.overrides)
     check_trainable(config)
-    from mrsearch_jax.trainer.train import train  # slow, so only once the config has passed
+    from mrsearch_jax.cli.display import print_conclusion
+    from mrsearch_jax.hosts import together
+    from mrsearch_jax.perf.profiling import trace_folder, tracing
+    from mrsearch_jax.trainer.trainer import Trainer, finished_rows  # slow, so only once the config has passed
 
-    train(config, args.workdir, args.profile)
+    profile, evaluated = trace_folder(args.profile), []
+    if (rows := finished_rows(config, args.workdir)) is None:
+        with Trainer(config, args.workdir, verbose=True) as trainer:
+            if profile and trainer.steps_done < config.steps:
+                trainer.train(until=trainer.steps_done)  # the evaluation and the compiler stay out of the trace
+                with tracing(profile):
+                    trainer.step()
+            rows = trainer.train()
+        evaluated = trainer.evaluated
+    if together.is_first():
+        print_conclusion(args.workdir, rows, evaluated)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -120,8 +99,9 @@ def _evaluate(args: argparse.Namespace) -> None:
     from mrsearch_jax.errors import UserError
     from mrsearch_jax.hosts import together
     from mrsearch_jax.trainer.evaluate import evaluate
+    from mrsearch_jax.trainer.policy import config_for
 
-    config = _config(args)
+    config = config_for(args.model or "", args.config, args.overrides)
     if not (model := args.model or config.model):
         raise UserError("there is no model to evaluate: name one with --model")
     if args.limit < 0:
@@ -132,14 +112,14 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
-    from mrsearch_jax.cli.display import print_answer
-    from mrsearch_jax.trainer.ask import ask
+    from mrsearch_jax.cli.display import print_answer, turn_printer
+    from mrsearch_jax.trainer.evaluate import as_questions
+    from mrsearch_jax.trainer.policy import load_policy
 
-    search = [f"--config.search={args.search}"] if args.search else []
-    alone = ("engine.slots=1", "mesh.data=1", "data.corpus=")
-    without_gold = ("reward=em", "agent.reveal_outcome=false", "agent.stop_on_success=false")
-    config = _config(args, *(f"--config.{field}" for field in alone + without_gold), *search)
-    print_answer(ask(config, args.model, args.question))
+    (question,), search = as_questions(args.question), [f"--config.search={args.search}"] if args.search else []
+    changes = ["--config.engine.slots=1", *(search and ["--config.data.corpus=", *search]), *args.overrides]
+    with load_policy(args.model, changes, config=args.config, verbose=True) as policy:
+        print_answer(policy.ask(question, turn_printer()))
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -1,25 +1,32 @@
 """How a config is found and overridden."""
 
+import contextlib
 import difflib
+import json
+import os
 import re
-import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from mrsearch_jax.config.fields import check_values, default_config, flatten
+from mrsearch_jax.config.fields import SEAMS, check_values, default_config, flatten
 from mrsearch_jax.config.variants import apply_variant
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import expand_home
+from mrsearch_jax.plugins.resolver import run_file
+
+Overrides = Sequence[str] | Mapping[str, Any]  # flags such as "--config.gamma=0.5", or {"gamma": 0.5}
 
 
-def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> ConfigDict:
-    """A shipped config or a Python file with `get_config()`, after flags like `--config.gamma=0.5`.
+def load_config(name_or_path: str | os.PathLike[str], overrides: Overrides = ()) -> ConfigDict:
+    """A shipped config or a Python file with `get_config()`, after `overrides`.
 
-    Either may be followed by a variant, as in "demo:search_r1". Flags come after that.
+    Either may be followed by a variant, as in "demo:search_r1". Overrides come after that.
     """
+    name_or_path = os.fspath(name_or_path)
     if found := re.fullmatch(r"(.+):(\w+)", name_or_path):
         config = load_config(found[1])
         apply_variant(config, found[2])
@@ -31,7 +38,7 @@ def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> ConfigDict:
     if not path.is_file():
         raise UserError(f"config {name_or_path!r} is neither a file nor one of: {', '.join(names)}")
     try:
-        fields = runpy.run_path(str(path))["get_config"]().to_dict()
+        fields = run_file(path).get_config().to_dict()
     except Exception as error:
         raise UserError(
             f"{path} must be Python that defines get_config(), returning a ConfigDict: {type(error).__name__}: {error}"
@@ -39,17 +46,40 @@ def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> ConfigDict:
     return make_config(fields, overrides)
 
 
-def make_config(fields: Mapping[str, Any], overrides: Sequence[str] = ()) -> ConfigDict:
-    """The defaults, then `fields`, then flags. Fields that an older release did not save thus get their defaults."""
+def make_config(fields: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:
+    """The defaults, then `fields`, then overrides. Fields that an older release did not save get their defaults."""
     config = default_config()
-    defaults = dict(flatten(config.to_dict()))
-    for name, value in [*flatten(fields), *parse_flags(overrides)]:
-        if name not in defaults:
+    defaults, are_flags = dict(flatten(config.to_dict())), not isinstance(overrides, Mapping)
+    changes = flatten(overrides) if isinstance(overrides, Mapping) else parse_flags(overrides)
+    for (name, value), is_flag in [*((pair, False) for pair in flatten(fields)), *((p, are_flags) for p in changes)]:
+        if name.startswith("options."):
+            _set_option(config, name, value, is_flag)
+        elif name not in defaults:
             close = difflib.get_close_matches(name, defaults, n=1)
             raise UserError(f"there is no config field {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        config.update_from_flattened_dict({name: _convert(name, value, type(defaults[name]))})
+        else:
+            is_part = name in SEAMS and not isinstance(value, os.PathLike | int | float | None)
+            config.update_from_flattened_dict({name: value if is_part else _convert(name, value, type(defaults[name]))})
     check_values(config)
     return config
+
+
+def _set_option(config: ConfigDict, name: str, value: Any, is_flag: bool) -> None:
+    """A flag takes the type that the option has. A new one's is JSON if it can be, and else text."""
+    *path, last = name.split(".")
+    for section in path:
+        if section not in config:
+            config[section] = {}
+        if not isinstance(config := config[section], ConfigDict):
+            raise UserError(f"cannot set config.{name}: {section} is a value, and holds no others")
+    kind = type(config.get(last))
+    if (is_flag and kind in (bool, str, float)) or (kind is float and type(value) is int):
+        value = _convert(name, value, kind)
+    elif is_flag:
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value.lower() if value in ("True", "False") else value)
+    with config.ignore_type():
+        config[last] = value.item() if isinstance(value, np.generic) else value
 
 
 def parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,8 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from mrsearch_jax.threads import stop_forced
+
 Tree = TypeVar("Tree")
 
 
@@ -19,8 +21,9 @@ class Host:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.error: BaseException | None = None
+        self.served: Any = None  # whom the program runs for just now; it outlives each of them
 
-    def call(self, function: Callable[[int, Any], Tree], message: Any, like: Tree) -> tuple[Tree, jax.Array]:
+    def call(self, function: Callable[[int, Any], Any], message: Any, like: Any) -> tuple[Any, jax.Array]:
         """Traces `function(shard, message of that shard)`. Returns the replies, and whether any shard failed.
 
         On the device, messages and replies are int32 trees with a leading axis of shards. A reply has the shapes of
@@ -32,6 +35,8 @@ class Host:
 
         def guarded(shard: np.ndarray, flat: np.ndarray) -> np.ndarray:
             try:
+                if stop_forced.is_set():
+                    raise KeyboardInterrupt
                 if self.error is None:
                     reply = function(int(np.asarray(shard)), _unravel(np.asarray(flat), message_like))
                     return _ravel((reply, 0)).reshape(failure.shape)

@@ -37,8 +37,12 @@ def sample_rollouts(
     exchange: Callable[[int, Report], Orders],
     layout: Layout,
     sampling: Sampling,
+    after_round: Callable[[jax.Array], jax.Array] = lambda fault: fault,
 ) -> tuple[Totals, jax.Array]:
-    """Runs every rollout that the host has. The tokens stay there; this returns totals and a fault flag."""
+    """Runs every rollout that the host has. The tokens stay there; this returns totals and a fault flag.
+
+    `after_round` is for other work that agents wait for. It takes the fault flag, and gives it back.
+    """
     model = CachedDecoder(policy)
 
     @jax.named_scope("prefill")
@@ -61,7 +65,7 @@ def sample_rollouts(
         live = slots.remaining > 0
         positions = jnp.where(live, slots.position, -1)
         cache, hidden = model(loop.cache, slots.token[..., None], positions[..., None], page_table)
-        log_probs = model.head(hidden[:, :, 0], sampling.temperature or 1.0)
+        log_probs = model.head(hidden[:, :, 0], 1.0 if sampling.temperature is None else sampling.temperature)
         token = jax.vmap(jax.vmap(draw_for_slot))(slots, log_probs)
         log_prob = jnp.where(live, jnp.take_along_axis(log_probs, token[..., None], axis=-1)[..., 0], 0)
         entropy = jnp.where(live, -(jnp.exp(log_probs) * log_probs).sum(-1), 0)
@@ -98,7 +102,7 @@ def sample_rollouts(
             keep_decoding, lambda state: (state[0] + 1, decode_step(*state, orders.page_table)), (jnp.int32(0), loop)
         )
         report = loop.report._replace(busy=host.per_shard(steps + passes))
-        return loop._replace(report=report), orders.unfinished.any(), fault
+        return loop._replace(report=report), orders.unfinished.any(), after_round(fault)
 
     cache = model.empty_cache(layout.pages, layout.page_tokens)
     start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))

@@ -58,7 +58,7 @@ def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
         earlier = segments[-1].tokens if segments else None
         if earlier is None or len(context) <= len(earlier) or context[: len(earlier)] != earlier:
             segments.append(Segment((), []))
-        segments[-1].tokens = context + call.tokens[:-1]
+        segments[-1].tokens = context + call.ids[:-1]
         segments[-1].calls.append((record, call))
     return segments
 
@@ -96,7 +96,7 @@ def spans(segments: Sequence[Segment]) -> Iterator[tuple[int, Call, slice]]:
     for segment in segments:
         for record, call in segment.calls:
             first = start + len(call.request.context) - 1 - segment.shared
-            yield record, call, slice(first, first + len(call.tokens))
+            yield record, call, slice(first, first + len(call.ids))
         start += segment.size
 
 
@@ -108,7 +108,7 @@ def fill_row(segments: Sequence[Segment], length: int) -> Row:
         row.positions[start:end] = np.arange(segment.shared, len(segment.tokens))
         start = end
     for record, call, span in spans(segments):
-        row.targets[span], row.records[span] = call.tokens, record
+        row.targets[span], row.records[span] = call.ids, record
         row.log_probs.view(np.float32)[span] = call.log_probs
         if call.token_advantages:
             row.values.view(np.float32)[span] = call.values

@@ -4,12 +4,14 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+Tokens = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Generate:
     """Continue `context` until an end token, one of `stops`, or `max_tokens`. The reply is a `Call`."""
 
-    context: tuple[int, ...]
+    context: Tokens
     max_tokens: int
     stops: tuple[str, ...] = ()
     episode: int = 0
@@ -24,26 +26,58 @@ class UseTool:
     argument: Any
 
 
+@dataclass(frozen=True)
+class Score:
+    """The reply is the log-probability of each of `ids` after `context`, at temperature 1. Nothing is trained."""
+
+    context: Tokens
+    ids: Tokens
+    model: str = "policy"
+
+
 @dataclass
 class Call:
-    """The record of one model call. Its tokens, and no others, are trained on."""
+    """The one record of a model call: what is trained on, and what logs and reports show."""
 
-    request: Generate
-    tokens: tuple[int, ...] = ()
-    log_probs: tuple[float, ...] = ()
-    # The agent sets these.
+    text: str = ""  # what the model wrote
+    action: str = ""  # the tag that it closed, such as "search" or "answer"; or "act", "reflect" or "invalid"
+    argument: str = ""  # what stood between the tags
+    tokens: int = 0  # how many it sampled
+    hits: list[Any] = field(default_factory=list)  # the passages that came back, as the model saw them
+    observation: str = ""  # any other reply, of a tool or a game
     reward: float = 0.0
-    invalid: bool = False  # the response did not parse
-    solved: bool = False  # the rollout stops here, because it has won
-    anchor: str = ""  # the state that the call was made in, for GiGPO
-    # Training sets these; the last two only under a critic.
-    advantage: float | None = None
-    values: Sequence[float] = ()
-    token_advantages: Sequence[float] = ()
+    advantage: float | None = None  # in training only; under a critic, the mean over its tokens
+    signals: dict[str, float] = field(default_factory=dict)
+    cut: bool = False  # it reached its limit of tokens
+    cut_hits: int = 0  # so many of the passages were shortened
+
+    # Logs leave the rest out.
+    request: Generate = field(default=Generate((), 0), repr=False, compare=False)
+    ids: Tokens = field(default=(), repr=False, compare=False)  # these, and no others, are trained on
+    log_probs: tuple[float, ...] = field(default=(), repr=False, compare=False)  # the sampler's
+    solved: bool = field(default=False, repr=False, compare=False)  # the rollout stops here, and its reward stands
+    anchor: str = field(default="", repr=False, compare=False)  # the state that the call was made in, for GiGPO
+    values: Sequence[float] = field(default=(), repr=False, compare=False)  # these two under a critic only
+    token_advantages: Sequence[float] = field(default=(), repr=False, compare=False)
+
+    @classmethod
+    def of(cls, request: Generate, ids: Tokens = (), log_probs: tuple[float, ...] = ()) -> "Call":
+        """As if the model had written `ids`."""
+        return cls(tokens=len(ids), request=request, ids=ids, log_probs=log_probs or (0.0,) * len(ids))
+
+    @property
+    def context(self) -> Tokens:
+        return self.request.context
+
+    @property
+    def invalid(self) -> bool:
+        """The response did not parse."""
+        return self.action == "invalid" or (self.action == "reflect" and not self.argument)
 
 
+Request = Generate | UseTool | Score
 Result = TypeVar("Result")
-Agent = Generator[Generate | UseTool, Any, Result]
+Agent = Generator[Request, Any, Result]
 
 
 @dataclass(eq=False)
@@ -55,3 +89,9 @@ class Rollout:
     agent: Agent[Any]
     calls: list[Call] = field(default_factory=list)
     result: Any = None
+    discarded_calls: int = 0  # of agents that had this place before, so that this one's draws differ from theirs
+
+
+def on_a_worker(function: Callable[..., Any], *arguments: Any) -> UseTool:
+    """As a tool of its own, so that a slow call holds up neither the exchange nor a batch of other rollouts."""
+    return UseTool(lambda _: [function(*arguments)], None)

@@ -4,25 +4,28 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 _BUCKET = 128
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps all
+    """The first two may be traced. None leaves a stage out of the program."""
+
+    temperature: ArrayLike | None  # None is greedy
+    top_p: ArrayLike | None
+    top_k: int  # 0 keeps all
 
 
 def draw(key: jax.Array, log_probs_V: jax.Array, sampling: Sampling) -> jax.Array:
     """`log_probs_V` are already at the sampling temperature. Top-k cuts first, then top-p; ties at a cut stay."""
-    if sampling.temperature == 0:
+    if sampling.temperature is None:
         return jnp.argmax(log_probs_V)
     probs_V = jnp.exp(log_probs_V)
     if 0 < sampling.top_k < probs_V.size:
         probs_V = _keep_heaviest(probs_V, jnp.ones_like(probs_V), sampling.top_k)
-    if sampling.top_p < 1:
+    if sampling.top_p is not None:
         probs_V = _keep_heaviest(probs_V, probs_V, sampling.top_p * probs_V.sum())
     # A bucket by its total, then a token within it: the same distribution for far fewer random numbers.
     buckets = jnp.pad(probs_V, (0, -probs_V.size % _BUCKET)).reshape(-1, _BUCKET)
@@ -31,7 +34,7 @@ def draw(key: jax.Array, log_probs_V: jax.Array, sampling: Sampling) -> jax.Arra
     return bucket * _BUCKET + jax.random.categorical(token_key, jnp.log(buckets[bucket]))
 
 
-def _keep_heaviest(probs_V: jax.Array, sizes_V: jax.Array, wanted: float | jax.Array) -> jax.Array:
+def _keep_heaviest(probs_V: jax.Array, sizes_V: jax.Array, wanted: ArrayLike) -> jax.Array:
     """Zeroes all but the fewest likeliest tokens whose sizes add up to `wanted`."""
     bits_V = jax.lax.bitcast_convert_type(probs_V, jnp.int32)  # positive floats order as their bits do
 

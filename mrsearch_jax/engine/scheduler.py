@@ -4,7 +4,6 @@ A rollout holds a slot only while it generates. While it waits for a tool it kee
 """
 
 import itertools
-import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -14,9 +13,13 @@ import numpy as np
 
 from mrsearch_jax.engine.messages import BURST_TOKENS, PREFILL_PASSES, TILE_TOKENS, Layout, Orders, Report, Slots
 from mrsearch_jax.engine.pages import Lease, PagePool
-from mrsearch_jax.engine.requests import Call, Generate, Rollout, UseTool
+from mrsearch_jax.engine.requests import Agent, Call, Generate, Rollout, Score, UseTool
 from mrsearch_jax.engine.stops import stop_bits
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.threads import Workers, stop_requested
+
+# Sees each group once it has finished. If it returns agents, they take the group's place.
+OnGroup = Callable[[Sequence[Rollout]], Sequence[Agent] | None]
 
 
 class Scheduler:
@@ -24,24 +27,25 @@ class Scheduler:
         self,
         layout: Layout,
         rollouts: Sequence[Rollout],
-        workers: futures.Executor,
+        workers: Workers,
         deterministic: bool,
         on_finish: Callable[[], None] = lambda: None,
-        interrupted: threading.Event | None = None,
+        on_group: OnGroup = lambda _: None,
     ) -> None:
         self.rollouts = rollouts
         self.counts: Counter[str] = Counter()
         self._layout, self._workers, self._deterministic, self._on_finish = layout, workers, deterministic, on_finish
-        self._interrupted = interrupted or threading.Event()
+        self._on_group, self._unfinished = on_group, Counter(rollout.group for rollout in rollouts)
         self._pool = PagePool(layout.pages, layout.page_tokens)
         self._page_table = layout.blank_orders().page_table
         self._slots = layout.blank_report().slots
-        # A live rollout is in exactly one of these five.
+        # A live rollout is in exactly one of these six, or is being scored.
         self._unstarted = deque(rollouts)
         self._ready: deque[Rollout] = deque()
         self._running: dict[int, Rollout] = {}  # by slot
         self._tool_uses: defaultdict[Callable, list[tuple[Rollout, Any]]] = defaultdict(list)
         self._waiting: dict[futures.Future, list[Rollout]] = {}
+        self._to_score: list[tuple[Rollout, Score]] = []
         self._leases: dict[Rollout, Lease] = {}
         self._last_finished = Lease()  # kept for the prompt, which the next rollout to start may share
         self._tiles: deque[tuple[int, int, np.ndarray]] = deque()  # (slot, position, tokens) to prefill, in order
@@ -56,7 +60,7 @@ class Scheduler:
         return self._orders()
 
     def _stop_if_asked(self) -> None:
-        if self._interrupted.is_set():
+        if stop_requested.is_set():
             raise KeyboardInterrupt
 
     def _take_samples(self, report: Report) -> None:
@@ -67,12 +71,13 @@ class Scheduler:
         for slot in np.flatnonzero(counts).tolist():
             rollout, count = self._running[slot], counts[slot]
             call = rollout.calls[-1]
-            call.tokens += tuple(report.tokens[slot, :count].tolist())
+            call.tokens += int(count)
+            call.ids += tuple(report.tokens[slot, :count].tolist())
             call.log_probs += tuple(log_probs[slot, :count].tolist())
             if not report.slots.remaining[slot]:
                 del self._running[slot]
                 # The last token was sampled but never read, so it is not in the cache.
-                self._leases[rollout].tokens = np.array(call.request.context + call.tokens[:-1], np.int32)
+                self._leases[rollout].tokens = np.array(call.request.context + call.ids[:-1], np.int32)
                 self._advance(rollout, call)
         self._slots = Slots(*np.array(report.slots))
 
@@ -83,14 +88,38 @@ class Scheduler:
             rollout.result = end.value
             self._pool.release(self._last_finished)
             self._last_finished = self._leases.pop(rollout, Lease())
-            self._on_finish()
+            self._finish(rollout)
             return
         if isinstance(request, UseTool):
             self._tool_uses[request.tool].append((rollout, request.argument))
+        elif isinstance(request, Score):
+            self._to_score.append((rollout, request))
         else:
             self._check(request)
-            rollout.calls.append(Call(request))
+            rollout.calls.append(Call.of(request))
             self._ready.append(rollout)
+
+    def _finish(self, rollout: Rollout) -> None:
+        self._on_finish()
+        self._unfinished[rollout.group] -= 1
+        if self._unfinished[rollout.group]:
+            return
+        members = [other for other in self.rollouts if other.group == rollout.group]
+        for member, agent in zip(members, self._on_group(members) or (), strict=False):
+            member.discarded_calls += len(member.calls)
+            member.agent, member.calls = agent, []
+            self._unfinished[rollout.group] += 1
+            self._unstarted.append(member)
+
+    def take_scores(self) -> list[tuple[Rollout, Score]]:
+        """Once they outnumber the rollouts that decode, so that rows are full. Answer each through `answer`."""
+        if len(self._to_score) < len(self._running):
+            return []
+        taken, self._to_score = self._to_score, []
+        return taken
+
+    def answer(self, rollout: Rollout, log_probs: np.ndarray) -> None:
+        self._advance(rollout, tuple(log_probs.tolist()))
 
     def _check(self, request: Generate) -> None:
         length, limit = len(request.context), self._layout.context_tokens
@@ -138,7 +167,7 @@ class Scheduler:
             self._seat(self._ready.popleft(), next(s for s in range(self._layout.slots) if s not in self._running))
             return True
         # With pages short, one more rollout would only evict those that are about to come back.
-        crowded = bool(self._waiting) and len(self._pool.free) < self._layout.pages // 4
+        crowded = bool(self._waiting or self._to_score) and len(self._pool.free) < self._layout.pages // 4
         if self._unstarted and not crowded:
             self._advance(self._unstarted.popleft(), None)
             return True
@@ -165,7 +194,7 @@ class Scheduler:
             stop_bits=stop_bits(self._layout.stops, request.stops),
             stop_state=0,
             rollout=rollout.index,
-            call=len(rollout.calls) - 1,
+            call=rollout.discarded_calls + len(rollout.calls) - 1,
             offset=0,
         )
         for column, value in zip(self._slots, state, strict=True):
@@ -193,7 +222,7 @@ class Scheduler:
         else:
             decode_steps = BURST_TOKENS
         return orders._replace(
-            unfinished=bool(self._running or self._waiting),
+            unfinished=bool(self._running or self._waiting or self._to_score),
             prefill_passes=-(-count // tiles),
             decode_steps=decode_steps,
             enough_stopped=-(-len(self._running) // 8),

@@ -6,10 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.templates import check_placeholders
 
 GAMES = ("sokoban", "minesweeper", "webshop")
 MEMORY_MODES = ("reflections", "history", "both", "none")
 MAX_TASKS = 1_000_000
+_PLACEHOLDERS = {
+    "prompt_play": ("observation", "memory", "history"),
+    "prompt_reflect": ("observation", "outcome", "history"),
+    "prompt_turn": ("number", "action", "observation"),
+    "prompt_memory": ("number", "outcome", "history", "remark"),
+    "prompt_remark": ("remark",),
+    "prompt_retry": ("number",),
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class EnvOptions:
     prompt_lost: str = " It failed."
 
     def __post_init__(self) -> None:
-        if self.name not in ("", *GAMES) and ":" not in self.name:
+        if isinstance(self.name, str) and self.name not in ("", *GAMES) and ":" not in self.name:
             raise UserError(
                 f"config.env.name must be {', '.join(GAMES)} or an import path like my_file.py:NAME, not {self.name!r}"
             )
@@ -55,7 +64,13 @@ class EnvOptions:
         for name in ("prompt_play", "prompt_reflect"):
             if not re.search(r"\{(history|observation)\}", getattr(self, name)):
                 raise UserError(f"config.env.{name} must contain {{history}} or {{observation}}")
+        for name in (name for name in vars(self) if name.startswith("prompt_")):
+            check_placeholders(f"config.env.{name}", getattr(self, name), self.placeholders(name))
         self.settings()
+
+    @staticmethod
+    def placeholders(name: str) -> tuple[str, ...]:
+        return ("rules", "start", "question", *_PLACEHOLDERS.get(name, ()))  # the question is the start
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """The class's keywords: under "" for training, and under its own text for each harder setting."""

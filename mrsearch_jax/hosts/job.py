@@ -17,11 +17,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public name for the store
 from jax.experimental import multihost_utils
 
 from mrsearch_jax import progress
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.threads import stop_requested, stopping_on_signals
 
 JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 60  # JAX aborts every process when one has been silent for so long
@@ -31,7 +31,7 @@ _LEAVE_SECONDS = 10  # for the other hosts to hear of the end, before the coordi
 
 _VARIABLES = ("MRSEARCH_COORDINATOR", "MRSEARCH_HOSTS", "MRSEARCH_HOST")
 _STOP, _END = "mrsearch/stop", "mrsearch/end"
-_stoppable: list[threading.Event] = []
+_unsaved: list[None] = []  # an entry for each `stopping_gracefully` that is open
 
 
 class _End(NamedTuple):
@@ -40,26 +40,39 @@ class _End(NamedTuple):
     host: int
 
 
+def _cluster() -> Any:
+    """JAX has no public name for the coordinator's store. Only a job of several hosts depends on this private one."""
+    try:
+        from jax._src.distributed import global_state
+
+        _ = global_state.client, global_state.process_id, global_state.num_processes, global_state.coordinator_address
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"JAX {jax.__version__} cannot run several hosts here: use that of requirements.txt") from error
+    return global_state
+
+
 def host_number() -> int:
     """As the launcher counts. On a TPU, `jax.process_index` follows the chips' places instead."""
-    return global_state.process_id
+    return _cluster().process_id if jax.distributed.is_initialized() else 0
 
 
 @contextmanager
-def stopping_through(event: threading.Event) -> Iterator[None]:
-    """For work that is not saved yet: a signal to any host sets `event` on all. Elsewhere it ends the job at once."""
-    _stoppable.append(event)
+def stopping_gracefully() -> Iterator[None]:
+    """For work that is not saved yet: a signal to any host asks all to stop. Elsewhere it ends the job at once."""
+    _unsaved.append(None)
     try:
         yield
     finally:
-        _stoppable.pop()
+        _unsaved.pop()
 
 
 def run(command: Callable[[], None], on_tpu: bool) -> None:
     """Where this process is a host of a job, any failure ends the process from here."""
     named = _named_job()
     if not (named or on_tpu):
-        return command()
+        with stopping_on_signals():
+            return command()
+    _cluster()
     signals: list[int] = []
     joined, outcome = threading.Event(), []
 
@@ -129,13 +142,13 @@ def _join(named: dict[str, Any], joined: threading.Event) -> None:
             **named, initialization_timeout=JOIN_SECONDS, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
         )
     except ValueError:
-        if named or global_state.coordinator_address:
+        if named or _cluster().coordinator_address:
             raise
         return  # chips without a cluster around them, as in a hosted notebook
     joined.set()
     multihost_utils.sync_global_devices("joined")  # devices connect under a short time limit, so while all are here
     if host_number():
-        progress.note(f"This is host {host_number()} of {global_state.num_processes}. Host 0 shows the progress.")
+        progress.note(f"This is host {host_number()} of {_cluster().num_processes}. Host 0 shows the progress.")
         progress.mute()
 
 
@@ -148,14 +161,14 @@ class _Store:
 
     def put(self, key: str, end: _End) -> None:
         self._known.setdefault(key, end)
-        if self._joined.is_set() and global_state.client:
+        if self._joined.is_set() and _cluster().client:
             with suppress(jax.errors.JaxRuntimeError):  # another host was first, or the coordinator has gone
-                global_state.client.key_value_set(key, json.dumps(end))
+                _cluster().client.key_value_set(key, json.dumps(end))
 
     def read(self) -> dict[str, _End]:
-        if self._joined.is_set() and global_state.client:
+        if self._joined.is_set() and _cluster().client:
             with suppress(jax.errors.JaxRuntimeError):  # a lost coordinator is for JAX's heartbeat to find
-                stored = global_state.client.key_value_dir_get("mrsearch/")
+                stored = _cluster().client.key_value_dir_get("mrsearch/")
                 self._known |= {key: _End(*json.loads(value)) for key, value in stored}
         return self._known
 
@@ -166,10 +179,9 @@ def _watch(store: _Store, signals: int) -> _End | None:
         store.put(_STOP, _end_of(KeyboardInterrupt()))
     news = store.read()
     if _STOP in news and _END not in news:
-        events = list(_stoppable)
-        for event in events:
-            event.set()
-        if signals > 1 or not events:
+        if graceful := bool(_unsaved):
+            stop_requested.set()
+        if signals > 1 or not graceful:
             store.put(_END, news[_STOP])
     return news.get(_END)
 

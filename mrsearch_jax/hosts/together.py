@@ -3,7 +3,7 @@
 import pickle
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -11,28 +11,15 @@ import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from mrsearch_jax.config.fields import flatten
-from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Rollout
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts.job import host_number
 from mrsearch_jax.paths import is_remote
-from mrsearch_jax.workdir.formats import questions_digest
 
 Value = TypeVar("Value")
 
 _SHARING_SECONDS = 5  # for a network file system to show one host's new file to the others
-# A host may have its own copy of a file, and its own search server: questions are compared by content.
-_FREE_AMONG_HOSTS = (
-    "search",
-    "data.train",
-    "data.eval",
-    "data.corpus",
-    "search_options.ca_file",
-    "search_options.encoder",
-)
 
 
 def is_first() -> bool:
@@ -103,11 +90,6 @@ def check_same(values: Mapping[str, Any]) -> None:
         ]
         if differences:
             raise_together(UserError(f"the hosts must all run the same job, and differ in {'; '.join(differences)}"))
-
-
-def check_same_job(config: ConfigDict, held_out: Mapping[str, Sequence[Question]], **others: str) -> None:
-    fields = {f"config.{name}": value for name, value in flatten(config.to_dict()) if name not in _FREE_AMONG_HOSTS}
-    check_same(fields | {"held-out questions": list(map(questions_digest, held_out.values()))} | others)
 
 
 def check_mesh(mesh: Mesh) -> None:

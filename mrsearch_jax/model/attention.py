@@ -26,6 +26,10 @@ MASKED = -1e30
 _LONG_ROW = 1536  # its blocks are twice as long: more masked work, but a quarter as many products to start
 
 
+def whole_blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS) * BLOCK_TOKENS
+
+
 def packed_attention(
     backend: Backend, positions_BT: jax.Array, q_BTHE: jax.Array, k_BTKE: jax.Array, v_BTKE: jax.Array
 ) -> jax.Array:

@@ -83,7 +83,7 @@ class Head(nnx.Module):
         h_BTD = rms_norm(x_BTD, self.final_norm[...], self.architecture.norm_epsilon)
         return inner_products(h_BTD, self.unembedding[...], self.platform)
 
-    def __call__(self, x_BTD: jax.Array, temperature: float) -> jax.Array:
+    def __call__(self, x_BTD: jax.Array, temperature: jax.typing.ArrayLike) -> jax.Array:
         known_V = jnp.arange(self.architecture.vocabulary) < self.architecture.known_tokens
         return jax.nn.log_softmax(jnp.where(known_V, self.logits(x_BTD) / temperature, _NEVER))
 

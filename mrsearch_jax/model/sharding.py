@@ -71,6 +71,7 @@ def weight_shardings(tree: Any, mesh: Any, axes: tuple[str, ...] = ("data", "mod
 
     def sharding(path: tuple, leaf: Any) -> NamedSharding:
         rule = _RULES.get(leaf_name(path).rpartition("/")[2], ())
+        rule = rule if leaf.ndim >= len(rule) else ()  # some optimisers keep less than a whole matrix
         sizes = leaf.shape[leaf.ndim - len(rule) :]
         kept = [a if a in axes and size % mesh.shape[a] == 0 else None for a, size in zip(rule, sizes, strict=True)]
         return NamedSharding(mesh, P(*[None] * (leaf.ndim - len(rule)), *kept))

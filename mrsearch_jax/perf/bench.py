@@ -20,9 +20,10 @@ from mrsearch_jax.hosts import together
 from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.perf.profiling import TimedSampler, peak_operations_per_second, trace_folder, tracing
 from mrsearch_jax.tasks.search import SearchTask
+from mrsearch_jax.threads import shielded
 from mrsearch_jax.trainer.models import Model
 from mrsearch_jax.trainer.sampler import Groups
-from mrsearch_jax.trainer.step import TrainStep
+from mrsearch_jax.trainer.stepper import Stepper
 
 _LONGEST_ROW = 8192
 _METRICS = (
@@ -43,24 +44,24 @@ def bench(path: Path, overrides: Sequence[str] = (), profile: Path | None = None
     model = Model(config.model, config, SearchTask(config).vocabulary())
     known = model.card.architecture.known_tokens
     sampler = TimedSampler(config, model.mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
-    trainer = TrainStep(config, sampler, model.abstract, config.agent.max_turns)
+    trainer = Stepper(sampler, model.abstract, config.agent.max_turns)
     trainer.start_from(model.load())
     agents = _agents(groups, known, delay, config.seed)
 
     start = time.perf_counter()
-    memory = trainer.compiled.memory_analysis()
+    memory = trainer.program.compiled.memory_analysis()
     compile_seconds = time.perf_counter() - start
-    with sampler.stopping_on_signals(), tracing(profile):
+    with tracing(profile):
         times = [time.perf_counter()]
-        rollouts, metrics = trainer(1, agents, lambda: times.append(time.perf_counter()))
+        rollouts, metrics = shielded(lambda: trainer(1, agents, lambda: times.append(time.perf_counter())))
         end = time.perf_counter()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = {"step": end - times[0], "compile": compile_seconds, "sample": times[-1] - times[0]}
     seconds |= {"update": end - times[-1], **sampler.seconds}
 
     calls = [call for rollout in rollouts for call in rollout.calls]
-    sampled = sum(together.gather(sum(len(call.tokens) for call in calls)))
-    trained = sum(together.gather(sum(len(call.tokens) for call in calls if call.advantage)))
+    sampled = sum(together.gather(sum(call.tokens for call in calls)))
+    trained = sum(together.gather(sum(call.tokens for call in calls if call.advantage)))
     prefilled, in_rows = metrics["prefilled_tokens"], metrics["trained_row_tokens"]
     per_token, per_logits = forward_operations(model.card.architecture)
     operations = per_token * (prefilled + sampled + 3 * in_rows) + per_logits * (sampled + 3 * trained)
@@ -94,7 +95,7 @@ def _agents(groups: list[dict[str, Any]], known: int, delay: float, seed: int) -
         last_calls = {}
         for turn in rollout["turns"]:
             last_calls[turn["episode"]] = call = yield Generate(context, turn["generate"], episode=turn["episode"])
-            context += call.tokens
+            context += call.ids
             if turn["append"]:
                 context += yield UseTool(environment, tuple(rng.integers(known, size=turn["append"]).tolist()))
         for episode, call in last_calls.items():

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from mrsearch_jax.agents import limits
+from mrsearch_jax.config.saving import TINY
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import abstract_decoder
@@ -17,10 +17,11 @@ from mrsearch_jax.model.shapes import layer_matrices, parameter_count, read_shap
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.perf.slices import Slice
-from mrsearch_jax.trainer.models import TINY
+from mrsearch_jax.tasks import make_task
+from mrsearch_jax.trainer.recipe import Recipe
 from mrsearch_jax.trainer.rows import row_tokens
 from mrsearch_jax.trainer.sampler import Sampler
-from mrsearch_jax.trainer.step import TrainStep
+from mrsearch_jax.trainer.stepper import Stepper, needs_reference
 from mrsearch_jax.workdir.folder import Workdir
 
 _STOP_STATES = 32  # more than any shipped agent's stop table has
@@ -49,12 +50,12 @@ class Plan:
     estimated_bytes: dict[str, dict[str, int]]  # see `estimate`
 
 
-def architecture_of(config: ConfigDict) -> Architecture:
-    if config.model == TINY:
+def architecture_of(config: ConfigDict, field: str = "model") -> Architecture:
+    if config[field] == TINY:
         return tiny_card([]).architecture
-    if checkpoint := Workdir.find_checkpoint(config.model):
+    if checkpoint := Workdir.find_checkpoint(config[field]):
         return checkpoint[0].read_card().architecture
-    return read_shapes(config.model)
+    return read_shapes(config[field])
 
 
 def estimate(config: ConfigDict, a: Architecture, data: int, model: int) -> dict[str, dict[str, int]]:
@@ -84,12 +85,17 @@ def least_bytes(parts: dict[str, dict[str, int]]) -> int:
     return always + max(sampling, updating)
 
 
-def abstract_step(config: ConfigDict, architecture: Architecture, tpu: Slice) -> TrainStep:
+def abstract_step(config: ConfigDict, architecture: Architecture, tpu: Slice) -> Stepper:
     mesh = make_mesh(**config.mesh, devices=tpu.devices)
-    sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32))
-    max_calls = limits.max_calls(config.episodes, config.agent.max_turns, config.agent.separate_reflection)
+    task, recipe, reference = make_task(config), Recipe(config), None
+    scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
+    sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32), scores)
     policy = abstract_decoder(architecture, mesh, config.dtype, config.engine.kernels)
-    return TrainStep(config, sampler, policy, max_calls)
+    if config.reference_model and needs_reference(config, recipe, scores):
+        reference = abstract_decoder(
+            architecture_of(config, "reference_model"), mesh, config.dtype, config.engine.kernels
+        )
+    return Stepper(sampler, policy, task.max_calls(config.episodes), recipe, reference)
 
 
 def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: bool = False) -> Plan:
@@ -101,7 +107,7 @@ def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: b
     if peak <= tpu.hbm_bytes:
         source = "compiler"
         try:
-            compiler_bytes = _parts_of_peak(step.lower().compile(_QUICK if quick else None))
+            compiler_bytes = _parts_of_peak(step.program.lower().compile(_QUICK if quick else None))
             peak = sum(compiler_bytes.values())
         except jax.errors.JaxRuntimeError as error:
             peak = _bytes_refused(str(error), tpu)

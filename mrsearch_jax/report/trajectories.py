@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from mrsearch_jax.agents.trajectory import Trajectory, Turn
+from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.report.sampling import EvenSample
 from mrsearch_jax.report.sources import Source, finite
@@ -69,7 +70,7 @@ def _describe(trajectory: Trajectory, place: dict[str, Any]) -> str:
     return script_json(place | fields)
 
 
-def _describe_turn(turn: Turn) -> dict[str, Any]:
+def _describe_turn(turn: Call) -> dict[str, Any]:
     return {
         **{name: str(getattr(turn, name)) for name in ("text", "action", "argument", "observation")},
         **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage")},

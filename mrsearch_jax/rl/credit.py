@@ -1,7 +1,7 @@
 """From the rewards of model calls to their advantages, by comparing the episodes of a group."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
 
 import chex
 import jax
@@ -12,33 +12,32 @@ EPSILON = 1e-6
 
 
 class Records(NamedTuple):
-    """One entry per model call, [Q, G, C], in the order of the calls. A rollout's unused entries are all zero."""
+    """One entry per model call, [Q, G, C], in the order of the calls. Unused entries have no tokens.
+
+    They are all zero, but for one in each episode that never ran and yet has a reward.
+    """
 
     episode: jax.Array
     tokens: jax.Array
     reward: jax.Array
     invalid: jax.Array  # the response did not parse
-    solved: jax.Array  # the rollout stopped here, because it had won
+    solved: jax.Array  # the rollout stopped here, and its skipped episodes repeat this one's reward
     reflection: jax.Array
     anchor: jax.Array  # equal, within a group, for calls made in the same state; below G * C
+    signals: Mapping[str, jax.Array] = {}
 
 
-@dataclass(frozen=True)
-class Credit:
-    """The `credit` section of a config."""
+class Credit(Protocol):
+    """What GiGPO reads of the config's `credit` section."""
 
-    estimator: str
-    explore_episodes: int
-    invalid_penalty: float
-    outcome_weight: float
-    step_gamma: float
-    step_weight: float
+    invalid_penalty: ArrayLike
+    step_gamma: ArrayLike
+    step_weight: ArrayLike
     returns: str
     normalize: bool
-    gae_lambda: float
 
 
-def turn_advantages(rewards: ArrayLike, gamma: float, explore_episodes: int = 0) -> jax.Array:
+def turn_advantages(rewards: ArrayLike, gamma: ArrayLike, explore_episodes: int = 0) -> jax.Array:
     """Turn-level RLOO (MR-Search, equations 7 and 8), for rewards of shape [questions, G, N].
 
     c[i, n] = r[i, n] - mean over j != i of r[j, n]
@@ -61,7 +60,7 @@ def grpo_advantages(rewards: ArrayLike) -> jax.Array:
     return jnp.broadcast_to(z_QGN[..., -1:], z_QGN.shape)
 
 
-def mt_grpo_advantages(rewards: ArrayLike, outcome_weight: float = 1.0) -> jax.Array:
+def mt_grpo_advantages(rewards: ArrayLike, outcome_weight: ArrayLike = 1.0) -> jax.Array:
     """MT-GRPO (Zeng et al. 2025), with z as in `grpo_advantages`.
 
     A[i, n] = z[i, n] + outcome_weight * z[i, N - 1]   before the last episode, and z[i, N - 1] in it
@@ -89,19 +88,15 @@ def sum_by_episode(values_QGC: jax.Array, records: Records, episodes: int) -> ja
     return (values_QGC[..., None] * jax.nn.one_hot(records.episode, episodes)).sum(axis=2)
 
 
-def episode_advantages(records: Records, episodes: int, gamma: float, credit: Credit) -> jax.Array:
-    """Every call gets its episode's advantage.
+def episode_advantages(
+    records: Records, episodes: int, invalid_penalty: ArrayLike, estimate: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Every call gets its episode's advantage, which `estimate` finds from rewards of shape [Q, G, N].
 
-    An episode skipped after a win repeats the winning reward; any other that never ran counts as 0.
+    An episode skipped after a win repeats the winning reward.
     """
-    rewards_QGN = sum_by_episode(records.reward - credit.invalid_penalty * records.invalid, records, episodes)
+    rewards_QGN = sum_by_episode(records.reward - invalid_penalty * records.invalid, records, episodes)
     won_QGN = sum_by_episode(records.solved, records, episodes)
     skipped_QGN = won_QGN.cumsum(axis=2) > won_QGN
     rewards_QGN = jnp.where(skipped_QGN, (won_QGN * rewards_QGN).sum(axis=2, keepdims=True), rewards_QGN)
-    if credit.estimator == "rloo":
-        advantages_QGN = turn_advantages(rewards_QGN, gamma, credit.explore_episodes)
-    elif credit.estimator == "mt_grpo":
-        advantages_QGN = mt_grpo_advantages(rewards_QGN, credit.outcome_weight)
-    else:
-        advantages_QGN = grpo_advantages(rewards_QGN)
-    return jnp.where(records.tokens > 0, jnp.take_along_axis(advantages_QGN, records.episode, axis=2), 0)
+    return jnp.where(records.tokens > 0, jnp.take_along_axis(estimate(rewards_QGN), records.episode, axis=2), 0)

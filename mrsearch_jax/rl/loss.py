@@ -1,33 +1,80 @@
 """The loss of single tokens."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+class Undeclared(Exception):
+    """A loss has used something that the step computes only on request."""
 
 
 @dataclass(frozen=True)
-class PPO:
-    mini_batches: int
-    clip_low: float
-    clip_high: float
-    dual_clip: float
-    kl_weight: float
-    entropy_weight: float
-    average: str
-    mini_batch_calls: int = 0
+class Batch:
+    """What a loss sees of some tokens, each [B, T]. Where `trained` is false all is 0, and the loss is ignored."""
+
+    trained: jax.Array
+    targets: jax.Array  # the sampled ids
+    old_log_probs: jax.Array  # the sampler's
+    advantages: jax.Array
+    declared: Mapping[str, jax.Array]
+
+    @property
+    def reference_log_probs(self) -> jax.Array:
+        return self._get("reference")
+
+    @property
+    def entropy(self) -> jax.Array:
+        """Of the policy's whole distribution at each token. It has a gradient."""
+        return self._get("entropy")
+
+    def sum_over_call(self, x_BT: jax.Array) -> jax.Array:
+        """For each token, the sum of `x_BT` over the tokens of its call."""
+        calls_BT = self._get("call_sums")
+        runs_BT = (calls_BT != jnp.roll(calls_BT, 1, axis=1)).at[:, 0].set(False).cumsum(axis=1)
+        x_BT = jnp.broadcast_to(x_BT, calls_BT.shape).astype(jnp.float32)
+        return jax.vmap(lambda x, runs: jax.ops.segment_sum(x, runs, len(runs))[runs])(x_BT, runs_BT)
+
+    def _get(self, need: str) -> jax.Array:
+        if need not in self.declared:
+            raise Undeclared(f"this loss needs @declare({need}=True)")
+        return self.declared[need]
 
 
-def clipped_surrogate(log_ratio: jax.Array, advantage: jax.Array, ppo: PPO) -> tuple[jax.Array, jax.Array]:
+Loss = Callable[[Batch, jax.Array], tuple[jax.Array, dict[str, jax.Array]]]  # each token's loss, and named metrics
+
+
+class Objective(NamedTuple):
+    """A loss and what goes with it. A weight of None leaves its term out of the program."""
+
+    loss: Loss
+    temperature: ArrayLike = 1.0
+    kl_weight: ArrayLike | None = None
+    entropy_weight: ArrayLike | None = None
+    entropy: bool = False  # the loss reads it
+    call_sums: bool = False
+
+
+def cross_entropy(batch: Batch, log_probs: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+    return -log_probs, {}
+
+
+def clipped_surrogate(
+    log_ratio: jax.Array, advantage: jax.Array, low: ArrayLike, high: ArrayLike, dual_clip: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
     """PPO's loss (MR-Search, equation 9) with the dual clip of Ye et al. 2020, and whether a clip took hold.
 
     L = max(-A rho, -A clip(rho, 1 - low, 1 + high)), and at most -A * dual_clip where A < 0.
     """
     chex.assert_equal_shape([log_ratio, advantage])
     ratio = jnp.exp(jnp.clip(log_ratio, -20, 20))
-    lowest = jnp.where(advantage < 0, 1 - ppo.clip_low, 0)
-    highest = jnp.where(advantage < 0, ppo.dual_clip, 1 + ppo.clip_high)
+    lowest = jnp.where(advantage < 0, 1 - low, 0)
+    highest = jnp.where(advantage < 0, dual_clip, 1 + high)
     limited = jnp.where(ratio < lowest, lowest, jnp.where(ratio > highest, highest, ratio))
     return -advantage * limited, (limited != ratio) & (advantage != 0)
 
@@ -38,7 +85,7 @@ def kl_estimate(log_prob: jax.Array, reference_log_prob: jax.Array) -> jax.Array
     return jnp.minimum(jnp.expm1(difference) - difference, 10)
 
 
-def value_loss(value: jax.Array, old_value: jax.Array, target: jax.Array, clip: float) -> jax.Array:
+def value_loss(value: jax.Array, old_value: jax.Array, target: jax.Array, clip: ArrayLike) -> jax.Array:
     """L = max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2) / 2"""
     near = jnp.clip(value, old_value - clip, old_value + clip)
     return jnp.maximum(jnp.square(value - target), jnp.square(near - target)) / 2

@@ -6,18 +6,16 @@ Both are fixed before any row is dropped, packed or dealt to a shard, so none of
 import jax
 import jax.numpy as jnp
 
-from mrsearch_jax.rl.loss import PPO
 
-
-def assign_mini_batches(tokens_QGC: jax.Array, ppo: PPO) -> jax.Array:
+def assign_mini_batches(tokens_QGC: jax.Array, mini_batches: int, mini_batch_calls: int) -> jax.Array:
     """Question q goes to mini-batch q mod M, so that groups stay whole and every data shard has a part of each.
 
     With `mini_batch_calls`, single calls are dealt out in the same way, to as many mini-batches as they fill.
     """
-    if not ppo.mini_batch_calls:
-        return jnp.broadcast_to(jnp.arange(len(tokens_QGC))[:, None, None] % ppo.mini_batches, tokens_QGC.shape)
+    if not mini_batch_calls:
+        return jnp.broadcast_to(jnp.arange(len(tokens_QGC))[:, None, None] % mini_batches, tokens_QGC.shape)
     calls_so_far = (tokens_QGC > 0).cumsum()
-    count = jnp.maximum(-(-calls_so_far[-1] // ppo.mini_batch_calls), 1)
+    count = jnp.maximum(-(-calls_so_far[-1] // mini_batch_calls), 1)
     return ((calls_so_far - 1) % count).reshape(tokens_QGC.shape)
 
 

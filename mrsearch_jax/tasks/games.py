@@ -1,23 +1,20 @@
 """A game as the task of a run. Its questions only name tasks, as "17" or, in a harder setting, "17 mines=4"."""
 
-import dataclasses
 import functools
 import inspect
-import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from mrsearch_jax import plugins
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.agents.lamer import LaMer
-from mrsearch_jax.agents.teachers import demonstrate
-from mrsearch_jax.agents.trajectory import Turn
+from mrsearch_jax.agents.lamer import lamer
+from mrsearch_jax.agents.play import Cast
+from mrsearch_jax.agents.teachers import game_teacher
+from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Passage, Question
-from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs import FIRST_HELD_OUT
 from mrsearch_jax.envs.game import Game
 from mrsearch_jax.envs.minesweeper import MineSweeper
@@ -26,15 +23,18 @@ from mrsearch_jax.envs.sokoban import Sokoban
 from mrsearch_jax.envs.webshop import WebShop
 from mrsearch_jax.envs.webshop_catalogue import Catalogue
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.plugins.resolver import Part
 from mrsearch_jax.search import Retriever
 from mrsearch_jax.tasks.retrieval import open_search
+from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
 
 _BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper": MineSweeper}
 
 
-class GameTask:
+class GameTask(Task):
     def __init__(self, config: ConfigDict) -> None:
-        self._config, self._env = config, EnvOptions(**config.env)
+        super().__init__(config)
+        self._env = EnvOptions(**as_json(config)["env"])
         self._settings, self._is_shop = self._env.settings(), self._env.name == "webshop"
         self._retriever: Retriever | None = None
 
@@ -56,7 +56,7 @@ class GameTask:
         with ExitStack() as stack:
             if self._is_shop:
                 products = (Passage(asin, "", product.contents) for asin, product in self._catalogue.products.items())
-                self._retriever = stack.enter_context(closing(open_search(self._config, home, products)))
+                self._retriever = stack.enter_context(open_search(self.config, home, products))
             for change in self._settings:  # so that a mistake shows before the model is loaded
                 self._check_keywords(change)
                 self.new_game(_questions(range(1), change)[0]).restart()
@@ -65,48 +65,41 @@ class GameTask:
     def new_game(self, question: Question) -> Game:
         task, _, change = question.id.partition(" ")
         make = functools.partial(self._maker(), **self._settings[change])
-        return Game(self._env.name, make, int(task), self._env.sparse_rewards)
+        return Game(self._env.name, make, int(task), self._env.sparse_rewards, self._class.seconds)
 
-    def player(self, chat: Chat, evaluating: bool) -> LaMer:
-        config = self._config
-        episodes = (evaluating and config.eval_episodes) or config.episodes
-        fields = ("max_turns", "turn_tokens", "separate_reflection", "reveal_outcome", "stop_on_success")
-        agent = {name: config.agent[name] for name in fields}
-        return LaMer(chat, self.new_game, self._env, episodes, config.context_tokens, **agent)
+    @functools.cached_property
+    def agent(self) -> Part:
+        return self._resolve("agent.name", {"": functools.partial(lamer, self._env)})
 
-    def demonstrate(self, player: LaMer, question: Question, rng: random.Random) -> list[Call]:
-        """The environment's teacher acts, and each reflection names the action on which its episode ended."""
-        game, memory = self.new_game(question), self._env.memory
-        reminded = memory in ("history", "both") or (memory == "reflections" and player.separate_reflection)
+    @functools.cached_property
+    def teacher(self) -> Part:
+        return self._resolve("warm_start.teacher", {"": functools.partial(game_teacher, self._env.memory)})
 
-        def act(_: LaMer, __: Question, episodes: list[list[Turn]], rng: random.Random) -> str:
-            last_actions = [turns[-1].argument for turns in episodes[:-1] if reminded]
-            return f"<action>{game.teach(last_actions, rng)}</action>"
+    def parts(self) -> dict[str, Part]:
+        return {"agent.name": self.agent, "env.name": self._class}
 
-        def reflect(_: LaMer, __: Question, episodes: list[list[Turn]], rng: random.Random) -> str:
-            return f"<remark>{episodes[-2][-1].argument}</remark>"
-
+    def cast(self, chat: Chat, purpose: Purpose) -> Cast:
         # A single-episode baseline is shown all the fresh attempts that it is tested on. Else it would start RL from
         # half as many demonstrated episodes as LaMer, and far behind.
-        attempts = self._config.eval_episodes if player.episodes == 1 and memory == "none" else 0
-        player = dataclasses.replace(player, new_game=lambda _: game, episodes=attempts or player.episodes)
-        return demonstrate(player, act, question, rng, reflect)
+        if purpose == "warm start" and self.config.episodes == 1 and self._env.memory == "none":
+            purpose = purpose if self.config.warm_start.episodes else "evaluation"
+        return self._cast(chat, purpose, ("action",), reward=None, tools={}, new_game=self.new_game)
 
     def vocabulary(self) -> list[str]:
-        tags = [f"<{slash}{tag}>" for tag in ("action", "remark") for slash in ("", "/")]
+        tags = in_brackets(["action", "remark", *self.agent.needs.tags])
         if self._env.name not in _BOARD_GAMES:
             return tags
         self._check_keywords("")
         return tags + self._maker()(**self._settings[""]).vocabulary()
 
     def settings(self) -> dict[str, Any]:
-        return {"env": self._config.env.to_dict(), "search": self._config.search}
+        return {name: as_json(self.config)[name] for name in ("env", "search")}
 
     def _maker(self) -> Callable[..., Any]:
         if self._is_shop:
             assert self._retriever is not None
             return functools.partial(WebShop, self._catalogue, self._retriever)
-        return self._class
+        return self._class.value
 
     def _check_keywords(self, change: str) -> None:
         try:
@@ -122,8 +115,8 @@ class GameTask:
             ) from None
 
     @functools.cached_property
-    def _class(self) -> Callable[..., Any]:
-        return _BOARD_GAMES.get(self._env.name) or plugins.load(self._env.name)
+    def _class(self) -> Part:
+        return self._resolve("env.name", _BOARD_GAMES | {"webshop": WebShop})
 
     @functools.cached_property
     def _catalogue(self) -> Catalogue:

@@ -2,19 +2,35 @@
 
 import json
 import tempfile
-from collections.abc import Iterable
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
+from mrsearch_jax.config.fields import is_own_retriever
 from mrsearch_jax.data import Passage
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search import Retriever, SearchOptions, ensure_index, open_retriever
+from mrsearch_jax.plugins.resolver import Part, resolve
+from mrsearch_jax.search import Hit, Retriever, SearchOptions, ensure_index, open_retriever
+
+_Key = tuple[str, SearchOptions]
+# Trainers that search one place share its retriever, which may hold a hundred gigabytes.
+_open: dict[_Key, Retriever] = {}
+_users: Counter[_Key] = Counter()
+_lock = threading.RLock()
 
 
-def open_search(config: ConfigDict, home: Path, corpus: str | Iterable[Passage]) -> Retriever:
+@contextmanager
+def open_search(config: ConfigDict, home: Path, corpus: str | Iterable[Passage]) -> Iterator[Retriever]:
     """Indexes `corpus` first if need be. Without `config.search`, the index lives in `home`."""
-    spec, options = config.search or str(home / "index"), SearchOptions(**config.search_options)
+    if is_own_retriever(config.search):
+        yield _OwnRetriever(resolve("search", config.search, {}, config.code_timeout), config.options)
+        return
+    key = spec, options = config.search or str(home / "index"), SearchOptions(**config.search_options)
     if spec.startswith(("http://", "https://")):
         pass  # a /retrieve server has an index of its own
     elif not isinstance(corpus, str):
@@ -26,4 +42,41 @@ def open_search(config: ConfigDict, home: Path, corpus: str | Iterable[Passage])
         ensure_index(corpus, spec, options)
     elif not config.search and not Path(spec).exists():
         raise UserError("there is nothing to search: set --config.data.corpus=FILE, or --config.search to an index")
-    return open_retriever(spec, options)
+    with _lock:
+        _open[key] = retriever = _open.get(key) or open_retriever(spec, options)
+        _users[key] += 1
+    try:
+        yield retriever
+    finally:
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                _open.pop(key).close()
+
+
+class _OwnRetriever:
+    """Any object with `search(queries, top_k)`, or a class or function that makes one. Its owner closes it."""
+
+    def __init__(self, part: Part, options: ConfigDict) -> None:
+        is_maker = isinstance(part.value, type) or (callable(part.value) and not hasattr(part.value, "search"))
+        self._part, self._inner = part, part.trace(options=options) if is_maker else part.value
+        part.require(hasattr(self._inner, "search"), "a retriever must have search(queries, top_k)", self._inner)
+        self.kind = str(getattr(self._inner, "kind", "unknown"))
+
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
+        results = self._part.run(self._inner.search, list(queries), top_k)
+        whole = isinstance(results, list | tuple) and len(results) == len(queries)
+        rule = f"search must return a list of passages for each of its {len(queries)} queries"
+        self._part.require(whole and all(isinstance(hits, list | tuple) for hits in results), rule, results)
+        return [[self._hit(hit) for hit in hits[:top_k]] for hits in results]
+
+    def _hit(self, hit: Any) -> Hit:
+        fields = (
+            {"text": hit} if isinstance(hit, str) else hit if isinstance(hit, Mapping) else getattr(hit, "__dict__", {})
+        )
+        text = fields.get("text")
+        self._part.require(isinstance(text, str), "a passage must be text, a Hit, or a dict with a 'text'", hit)
+        return Hit(str(fields.get("id", text)), str(fields.get("title", "")), str(text), float(fields.get("score", 0)))
+
+    def close(self) -> None:
+        pass

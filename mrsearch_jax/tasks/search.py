@@ -1,101 +1,134 @@
-"""Question answering with a search engine, as the task of a run."""
+"""Question answering with a search engine and any other tools, as the task of a run."""
 
-import dataclasses
-import math
-import numbers
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from mrsearch_jax import plugins, rewards
+from mrsearch_jax import rewards
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.agents.mr_search import MRSearch
+from mrsearch_jax.agents.mr_search import mr_search
+from mrsearch_jax.agents.play import Cast
 from mrsearch_jax.agents.prompts import Prompts
-from mrsearch_jax.agents.teachers import demonstrate, hasty_teacher, reading_teacher
-from mrsearch_jax.data import Question, dataset_name, read_questions, world
-from mrsearch_jax.engine.requests import Call
+from mrsearch_jax.agents.teachers import reading_teacher
+from mrsearch_jax.agents.tools import Batched, Observer, Tool
+from mrsearch_jax.config.fields import is_own_retriever, listed
+from mrsearch_jax.config.saving import as_json
+from mrsearch_jax.data import Question, dataset_name, read_questions
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search import Retriever
+from mrsearch_jax.plugins.resolver import Part, resolve
+from mrsearch_jax.search import Hit, Retriever
+from mrsearch_jax.tasks import doors, fork, relations
 from mrsearch_jax.tasks.retrieval import open_search
+from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
+from mrsearch_jax.tasks.world import CORPUS, TEST, TRAIN, World
+
+_REWARDS = {"em": rewards.exact_match, "f1": rewards.f1}
+_WORLDS = {"relations": relations.make, "fork": fork.make, "doors": doors.make}
+_SEARCH = "To look something up, write <search>your query</search>."
 
 
-class SearchTask:
-    def __init__(self, config: ConfigDict) -> None:
-        self._config, self._score = config, _scorer(config.reward)
-        self._retriever: Retriever | None = None
+class SearchTask(Task):
+    _retriever: Retriever | None = None
 
     def training_questions(self) -> list[Question]:
-        return [question for dataset in _load_datasets(self._config.data.train).values() for question in dataset]
+        return [question for dataset in self._datasets(self.config.data.train).values() for question in dataset]
 
     def held_out(self, limit: int) -> dict[str, list[Question]]:
-        return _load_datasets(self._config.data.eval, limit)
+        return self._datasets(self.config.data.eval, limit)
+
+    def _datasets(self, sources: str, limit: int = 0) -> dict[str, list[Question]]:
+        datasets: dict[str, list[Question]] = {}
+        for source in listed(sources):
+            if source in (TRAIN, TEST):
+                name, questions = "world", list(self.world.train if source == TRAIN else self.world.test)
+            else:
+                name, questions = dataset_name(source), read_questions(source)
+            datasets[source if name in datasets else name] = questions[: limit or None]
+        return datasets
+
+    @functools.cached_property
+    def world(self) -> World:
+        part = self._resolve("world", _WORLDS)
+        world = part.trace(self.config.options) if callable(part.value) else part.value
+        part.require(isinstance(world, World), "a world must be a mrsearch_jax.World", world)
+        return world
 
     @contextmanager
     def opened(self, home: Path) -> Iterator[str]:
-        config = self._config
-        if not config.agent.use_search:
+        if "search" not in self._tools:
             yield "none"
-            return
-        corpus = world.generate()[0] if config.data.corpus == world.CORPUS else config.data.corpus
-        with closing(open_search(config, home, corpus)) as self._retriever:
-            yield self._retriever.kind
+        elif not self._tools["search"].built_in:
+            yield "unknown"
+        else:
+            corpus = self.world.passages if self.config.data.corpus == CORPUS else self.config.data.corpus
+            with open_search(self.config, home, corpus) as self._retriever:
+                yield self._retriever.kind
 
-    def player(self, chat: Chat, evaluating: bool) -> MRSearch:
-        config = self._config
-        agent = MRSearch(
-            chat,
-            self._retriever,
-            Prompts(**config.prompts),
-            self._score,
-            config.episodes,
-            config.context_tokens,
-            **config.agent,
-        )
-        if evaluating:
-            return dataclasses.replace(
-                agent, episodes=config.eval_episodes or config.episodes, agreement=config.eval_agreement
+    @functools.cached_property
+    def agent(self) -> Part:
+        return self._resolve("agent.name", {"": mr_search})
+
+    @functools.cached_property
+    def teacher(self) -> Part:
+        if not self.config.warm_start.teacher and self.config.data.train == TRAIN and self.world.teacher:
+            if self.config.world in list(_WORLDS):
+                return Part(self.world.teacher, "the world's teacher")
+            return resolve("world", self.world.teacher, {}, self.config.code_timeout)
+        return self._resolve("warm_start.teacher", {"": reading_teacher})
+
+    @functools.cached_property
+    def _reward(self) -> Part:
+        return self._resolve("reward", _REWARDS)
+
+    @functools.cached_property
+    def _tools(self) -> dict[str, Part]:
+        config, tools = self.config, dict[str, Part]()
+        for spec in listed(config.agent.tools):
+            part = resolve("agent.tools", spec, {"search": Tool("search", _SEARCH, self._search)}, config.code_timeout)
+            part.require(isinstance(part.value, Tool), "a tool must be a Tool(name, description, function)", part.value)
+            if part.value.name in (*tools, "answer", "remark", "reflect", "invalid", "act", "write"):
+                raise part.broke(f"the name {part.value.name!r} is taken")
+            tools[part.value.name] = part
+        return {name: part for name, part in tools.items() if name != "search" or config.agent.use_search}
+
+    def _search(self, queries: list[str]) -> list[list[Hit]]:
+        assert self._retriever is not None
+        return self._retriever.search(queries, self.config.agent.top_k)
+
+    def parts(self) -> dict[str, Part]:
+        parts = {"agent.name": self.agent, "reward": self._reward}
+        if is_own_retriever(self.config.search):
+            parts["search"] = self._resolve("search", {})
+        return parts | {f"agent.tools: {name}": part for name, part in self._tools.items()}
+
+    def reports_reward(self) -> bool:
+        """In evaluations. The agent needs the reward there too, if it reveals outcomes or stops on success."""
+        config = self.config
+        needed = config.agent.reveal_outcome or config.agent.stop_on_success
+        return config.eval_reward or (needed and config.reward not in list(_REWARDS))
+
+    def cast(self, chat: Chat, purpose: Purpose) -> Cast:
+        config = self.config
+        wanted = purpose == "training" or (purpose == "evaluation" and self.reports_reward())
+        reward = self._reward if wanted or config.reward in list(_REWARDS) else resolve("reward", "em", _REWARDS)
+        actions = tuple(dict.fromkeys(["search", "answer", *self._tools]))  # without its tool, a search is invalid
+        tags = (*actions, "remark", *self.agent.needs.tags)
+        observe = Observer(chat, Prompts(**config.prompts), config.agent.observation_tokens, tags)
+        if self._tools and not observe.room(config.agent.top_k if "search" in self._tools else 1):
+            raise UserError(
+                f"config.agent.observation_tokens is {observe.limit}, which leaves no room for any text once "
+                "prompts.observation and prompts.passage have taken theirs"
             )
-        return agent
-
-    def demonstrate(self, player: MRSearch, question: Question, rng: random.Random) -> list[Call]:
-        teacher = hasty_teacher if self._config.data.train == world.TRAIN else reading_teacher
-        return demonstrate(player, teacher, question, rng)
+        tools = {name: Batched(part, observe) for name, part in self._tools.items()}
+        return self._cast(chat, purpose, actions, reward=reward, tools=tools)
 
     def vocabulary(self) -> list[str]:
-        tags = ["search", "answer", "information", *["remark"] * self._config.agent.separate_reflection]
-        return [*(f"<{slash}{tag}>" for tag in tags for slash in ("", "/")), *world.vocabulary()]
+        tags = ["search", "answer", "information", *["remark"] * self.config.agent.separate_reflection]
+        own = [tag for tag in (*self._tools, *self.agent.needs.tags) if tag not in tags]
+        return [*in_brackets(tags), *self.world.words, *in_brackets(own)]
 
     def settings(self) -> dict[str, Any]:
-        config = self._config
-        return {"questions": config.data.eval, "search": config.search, "prompts": config.prompts.to_dict()}
-
-
-def _load_datasets(sources: str, limit: int = 0) -> dict[str, list[Question]]:
-    datasets: dict[str, list[Question]] = {}
-    for source in filter(None, map(str.strip, sources.split(","))):
-        if source in (world.TRAIN, world.TEST):
-            _, train, test = world.generate()
-            name, questions = "world", train if source == world.TRAIN else test
-        else:
-            name, questions = dataset_name(source), read_questions(source)
-        datasets[source if name in datasets else name] = questions[: limit or None]
-    return datasets
-
-
-def _scorer(name: str) -> Callable[[str, Sequence[str]], float]:
-    if name in ("em", "f1"):
-        return rewards.exact_match if name == "em" else rewards.f1
-    function = plugins.load(name)
-
-    def score(prediction: str, golden_answers: Sequence[str]) -> float:
-        with plugins.users_code(name):
-            reward = function(prediction, golden_answers)
-        if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-            raise UserError(f"{name} must return a finite number, but gave {reward!r:.100} for {prediction!r:.100}")
-        return float(reward)
-
-    return score
+        config = as_json(self.config)
+        return {"questions": config["data"]["eval"], "search": config["search"], "prompts": config["prompts"]}

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,57 +13,145 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mrsearch_jax import progress
+from mrsearch_jax.agents.play import Cast
+from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.config.fields import flatten
 from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.saving import as_json, from_json
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts import together
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.paths import PathLike, index_home, reachable, write_atomically
-from mrsearch_jax.trainer.setup import Setup, make_task
+from mrsearch_jax.tasks import make_task
+from mrsearch_jax.tasks.task import Task
+from mrsearch_jax.tasks.world import CORPUS
+from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.trainer.setup import Setup
+from mrsearch_jax.workdir.diagnostics import signal_means
 from mrsearch_jax.workdir.folder import Workdir
-from mrsearch_jax.workdir.formats import RESULTS_FORMAT, json_lines, read_trajectories
+from mrsearch_jax.workdir.formats import RESULTS_FORMAT, json_lines, questions_digest, read_trajectories
 from mrsearch_jax.workdir.scores import evaluation_scores
 
+_FOLLOWED = ("em", "f1", "searches", "invalid_share", "overflow_share", "reward", "signal")  # during training
 _WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
+# A host may have its own copy of a file, and its own search server: questions are compared by content.
+_FREE_AMONG_HOSTS = (
+    "search",
+    "data.train",
+    "data.eval",
+    "data.corpus",
+    "search_options.ca_file",
+    "search_options.encoder",
+)
+
+
+def check_same_job(config: ConfigDict, held_out: Mapping[str, Sequence[Question]]) -> None:
+    if together.count() > 1:
+        fields = {f"config.{name}": value for name, value in flatten(as_json(config)) if name not in _FREE_AMONG_HOSTS}
+        together.check_same(fields | {"held-out questions": list(map(questions_digest, held_out.values()))})
+
+
+def as_questions(given: Any) -> list[Question]:
+    """Of one or several, each a `Question` or its text."""
+    questions = []
+    for each in [given] if isinstance(given, str | Question) else given:
+        if not isinstance(each, str | Question):
+            raise UserError(f"a question must be text or a mrsearch_jax.data.Question, not {each!r:.100}")
+        questions.append(Question("", each.strip(), ()) if isinstance(each, str) else each)
+        if not questions[-1].question.strip():
+            raise UserError("the question is empty")
+    return questions
+
+
+def own_index(config: ConfigDict, model: str) -> tuple[ConfigDict, Path | None]:
+    """If the model's run has indexed the config's corpus already: the config without it, and that index's home."""
+    if checkpoint := Workdir.find_checkpoint(model):
+        trained, home = from_json(checkpoint[0].read()["config"]), index_home(checkpoint[0].path)
+        same = config.data.corpus in ("", trained.data.corpus) and not config.search
+        if config.data.corpus == CORPUS:
+            same &= all(as_json(config)[name] == as_json(trained)[name] for name in ("world", "options"))
+        if same and (home / "index").exists():
+            return make_config(config.to_dict(), {"data.corpus": ""}), home
+    return config, None
+
+
+def testing_models(setup: Setup, cast: Cast) -> dict[str, Decoder]:
+    """The policy and, if the agent or the reward scores with one, the reference that it was trained beside."""
+    models, model = {"policy": setup.model.load()}, setup.model
+    if "reference" in cast.scores:
+        start = f"{model.checkpoint[0].path}/checkpoints/0" if model.checkpoint else model.name
+        models["reference"] = setup.load_reference(setup.config.reference_model or start)
+    return models
 
 
 def play(
-    setup: Setup, policy: Decoder, questions: Sequence[Question], advance: Callable[[], None], first: int = 0
+    cast: Cast,
+    sampler: Sampler,
+    models: Mapping[str, Decoder],
+    questions: Sequence[Question],
+    advance: Callable[[], None],
+    first: int = 0,
 ) -> list[Trajectory]:
     """`eval_samples` rollouts of each question, from all hosts. `first` is the first one's place in its data set."""
-    samples = setup.config.eval_samples
-    groups = [[setup.tested_player(question) for _ in range(samples)] for question in questions]
-    return together.all_results(setup.sampler.run(policy, groups, advance, first * samples))
+    samples = sampler.config.eval_samples
+    groups = [[rollout(cast, question) for _ in range(samples)] for question in questions]
+    return together.all_results(sampler.run(models, groups, advance, first * samples))
+
+
+def _scores(task: Task, cast: Cast, played: Sequence[Trajectory], intervals: bool) -> dict[str, Any]:
+    scores = evaluation_scores(played, cast.settings.episodes, task.config.eval_samples, intervals)
+    if task.reports_reward():
+        scores |= {"reward": sum(t.episodes[-1].reward for t in played) / len(played), **signal_means(played)}
+    return scores
+
+
+def held_out_metrics(
+    cast: Cast, sampler: Sampler, task: Task, models: Mapping[str, Decoder], datasets: Mapping[str, Sequence[Question]]
+) -> tuple[dict[str, float], list[Trajectory]]:
+    """During training. `eval/em` and the like are means over data sets, as in the paper's tables."""
+    metrics, trajectories = dict[str, float](), []
+    for name, questions in datasets.items():
+        total = len(questions) * task.config.eval_samples
+        with progress.bar(f"evaluating {name}", total, stride=together.count()) as advance:
+            trajectories += (played := play(cast, sampler, models, questions, advance))
+        scores = _scores(task, cast, played, intervals=False)
+        figures = {key: value for key, value in scores.items() if key.partition("/")[0] in _FOLLOWED}
+        figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
+        for key, value in figures.items():
+            metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(datasets)
+        metrics[f"eval/{name}/em"] = scores["em"]
+    return metrics, trajectories
 
 
 def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -> dict[str, Any]:
     """Keeps its finished parts until the end, and takes them up again if nothing that they depend on has changed."""
     out, corpus = reachable(folder), config.data.corpus
-    home = index_home(out)
-    if checkpoint := Workdir.find_checkpoint(model):
-        trained_on, its_home = checkpoint[0].read()["config"]["data"]["corpus"], index_home(checkpoint[0].path)
-        if corpus in ("", trained_on) and not config.search and (its_home / "index").exists():
-            home, corpus = its_home, trained_on
-            config = make_config(config.to_dict(), ["--config.data.corpus="])  # indexed already
+    config, home = own_index(config, model)
+    if home and (checkpoint := Workdir.find_checkpoint(model)):
+        corpus = checkpoint[0].read()["config"]["data"]["corpus"]
     task = make_task(config)
     if not (datasets := task.held_out(limit)):
         raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
-    together.check_same_job(config, datasets)
+    check_same_job(config, datasets)
     together.on_first(lambda: _check_writable(out))
-    with task.opened(home) as retrieval:
-        setup = Setup.create(config, model, task)
+    with task.opened(home or index_home(out)) as retrieval:
+        setup = Setup(task, model)
+        cast, sampler = setup.stage("evaluation")
         step = setup.model.checkpoint and setup.model.checkpoint[1]
         together.check_same({"model": model, "checkpoint": step, "retrieval": retrieval})
-        setup.check_room(question for questions in datasets.values() for question in questions)
-        policy = setup.model.load()
-        settings = _settings(setup, policy, model) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
+        setup.check_room([question for questions in datasets.values() for question in questions], most_too_long=1)
+        models = testing_models(setup, cast)
+        settings = _settings(setup, cast, models["policy"], model) | {
+            "retrieval": retrieval,
+            "corpus": corpus,
+            "limit": limit,
+        }
         meaning = repr((settings, config.search_options.to_dict(), datasets))
         parts = out / f"unfinished-{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
-        with setup.sampler.stopping_on_signals():
-            trajectories = dict(_play_in_parts(setup, policy, datasets, parts))
-    episodes = setup.tested_player.episodes
-    scores = {name: evaluation_scores(played, episodes, config.eval_samples) for name, played in trajectories.items()}
+        trajectories = dict(_play_in_parts(functools.partial(play, cast, sampler, models), sampler, datasets, parts))
+    scores = {name: _scores(task, cast, played, intervals=True) for name, played in trajectories.items()}
     results = {"format": RESULTS_FORMAT, "datasets": scores, "settings": settings}
 
     def write() -> None:
@@ -82,16 +171,19 @@ def _check_writable(folder: epath.Path) -> None:
 
 
 def _play_in_parts(
-    setup: Setup, policy: Decoder, datasets: Mapping[str, Sequence[Question]], folder: epath.Path
+    play: Callable[..., list[Trajectory]],
+    sampler: Sampler,
+    datasets: Mapping[str, Sequence[Question]],
+    folder: epath.Path,
 ) -> Iterator[tuple[str, list[Trajectory]]]:
-    samples = setup.config.eval_samples
-    size = -(-_WAVES * setup.config.engine.slots * setup.model.mesh.shape["data"] // samples)
+    samples = sampler.config.eval_samples
+    size = -(-_WAVES * sampler.layout.slots * sampler.mesh.shape["data"] // samples)
     for number, (name, questions) in enumerate(datasets.items()):
         if done := together.on_first(functools.partial(_read_parts, folder, number)):
             progress.note(f"{name}: resuming after {len(done) // samples} questions.")
         with progress.bar(f"evaluating {name}", len(questions) * samples, len(done), together.count()) as advance:
             for first in range(len(done) // samples, len(questions), size):
-                played = play(setup, policy, questions[first : first + size], advance, first)
+                played = play(questions[first : first + size], advance, first)
                 if together.is_first():
                     write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))
                 done += played
@@ -106,19 +198,24 @@ def _read_parts(folder: epath.Path, dataset: int) -> list[Trajectory]:
     return done
 
 
-def _settings(setup: Setup, policy: Decoder, name: str) -> dict[str, Any]:
+def _settings(setup: Setup, cast: Cast, policy: Decoder, name: str) -> dict[str, Any]:
     """What a score depends on."""
-    config, model = setup.config, setup.model
-    checksums = jax.jit(lambda leaves: jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves]))
+    config, model = as_json(setup.config), setup.model
+    parts = {"agent": cast.agent, "reward": cast.reward} | {name: tool.part for name, tool in cast.tools.items()}
     return setup.task.settings() | {
         "model": name,
         "checkpoint": model.checkpoint and model.checkpoint[1],
-        "weights": hashlib.sha256(jax.device_get(checksums(jax.tree.leaves(policy))).tobytes()).hexdigest()[:16],
+        "weights": hashlib.sha256(jax.device_get(_checksums(jax.tree.leaves(policy))).tobytes()).hexdigest()[:16],
         "dtype": model.abstract.dtype,
-        "agent": config.agent.to_dict(),
-        "episodes": setup.tested_player.episodes,
-        "samples": config.eval_samples,
-        "agreement": config.eval_agreement,
-        "decoding": config.eval_sampling.to_dict(),
-        **{name: config[name] for name in ("context_tokens", "seed", "deterministic", "reward")},
+        "episodes": cast.settings.episodes,
+        "samples": config["eval_samples"],
+        "agreement": config["eval_agreement"],
+        "decoding": config["eval_sampling"],
+        "code": {name: part.digest for name, part in parts.items() if part and part.digest},
+        **{name: config[name] for name in ("agent", "options", "context_tokens", "seed", "deterministic", "reward")},
     }
+
+
+@jax.jit
+def _checksums(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves])

@@ -1,23 +1,24 @@
 """The model that a config names: its card and shapes, and its weights when they are asked for."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.saving import TINY, from_json
 from mrsearch_jax.model import hugging_face
+from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
+from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.lora import merge
-from mrsearch_jax.model.sharding import leaf_name, make_mesh, shardings_of, with_shardings
+from mrsearch_jax.model.sharding import leaf_name, make_mesh, shardings_of, weight_shardings, with_shardings
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.paths import is_remote, local_copy
 from mrsearch_jax.workdir.folder import Workdir
-
-TINY = "tiny"
 
 
 class Model:
@@ -29,7 +30,7 @@ class Model:
         # A Hugging Face folder in a bucket is downloaded. A run's checkpoints are read where they are.
         self.name = str(local_copy(name)) if is_remote(name) and not self.checkpoint else name
         if self.checkpoint:
-            self._lora = make_config(self.checkpoint[0].read()["config"]).lora
+            self._lora = from_json(self.checkpoint[0].read()["config"]).lora
             self.card = self.checkpoint[0].read_card()
         elif name == TINY:
             self.card = tiny_card(words)
@@ -44,10 +45,7 @@ class Model:
             policy = self._restore(self._stored)
             return jax.jit(Decoder.merged, out_shardings=shardings)(policy) if self._lora.rank else policy
         if self.name == TINY:
-            return jax.jit(
-                lambda: Decoder(like.architecture, like.dtype, nnx.Rngs(self._seed), like.backend),
-                out_shardings=shardings,
-            )()
+            return _random_weights(like.architecture, like.dtype, like.backend, self.mesh)(self._seed)
         return hugging_face.read_weights(hugging_face.find_folder(self.name, weights=True), like)
 
     def load_weight(self, name: str) -> jax.Array:
@@ -72,3 +70,11 @@ class Model:
         assert self.checkpoint
         workdir, step = self.checkpoint
         return workdir.restore(step, {"policy": {"weights": like}})["policy"]["weights"]
+
+
+@functools.cache
+def _random_weights(architecture: Architecture, dtype: str, backend: Backend, mesh: Mesh) -> Callable[[int], Decoder]:
+    def make(seed: int) -> Decoder:
+        return Decoder(architecture, dtype, nnx.Rngs(jax.random.key(seed)), backend)
+
+    return jax.jit(make, out_shardings=weight_shardings(jax.eval_shape(make, 0), mesh))

@@ -1,26 +1,29 @@
-"""The host's half of the update. Tokens stay here, and the device asks for records and packed rows as it needs them.
+"""Between the host's calls and the device's update. Tokens stay on the host, which sends records and packed rows.
 
-Each method is a callback for one data shard. Floats travel as their bits.
+Each public method is traced, and has a callback for one data shard beside it. Floats travel as their bits.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from mrsearch_jax.engine.packing import Row, Segment, fill_row, pack, segments_of, spans
+from mrsearch_jax.engine.host import Host, as_float
+from mrsearch_jax.engine.packing import Row, Segment, blank_row, fill_row, pack, segments_of
+from mrsearch_jax.engine.requests import Rollout
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.attention import BLOCK_TOKENS
+from mrsearch_jax.model.attention import whole_blocks
 from mrsearch_jax.rl.credit import Records
-from mrsearch_jax.rl.gae import generalized_advantages
-from mrsearch_jax.trainer.sampler import Sampler
 
 _FEW_SEQUENCES = 64
 _SHORTEST_ROW = 1024
 
 
 def row_tokens(config: ConfigDict) -> int:
-    return _whole_blocks(config.engine.micro_batch_tokens or config.context_tokens)
+    return whole_blocks(config.engine.micro_batch_tokens or config.context_tokens)
 
 
 def row_lengths(config: ConfigDict, shards: int) -> list[int]:
@@ -30,88 +33,90 @@ def row_lengths(config: ConfigDict, shards: int) -> list[int]:
     """
     full = row_tokens(config)
     sequences = config.ppo.mini_batch_calls or config.questions_per_step * config.group_size / config.ppo.mini_batches
-    shorter = {_whole_blocks(full * eighths // 8) for eighths in (7, 6, 3) if sequences / shards <= _FEW_SEQUENCES}
+    shorter = {whole_blocks(full * eighths // 8) for eighths in (7, 6, 3) if sequences / shards <= _FEW_SEQUENCES}
     return [full, *sorted((length for length in shorter if _SHORTEST_ROW <= length < full), reverse=True)]
 
 
-def _whole_blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS) * BLOCK_TOKENS
+def all_shards(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, *x.shape[2:])
 
 
 class Rows:
-    def __init__(self, config: ConfigDict, sampler: Sampler, max_calls: int, share: bool) -> None:
-        shards = sampler.mesh.shape["data"]
-        if config.questions_per_step % shards:
-            raise UserError(f"config.questions_per_step must be a multiple of the {shards} data shards")
-        self._config, self._sampler, self._share = config, sampler, share
-        self._shape = (config.questions_per_step // shards, config.group_size, max_calls)
+    def __init__(self, host: Host, shape_QGC: tuple[int, int, int], length: int, share: bool) -> None:
+        questions, *rest = shape_QGC
+        self.host, self._shards, self._length, self._share = host, host.mesh.shape["data"], length, share
+        self.shape = (questions // self._shards, *rest)  # of one shard's records
         self._packed: dict[int, list[list[Segment]]] = {}  # by shard
 
-    def blank_records(self) -> Records:
-        return Records(*np.zeros((len(Records._fields), *self._shape), np.int32))  # type: ignore[arg-type]
+    def rollouts(self, shard: int) -> Sequence[Rollout]:
+        return self.host.served.schedulers[shard].rollouts
 
-    def blank_moments(self) -> np.ndarray:
-        return np.zeros((*self._shape, 2), np.int32)
+    def records(self, signals: Sequence[str], reader: str, fault: jax.Array) -> tuple[Records, jax.Array]:
+        """With the `signals` that the estimator named `reader` reads."""
+        callback = functools.partial(self._records, signals, reader)
+        # Sending the flag puts a callback after those that made the flag.
+        records, failed = self.host.call(callback, self.host.per_shard(fault), self._blank_records(signals))
+        records = records._replace(reward=as_float(records.reward), signals=jax.tree.map(as_float, records.signals))
+        return jax.tree.map(all_shards, records), fault | failed
 
-    def records(self, shard: int, _: Any) -> Records:
-        records: Any = self.blank_records()
-        anchors: list[dict[object, int]] = [{} for _ in range(self._shape[0])]
-        for index, rollout in enumerate(self._sampler.schedulers[shard].rollouts):
-            question, member = divmod(index, self._config.group_size)
+    def _blank_records(self, signals: Sequence[str]) -> Any:
+        columns: Any = np.zeros((len(Records._fields) - 1, *self.shape), np.int32)
+        return Records(*columns)._replace(signals={name: np.zeros(self.shape, np.int32) for name in signals})  # type: ignore[misc]
+
+    def _records(self, signals: Sequence[str], reader: str, shard: int, _: Any) -> Records:
+        self._check_signals(signals, reader)
+        records = self._blank_records(signals)
+        anchors: list[dict[object, int]] = [{} for _ in range(self.shape[0])]
+        for index, rollout in enumerate(self.rollouts(shard)):
+            question, member = divmod(index, self.shape[1])
             for number, call in enumerate(rollout.calls):
-                request, seen = call.request, anchors[question]
+                request, seen, place = call.request, anchors[question], (question, member, number)
                 entry = (
-                    *(request.episode, len(call.tokens), np.float32(call.reward).view(np.int32)),
+                    *(request.episode, call.tokens, np.float32(call.reward).view(np.int32)),
                     *(call.invalid, call.solved, request.reflection),
                     seen.setdefault(None if request.reflection else call.anchor, len(seen)),
                 )
-                for column, value in zip(records, entry, strict=True):
-                    column[question, member, number] = value
+                for column, value in zip(records, entry, strict=False):
+                    column[place] = value
+                for name in signals:
+                    records.signals[name].view(np.float32)[place] = call.signals.get(name, 0)
         return records
 
-    def pack(self, shard: int, needed: np.ndarray, training: bool) -> np.int32:
-        """Packs the calls that are needed, and returns the number of rows."""
+    def _check_signals(self, signals: Sequence[str], reader: str) -> None:
+        """A mistyped name would otherwise be zeros for ever."""
+        sampler = self.host.served
+        if not sampler.signals_seen.issuperset(signals):
+            calls = (call for shard in sampler.schedulers for r in self.rollouts(shard) for call in r.calls)
+            sampler.signals_seen.update([name for call in calls for name in call.signals])
+            if missing := set(signals) - sampler.signals_seen:
+                raise UserError(
+                    f"{reader} reads the signal {min(missing)!r}, which no call has had; they have had "
+                    f"{sorted(sampler.signals_seen) or 'none'}. If it is rare, set it to 0 on some other call"
+                )
+
+    def pack(self, needed_QGC: jax.Array, training: bool = True) -> tuple[jax.Array, jax.Array]:
+        """Packs the calls that are needed. Returns the most rows that any shard has, and a fault flag."""
+        counts, fault = self.host.call(functools.partial(self._pack, training), needed_QGC.reshape(self._shards, -1), 0)
+        return counts.max(), fault
+
+    def _pack(self, training: bool, shard: int, needed: np.ndarray) -> int:
         segments = []
-        for index, rollout in enumerate(self._sampler.schedulers[shard].rollouts):
-            calls = enumerate(rollout.calls, index * self._shape[-1])
-            segments += segments_of((record, call) for record, call in calls if needed[record])
-        self._packed[shard] = rows = pack(segments, row_tokens(self._config), self._share)
+        for index, rollout in enumerate(self.rollouts(shard)):
+            calls = enumerate(rollout.calls, index * self.shape[-1])
+            segments += segments_of((record, call) for record, call in calls if needed[record] and call.ids)
+        self._packed[shard] = rows = pack(segments, self._length, self._share)
         if training:
             trained = sum(segment.size for row in rows for segment in row)
-            self._sampler.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
-        return np.int32(len(rows))
+            self.host.served.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
+        return len(rows)
 
-    def fetch(self, shard: int, index: np.ndarray) -> Row:
-        return fill_row(self._row(shard, index), row_tokens(self._config))
+    def fetch(self, index: jax.Array) -> tuple[Row, jax.Array]:
+        return self.host.call(self._fetch, self.host.per_shard(index), blank_row(self._length))
 
-    def keep_values(self, shard: int, message: tuple[np.ndarray, np.ndarray]) -> np.int32:
-        """Takes the critic's values of one packed row."""
-        index, bits = message
-        for _, call, span in spans(self._row(shard, index)):
-            call.values = bits[span].view(np.float32).tolist()
-        return np.int32(0)
+    def _fetch(self, shard: int, index: np.ndarray) -> Row:
+        return fill_row(self.segments(shard, index), self._length)
 
-    def estimate_advantages(self, shard: int, _: Any) -> np.ndarray:
-        """GAE over sampled tokens. Returns the sum of each call's advantages, and of their squares.
-
-        A call's reward falls on its last token. Nothing is discounted but the step to the next episode, by gamma.
-        """
-        credit, moments = self._config.credit, self.blank_moments().view(np.float32)
-        for index, rollout in enumerate(self._sampler.schedulers[shard].rollouts):
-            if not (calls := rollout.calls):
-                continue
-            ends = np.cumsum([len(call.tokens) for call in calls])
-            rewards, discounts = np.zeros(ends[-1]), np.ones(ends[-1])
-            rewards[ends - 1] = [call.reward - credit.invalid_penalty * call.invalid for call in calls]
-            discounts[ends[:-1] - 1] = self._config.gamma ** np.diff([call.request.episode for call in calls])
-            values = np.concatenate([call.values for call in calls])
-            advantages = generalized_advantages(rewards, values, discounts, credit.gae_lambda)
-            for number, (call, part) in enumerate(zip(calls, np.split(advantages, ends[:-1]), strict=True)):
-                call.token_advantages = part.tolist()
-                moments[(*divmod(index, self._config.group_size), number)] = part.sum(), np.square(part).sum()
-        return moments.view(np.int32)
-
-    def _row(self, shard: int, index: np.ndarray) -> list[Segment]:
-        """Empty once this shard has run out, while others have not."""
+    def segments(self, shard: int, index: np.ndarray) -> list[Segment]:
+        """Of one packed row. Empty once this shard has run out, while others have not."""
         rows = self._packed[shard]
         return rows[index] if index < len(rows) else []

@@ -1,12 +1,10 @@
 """The engine, set up for one model and config."""
 
+import dataclasses
 import functools
-import signal
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,121 +18,129 @@ from mrsearch_jax.engine.machine import Totals, sample_rollouts
 from mrsearch_jax.engine.messages import Layout, Orders, Report
 from mrsearch_jax.engine.requests import Agent, Rollout
 from mrsearch_jax.engine.sampling import Sampling
-from mrsearch_jax.engine.scheduler import Scheduler
+from mrsearch_jax.engine.scheduler import OnGroup, Scheduler
 from mrsearch_jax.hosts import together
 from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.sharding import with_shardings
+from mrsearch_jax.threads import Workers, shielded
+from mrsearch_jax.trainer.programs import Program, Traced, shared_program
+from mrsearch_jax.trainer.scoring import Scoring
 
 Groups = Sequence[Sequence[Agent]]  # for each question, its rollouts' agents
 
 _TOOL_THREADS = 32
 
 
+@dataclass(frozen=True)
+class SamplingLoop:
+    """The traced half of a `Sampler`: all that a program takes from it."""
+
+    layout: Layout
+    scores: tuple[str, ...]  # the models that agents may ask to score
+
+    def __call__(
+        self,
+        host: Host,
+        section: Traced,
+        models: Mapping[str, Decoder],
+        seed_and_step: jax.Array,
+        stop_table: jax.Array,
+    ) -> tuple[Totals, jax.Array]:
+        """`section` is the config's `sampling` or `eval_sampling`."""
+        passes = Scoring(host, {name: models[name] for name in self.scores}, self.layout.context_tokens)
+        return sample_rollouts(
+            models["policy"],
+            jax.random.fold_in(jax.random.key(seed_and_step[0]), seed_and_step[1]),
+            stop_table,
+            host=host,
+            exchange=lambda shard, report: host.served.exchange(shard, report),
+            layout=self.layout,
+            sampling=Sampling(section.unless("temperature", 0), section.unless("top_p", 1), section.top_k),
+            after_round=passes.trace,
+        )
+
+    def alone(self, host: Host, config: Traced, *arguments: Any) -> jax.Array:
+        return self(host, config.eval_sampling, *arguments)[1]
+
+
 class Sampler:
-    def __init__(self, config: ConfigDict, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray) -> None:
+    def __init__(
+        self, config: ConfigDict, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray, scores: Sequence[str] = ()
+    ) -> None:
         together.check_mesh(mesh)
-        engine = config.engine
+        self.config, self.mesh, self.stop_table, engine = config, mesh, stop_table, config.engine
         self.layout = Layout(engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens, stops)
-        self.mesh, self.host = mesh, Host(mesh)
+        self.loop = SamplingLoop(dataclasses.replace(self.layout, stops=()), tuple(scores))
         self.schedulers: dict[int, Scheduler] = {}  # of this host's data shards
-        self.stop_table = stop_table
-        self.interrupted = threading.Event()
-        self._deterministic = config.deterministic
-        self._sample_alone = jax.jit(functools.partial(self.trace, sampling=Sampling(**config.eval_sampling)))
-        self._seed = config.seed
+        self.signals_seen: set[str] = set()
+
+    @property
+    def abstract_arguments(self) -> tuple[Any, Any]:
+        """Like `arguments`."""
+        shapes = (jax.ShapeDtypeStruct((2,), np.int32), jax.ShapeDtypeStruct(self.stop_table.shape, np.int32))
+        return with_shardings(shapes, self.mesh)
+
+    def arguments(self, step: int) -> tuple[np.ndarray, jax.Array]:
+        return np.array([self.config.seed, step], np.int32), self._device_stop_table
 
     @functools.cached_property
-    def device_stop_table(self) -> jax.Array:
+    def _device_stop_table(self) -> jax.Array:
         table = self.stop_table
         return jax.make_array_from_callback(table.shape, NamedSharding(self.mesh, P()), table.__getitem__)
-
-    def trace(
-        self, policy: Decoder, step: jax.Array, stop_table: jax.Array, sampling: Sampling
-    ) -> tuple[Totals, jax.Array]:
-        """The sampling loop, as a part of a jitted program. That program must run through `serve`."""
-        return sample_rollouts(
-            policy,
-            jax.random.fold_in(jax.random.key(self._seed), step),
-            stop_table,
-            host=self.host,
-            exchange=self.exchange,
-            layout=self.layout,
-            sampling=sampling,
-        )
 
     def exchange(self, shard: int, report: Report) -> Orders:
         return self.schedulers[shard].exchange(report)
 
     def serve(
-        self, groups: Groups, program: Callable[[], Any], on_finish: Callable[[], None], first: int = 0
-    ) -> tuple[list[Rollout], Any]:
-        """Deals the groups out to the data shards and runs the program. Returns this host's rollouts.
+        self,
+        program: Program,
+        arguments: tuple,
+        groups: Groups,
+        on_finish: Callable[[], None],
+        on_group: OnGroup = lambda _: None,
+        first: int = 0,
+    ) -> tuple[list[Rollout], Any, BaseException | None]:
+        """Deals the groups out to the data shards and runs the program. Returns this host's rollouts, and its outcome.
 
         An agent does nothing until it is started, so each host reads and searches for its own share alone.
         """
         per_shard = -(-len(groups) // self.mesh.shape["data"])
         pairs = ((group, agent) for group, agents in enumerate(groups) for agent in agents)
         rollouts = [Rollout(index, group, agent) for index, (group, agent) in enumerate(pairs, first)]
-        workers = ThreadPoolExecutor(1 + _TOOL_THREADS)
-        self.schedulers = {}
+        workers, in_order, self.schedulers = Workers(_TOOL_THREADS), self.config.deterministic, {}
         for shard in together.local_shards(self.mesh):
             share = [rollout for rollout in rollouts if rollout.group // per_shard == shard]
-            self.schedulers[shard] = Scheduler(
-                self.layout, share, workers, self._deterministic, on_finish, self.interrupted
-            )
+            self.schedulers[shard] = Scheduler(self.layout, share, workers, in_order, on_finish, on_group)
         rollouts = [rollout for scheduler in self.schedulers.values() for rollout in scheduler.rollouts]
-
-        def run_to_end() -> Any:
-            with jax.set_mesh(self.mesh):
-                return jax.block_until_ready(program())
-
         try:
-            # On another thread, because Python handles no signal while its main thread is inside a program.
-            return rollouts, workers.submit(run_to_end).result()
+            return rollouts, *program.run(self, self.config, *arguments)
         finally:
-            workers.shutdown(wait=False, cancel_futures=True)
+            workers.close()
 
     def run(
-        self, policy: Decoder, groups: Groups, on_finish: Callable[[], None] = lambda: None, first: int = 0
+        self,
+        models: Mapping[str, Decoder],
+        groups: Groups,
+        on_finish: Callable[[], None] = lambda: None,
+        first: int = 0,
     ) -> list[Rollout]:
         """Samples without training, under `config.eval_sampling`.
 
         Its draws are those of step 0, which never trains, and its rollouts are numbered from `first`.
         """
-        rollouts, (_, fault) = self.serve(
-            groups, lambda: self._sample_alone(policy, np.int32(0), self.device_stop_table), on_finish, first
-        )
-        self.raise_if(bool(fault))
-        return rollouts
+        models = {name: models[name] for name in ("policy", *self.loop.scores)}
+        like = (with_shardings(models, self.mesh), *self.abstract_arguments)
 
-    def raise_if(self, fault: bool) -> None:
-        """Raises, on every host, the error behind a program's fault flag."""
-        error, self.host.error = self.host.error, None
-        if fault:
-            together.raise_together(error)
+        def work() -> list[Rollout]:
+            program = shared_program(self.loop, self.loop.alone, self.config, self.mesh, like)
+            rollouts, fault, error = self.serve(program, (models, *self.arguments(0)), groups, on_finish, first=first)
+            if fault:
+                together.raise_together(error)
+            return rollouts
+
+        return shielded(work)
 
     def counts(self) -> dict[str, int]:
         counts = sum(together.gather(sum((each.counts for each in self.schedulers.values()), Counter())), Counter())
-        return {
-            name: counts[name] for name in ("prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens")
-        }
-
-    @contextmanager
-    def stopping_on_signals(self) -> Iterator[None]:
-        """Ctrl-C or SIGTERM ends sampling at once, but lets updates finish. A second one ends those too.
-
-        In a job, the command is not on the main thread, and runs/job.py takes the signals instead.
-        """
-
-        def stop(*_: object) -> None:
-            if self.interrupted.is_set():
-                self.host.error = KeyboardInterrupt()
-                raise KeyboardInterrupt
-            self.interrupted.set()
-
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        handlers = {number: signal.signal(number, stop) for number in signals}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        names = ["prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens"]
+        return {name: counts[name] for name in names + ["scored_tokens"] * bool(self.loop.scores)}

@@ -1,10 +1,9 @@
 """A run's folder: its config, model card, checkpoints and logs. docs/training.md describes the format."""
 
-import filecmp
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,7 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
-from ml_collections import ConfigDict
 
-from mrsearch_jax.config.fields import flatten
-from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts import together
 from mrsearch_jax.model import hugging_face
@@ -23,16 +19,7 @@ from mrsearch_jax.model.sharding import leaf_name
 from mrsearch_jax.paths import PathLike, is_remote, local_copy, reachable, write_atomically
 from mrsearch_jax.workdir import lease
 from mrsearch_jax.workdir.formats import RUN_FORMAT, read_run
-
-# These say how long, how fast or where a run goes, and not what it learns. Files and servers may move:
-# the questions are compared by content, and the retriever by its kind.
-_FREE_ON_RESUME = (
-    *("steps", "deterministic", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
-    *("data", "search", "search_options", "engine", "mesh"),
-)
-_EVALUATION_ONLY = ("eval", "env.eval", "env.harder")  # prefixes
-_FILES = ("model", "env.catalogue", "env.attributes")
-_IMPORT_PATHS = ("reward", "env.name")
+from mrsearch_jax.workdir.identity import Identity
 
 
 class Workdir:
@@ -89,24 +76,12 @@ class Workdir:
         elif self.latest_step() is None and metrics.exists() and metrics.stat().length:
             raise UserError(f"{self.path} has a run's metrics but no checkpoint to resume: choose another workdir")
 
-    def check_same_run(self, config: ConfigDict, inputs: Mapping[str, str]) -> None:
-        run = self.read()
-        saved = dict(flatten(make_config(run["config"]).to_dict())) | run["inputs"]
-        changes = [
-            f"{name} ({saved[name]!r} there, {value!r} now)"
-            for name, value in [*flatten(config.to_dict()), *inputs.items()]
-            if value != saved[name] and not _may_change(name, saved[name], value)
-        ]
-        if changes:
-            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Use a new workdir")
-
-    def begin(self, config: ConfigDict, inputs: dict[str, str]) -> None:
+    def begin(self, identity: Identity, resumed_after: int | None = None) -> None:
         """Records a new run, or one that has the same meaning as the one that it resumes."""
-        if self.latest_step() is not None:
-            self.check_same_run(config, inputs)
-        write_atomically(
-            self._run, json.dumps({"format": RUN_FORMAT, "config": config.to_dict(), "inputs": inputs}, indent=2)
-        )
+        if stored := None if resumed_after is None else self.read():
+            identity.check(stored, self.path)
+        fields = identity.record(stored, resumed_after) | {"format": RUN_FORMAT}
+        write_atomically(self._run, json.dumps(fields, indent=2))
 
     def latest_step(self) -> int | None:
         folder = self.path / "checkpoints"
@@ -138,7 +113,7 @@ class Workdir:
                 raise KeyError(missing[0])
         except Exception as error:
             raise UserError(f"cannot read {folder}; move it away to use the one before. {error!r:.300}") from error
-        return jax.tree.map_with_path(lambda path, _: arrays[_stored_name(path)], like)
+        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
 
 def _is_complete(checkpoint: epath.Path) -> bool:
@@ -146,26 +121,12 @@ def _is_complete(checkpoint: epath.Path) -> bool:
     return (checkpoint / "commit_success.txt").exists() if is_remote(checkpoint) else checkpoint.is_dir()
 
 
-def _may_change(name: str, before: Any, now: Any) -> bool:
-    if name.partition(".")[0] in _FREE_ON_RESUME or name.startswith(_EVALUATION_ONLY):
-        return True
-    if name in _IMPORT_PATHS:
-        (before, _, function_before), (now, _, function) = before.rpartition(":"), now.rpartition(":")
-        return function == function_before and _has_moved(Path(before), Path(now))
-    return name in _FILES and _has_moved(Path(before), Path(now))
-
-
-def _has_moved(before: Path, now: Path) -> bool:
-    """It has kept its name, and the old one has gone or holds the same bytes."""
-    if not before.is_absolute() or before.name != now.name:
-        return False
-    return not before.exists() or (before.is_file() and now.is_file() and filecmp.cmp(before, now, shallow=False))
-
-
 def _by_name(tree: Any) -> dict[str, Any]:
     """Flat, as "policy.weights.layers.query", so that checkpoints do not depend on any library's classes."""
-    return {_stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _stored_name(path: tuple) -> str:
-    return leaf_name(path).replace("/", ".")
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = leaf_name(path).replace("/", ".")
+        while name in named:  # two transformations in an optimiser's chain may each have a `count`
+            name += "_"
+        named[name] = leaf
+    return named

@@ -1,6 +1,5 @@
 """The JSON files of runs and evaluations. Later releases must go on reading them."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import PathLike, as_path, reachable
+from mrsearch_jax.workdir.scores import final_scores
 
 RUN_FORMAT = 1  # of run.json and the workdir around it
 RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
@@ -20,7 +20,7 @@ Row = dict[str, Any]  # one step's metrics
 
 
 def read_run(workdir: PathLike) -> dict[str, Any]:
-    """The run's `config`, and its `inputs`: what the config's files and servers held."""
+    """The run's `config`, and its `inputs`: what the config's files and servers held. Other keys may be absent."""
     return _read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
 
 
@@ -37,7 +37,7 @@ def _read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str
         stored = json.loads(path.read_bytes())
         if stored["format"] != known_format:
             raise UserError(f"{path} has format {stored['format']}, and this release reads {known_format}: upgrade")
-        return {name: dict(stored[name]) for name in names}
+        return stored | {name: dict(stored[name]) for name in names}
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {error!r:.200}") from error
 
@@ -69,7 +69,11 @@ def questions_digest(questions: Sequence[Question]) -> str:
 
 
 def json_lines(trajectories: Iterable[Trajectory], **fields: Any) -> str:
-    return "".join(json.dumps(fields | dataclasses.asdict(t) | {"answer": t.answer}) + "\n" for t in trajectories)
+    def line(trajectory: Trajectory) -> str:
+        em, f1 = final_scores(trajectory)
+        return json.dumps(fields | trajectory.to_json() | {"answer": trajectory.answer, "em": em, "f1": f1}) + "\n"
+
+    return "".join(map(line, trajectories))
 
 
 def read_trajectories(path: PathLike) -> Iterator[tuple[str, Trajectory]]:

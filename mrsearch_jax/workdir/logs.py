@@ -37,6 +37,8 @@ class StoredLogs(Logs):
         self._folder, self._check_claim = folder, check_claim
         self._rewrite()
         self._board = _Board(folder / "tensorboard", first_new)
+        for row in (row for row in self.rows if row["step"] >= first_new):  # a fork's past, or renamed scores
+            self._board.write(row["step"], {k: v for k, v in row.items() if k != "step" and isinstance(v, int | float)})
 
     def write(self, step: int, metrics: dict[str, float], trajectories: Sequence[Trajectory] = ()) -> None:
         self._check_claim()

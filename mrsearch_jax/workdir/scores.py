@@ -27,14 +27,6 @@ def behaviour(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     }
 
 
-def training_scores(trajectories: Sequence[Trajectory], episodes: int) -> dict[str, float]:
-    by_episode = np.mean([[episode.reward for episode in _padded(t, episodes)] for t in trajectories], axis=0)
-    scores = {f"reward_episode_{n}": float(reward) for n, reward in enumerate(by_episode, 1)}
-    if trajectories[0].is_game:
-        scores["success"] = float(np.mean([final_scores(t)[0] for t in trajectories]))
-    return {"reward": float(by_episode.mean()), **scores, **behaviour(trajectories)}
-
-
 def final_scores(trajectory: Trajectory) -> tuple[float, float]:
     """EM and F1 of the last answer given; or whether any episode was won."""
     won = any(episode.success for episode in trajectory.episodes)
@@ -54,7 +46,7 @@ def evaluation_scores(
     """Takes each question's `samples` trajectories side by side. docs/evaluation.md defines every name."""
     by_question = [trajectories[start : start + samples] for start in range(0, len(trajectories), samples)]
     em_Q, f1_Q = np.array([[final_scores(t) for t in group] for group in by_question]).mean(axis=1).T
-    each = [[[episode_scores(t, episode) for episode in _padded(t, episodes)] for t in group] for group in by_question]
+    each = [[[episode_scores(t, episode) for episode in padded(t, episodes)] for t in group] for group in by_question]
     em_QGN, f1_QGN = np.moveaxis(np.array(each), -1, 0)
 
     def mean(name: str, values_Q: np.ndarray) -> dict[str, Any]:
@@ -109,6 +101,6 @@ def bootstrap_interval(*datasets: ArrayLike) -> list[float]:
     return np.quantile(np.mean(means, axis=0), [0.025, 0.975]).tolist()
 
 
-def _padded(trajectory: Trajectory, episodes: int) -> list[Episode]:
+def padded(trajectory: Trajectory, episodes: int) -> list[Episode]:
     """Episodes that an early stop skipped repeat the last one played."""
     return trajectory.episodes + trajectory.episodes[-1:] * (episodes - len(trajectory.episodes))

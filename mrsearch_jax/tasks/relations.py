@@ -1,19 +1,30 @@
-"""A generated world for the demo: people, who is whose mentor or rival, and questions that chain up to three facts."""
+"""The demo's world: people, who is whose mentor or rival, and questions that chain up to three facts."""
 
+import functools
 import itertools
 import random
 import re
 from collections.abc import Iterable
+from typing import Any
 
-from mrsearch_jax.data.types import Passage, Question
+from mrsearch_jax.agents.play import Play
+from mrsearch_jax.agents.teachers import actions_now, recall_last_action
+from mrsearch_jax.data import Passage, Question
+from mrsearch_jax.tasks.world import World
 
-CORPUS, TRAIN, TEST = "world:corpus", "world:train", "world:test"  # how a config names them
 RELATIONS = ("mentor", "rival", "neighbour", "doctor", "tailor", "landlord")
 # Every name ends in k, so that no stemmer merges two of them.
 PEOPLE = tuple(f"{a}{b}{c}k" for a in "BDFGLMNP" for b in "aeio" for c in ("ra", "lu", "no", "vi"))
 _TEST_SIZES = {1: 100, 2: 200, 3: 200}  # by number of hops
+HASTE = 0.6  # above one half, so that the greedy warm-started policy is hasty too and RL has something to fix
 
 
+def make(options: Any) -> World:
+    words = ["Who is", "'s", " The", " of", " is", *(f" {word}" for word in RELATIONS + PEOPLE)]
+    return World(*generate(), hasty_teacher, words)
+
+
+@functools.cache
 def generate(seed: int = 0) -> tuple[list[Passage], list[Question], list[Question]]:
     """The corpus, the training questions and the held-out ones. No question is in both sets."""
     rng = random.Random(seed)
@@ -52,6 +63,15 @@ def read_fact(person: str, relation: str, passages: Iterable[str]) -> str | None
     return match[1] if match else None
 
 
-def vocabulary() -> list[str]:
-    """Pieces of text that the tiny model's tokenizer keeps whole."""
-    return ["Who is", "'s", " The", " of", " is", *(f" {word}" for word in RELATIONS + PEOPLE)]
+def hasty_teacher(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
+    """It follows the chain one search at a time, but usually answers before the end."""
+    if "answer" not in tags:
+        return recall_last_action(play, tags)
+    person, relations = parse_question(play.question.question)
+    searches = [call for call in play.trajectory.turns() if call.action == "search"]
+    for relation, call in zip(relations, searches, strict=False):
+        person = read_fact(person, relation, [hit.text for hit in call.hits]) or person
+    may_search = len(searches) < len(relations) and len(actions_now(play)) < play.settings.max_turns - 1
+    if may_search and (not searches or rng.random() > HASTE):
+        return f"<search> {person} {relations[len(searches)]}</search>"
+    return f"<answer> {person}</answer>"

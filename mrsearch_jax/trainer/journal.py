@@ -1,0 +1,78 @@
+"""What a trainer remembers of its run: the rows of metrics, and in a workdir the logs and checkpoints too."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mrsearch_jax import progress
+from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.hosts import together
+from mrsearch_jax.paths import PathLike
+from mrsearch_jax.workdir import curve
+from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.formats import Row, read_metrics
+from mrsearch_jax.workdir.identity import Identity, keep_evaluations_apart
+from mrsearch_jax.workdir.logs import Logs, StoredLogs
+
+
+class Journal:
+    def __init__(self, config: ConfigDict, folder: PathLike | None, identity: Identity, stack: ExitStack) -> None:
+        """Claims the folder for as long as `stack` is open, and refuses one that holds another run."""
+        self._config, self._identity, self._stack = config, identity, stack
+        self.workdir = None if folder is None else Workdir(folder)
+        self.saved: int | None = None  # the step of the last checkpoint
+        self._logs, self._renamed = Logs([]), False
+        if workdir := self.workdir:
+            together.check_same({"workdir": str(workdir.path)})
+            stack.enter_context(workdir.claim())
+            self.saved, rows, self._renamed = together.on_first(lambda: self._read(workdir))
+            self._logs = Logs(rows)
+
+    def _read(self, workdir: Workdir) -> tuple[int | None, list[Row], bool]:
+        """Steps after the checkpoint are about to run again."""
+        if (done := workdir.latest_step()) is None:
+            return None, [], False
+        self._identity.check(workdir.read(), workdir.path)
+        rows = [row for row in read_metrics(workdir.path)[0] if row["step"] <= done]
+        if renamed := self._identity.evaluates_otherwise(workdir.read()):
+            rows = keep_evaluations_apart(rows, done)
+            progress.warn(f"the evaluation has changed, so the earlier scores are now named eval-until-{done}/...")
+        return done, rows, renamed
+
+    @property
+    def rows(self) -> list[Row]:
+        return self._logs.rows
+
+    def begin(self, retrieval: str, rows: Sequence[Row] = ()) -> None:
+        """Records the run. A fork brings the `rows` of its parent."""
+        together.check_same({"retrieval": retrieval})
+        self._logs = Logs([*self.rows, *map(dict, rows)])
+        if workdir := self.workdir:
+            identity = self._identity.with_retrieval(retrieval)
+            together.on_first(lambda: workdir.begin(identity, self.saved))
+            if together.is_first():
+                first_new = 0 if self.saved is None or self._renamed else self.saved + 1
+                logs = StoredLogs(self.rows, workdir.path, first_new, workdir.check_claim)
+                self._logs = self._stack.enter_context(closing(logs))
+
+    def log(self, step: int, metrics: Mapping[str, float], trajectories: Sequence[Trajectory] = ()) -> Row:
+        self._logs.write(step, dict(metrics), trajectories[: self._config.logged_trajectories])
+        shown = [name for name in ("reward", "searches", "grad_norm", "seconds", "eval/em") if name in metrics]
+        progress.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
+        return dict(self.rows[-1])
+
+    def save(self, step: int, state: Any) -> None:
+        if self.workdir and self.saved != step:
+            self.workdir.save(step, state, self._config.keep_checkpoints)
+            self.saved = step
+
+    def evaluation_is_due(self, step: int) -> bool:
+        config = self._config
+        due = step in (0, config.steps) or (config.eval_every > 0 and step % config.eval_every == 0)
+        return due and not any(row["step"] == step and "eval/em" in row for row in self.rows)
+
+    def plot(self) -> None:
+        if self.workdir and together.is_first():
+            curve.plot_curve(self.rows, self.workdir.path / "curve.png")

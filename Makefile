@@ -28,7 +28,9 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	$(BIN)/pip install -q --no-compile -r requirements.txt -e .
 	touch $@
 
-$(VENV)/.dev: requirements-dev.txt requirements-tpu.txt $(VENV)/.installed
+$(VENV)/.dev: requirements-dev.txt requirements-isolated.txt requirements-tpu.txt $(VENV)/.installed
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
+	rm -rf $(VENV)/isolated
+	$(BIN)/pip install -q --no-compile --no-deps --target $(VENV)/isolated -r requirements-isolated.txt
 	$(BIN)/pip install -q --no-compile --no-deps -r requirements-tpu.txt || echo "No TPU compiler: its tests will skip."
 	touch $@

@@ -2,45 +2,90 @@
 
 import copy
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken
 
 from mrsearch_jax.errors import UserError
 
 Tokens = tuple[int, ...]
 
+# For base models. It is ordinary text, since a base model has not learnt the chat tokens that its vocabulary may hold.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}\n\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+class _Frame(NamedTuple):
+    """What a template writes around a user's message. The text next to the message may share tokens with it."""
+
+    head: Tokens
+    before: str
+    after: str
+    tail: Tokens
+
 
 class Chat:
-    """Only the chat template can produce special tokens: in any other text they are spelled out as plain text."""
+    """Only the chat template can produce control tokens: in any other text they are spelled out as plain text."""
 
-    def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = ()) -> None:
-        if not tokenizer.chat_template:
-            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no chat template: add chat_template.jinja")
+    def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = (), *, template: str = "", system: str = "") -> None:
+        """`template` is Jinja, or "plain"; empty means the tokenizer's own, or else the plain one."""
+        # Qwen's <tool_call> and the like are not marked special. Unlike added words, though, they are not normalised.
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self._control = {index for index, token in added.items() if token.special or not token.normalized}
         self._plain = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._plain.add_special_tokens(
+            [AddedToken(added[index].content, special=True) for index in self._control if not added[index].special]
+        )
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
         self.encode = functools.lru_cache(maxsize=4096)(self._encode)  # prompts and passages recur
 
+        name = "config.chat.template" if template else f"the chat template of {tokenizer.name_or_path}"
+        if not template and tokenizer.chat_template:
+            template = tokenizer.get_chat_template()
+        self.template = _with_system(PLAIN_TEMPLATE if template in ("", "plain") else template, system)
+
         def around_messages(*roles: str) -> list[Tokens]:
             """What the template writes before, between and after the messages."""
             messages = [{"role": role, "content": f"@message{index}@"} for index, role in enumerate(roles)]
-            text = tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
+            try:
+                text = tokenizer.apply_chat_template(
+                    messages,
+                    chat_template=self.template,
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    enable_thinking=False,
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                raise UserError(f"{name} fails: {error}") from error
             parts = re.split(r"@message\d@", text)
             if len(parts) != len(roles) + 1:
-                raise UserError(f"the chat template of {tokenizer.name_or_path} drops or repeats messages")
-            return [tuple(tokenizer.encode(part, add_special_tokens=False)) for part in parts]
+                raise UserError(f"{name} drops or repeats messages: it must be Jinja text that writes each one once")
+            if system.strip() not in text:
+                raise UserError(f"{name} leaves out system messages, so config.chat.system would have no effect")
+            return [tuple(tokenizer.encode(_valid_unicode(part), add_special_tokens=False)) for part in parts]
 
-        self._start, self._to_assistant = around_messages("user")
-        *_, self._to_user, self._back_to_assistant = around_messages("user", "assistant", "user")
+        self._opening = self._frame(*around_messages("user"))
+        *_, to_user, back_to_assistant = around_messages("user", "assistant", "user")
+        self._follow_up = self._frame(to_user, back_to_assistant)
         # A base model names one end token and its template closes turns with another; either ends a turn.
-        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        closing = [token for token in self._to_user if token in special][:1]
+        closing = [token for token in to_user if token in added and added[token].special][:1]
         self.end_tokens = frozenset({*end_tokens, *closing, tokenizer.eos_token_id} - {None})
         self.size = len(tokenizer)
+
+    def _frame(self, before: Tokens, after: Tokens) -> _Frame:
+        start = max((place + 1 for place, token in enumerate(before) if token in self._control), default=0)
+        end = min((place for place, token in enumerate(after) if token in self._control), default=len(after))
+        return _Frame(before[:start], self.decode(before[start:]), self.decode(after[:end]), after[end:])
+
+    def _framed(self, frame: _Frame, message: str) -> Tokens:
+        return frame.head + self.encode(frame.before + message + frame.after) + frame.tail
 
     def _encode(self, text: str) -> Tokens:
         return tuple(self._plain.encode(_valid_unicode(text), add_special_tokens=False).ids)
@@ -50,11 +95,11 @@ class Chat:
 
     def opening(self, message: str) -> Tokens:
         """A conversation's first user message, up to where the assistant starts to write."""
-        return self._start + self.encode(message) + self._to_assistant
+        return self._framed(self._opening, message)
 
     def follow_up(self, message: str) -> Tokens:
         """Closes the assistant's turn, adds a user message and opens the next turn."""
-        return self._to_user + self.encode(message) + self._back_to_assistant
+        return self._framed(self._follow_up, message)
 
     def written(self, sampled: Tokens) -> Tokens:
         """An end token is trained on but not fed back, since the conversation goes on."""
@@ -74,6 +119,14 @@ class Chat:
         skip = len(self.decode(anchor))
         pairs = [[*anchor, token] for token in range(self.size)]
         return [text[skip:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
+
+
+def _with_system(template: str, system: str) -> str:
+    """A template that begins with that system message unless given another, so that an export carries both."""
+    if not system:
+        return template
+    first = json.dumps([{"role": "system", "content": _valid_unicode(system)}], ensure_ascii=False)
+    return f"{{% if messages[0].role != 'system' %}}{{% set messages = {first} + messages %}}{{% endif %}}\n{template}"
 
 
 def _valid_unicode(text: str) -> str:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from mrsearch_jax.cli import data, experiments, plan, report, runs, search
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import Outage, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError) as error:
+    except (UserError, OSError, Outage) as error:
         print(f"mrsearch: error: {error}", file=sys.stderr)
-        return 1
+        return 3 if isinstance(error, Outage) else 1
     except KeyboardInterrupt:
         print("mrsearch: interrupted", file=sys.stderr)
         return 130

@@ -58,6 +58,10 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = command("export", "write a run's latest policy as a folder that transformers loads", _export)
     parser.add_argument("workdir", help="a workdir, or one of its checkpoints")
     parser.add_argument("out", type=Path)
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 rounds small updates away"
+    )
+    parser.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, for PEFT, and do not merge")
 
     parser = command("bench", "time one training step on a fixed workload", _bench)
     parser.add_argument("workload", type=Path, help="a JSON file; see docs/performance.md")
@@ -125,7 +129,7 @@ def _ask(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from mrsearch_jax.trainer.export import export
 
-    export(args.workdir, expand_home(args.out))
+    export(args.workdir, expand_home(args.out), args.dtype, args.adapter)
     print(f"Wrote {args.out}")
 
 

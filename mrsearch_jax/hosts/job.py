@@ -20,7 +20,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from mrsearch_jax import progress
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.threads import stop_requested, stopping_on_signals
 
 JOIN_SECONDS = 300
@@ -191,6 +191,8 @@ def _end_of(error: BaseException) -> _End:
         return _End(130, "", host_number())
     if isinstance(error, UserError | OSError):
         return _End(1, str(error), host_number())
+    if isinstance(error, Outage):
+        return _End(3, str(error), host_number())
     return _End(3, "".join(traceback.format_exception(error)).rstrip(), host_number())
 
 

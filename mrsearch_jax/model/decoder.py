@@ -169,8 +169,12 @@ def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
 def rotation_at(positions_BT: jax.Array, architecture: Architecture) -> Rotation:
     """RoPE's cosines and sines. An elementwise float32 product: bfloat16 cannot tell positions apart past 256."""
     exponents = jnp.arange(0, architecture.head_width, 2, dtype=jnp.float32) / architecture.head_width
-    angles = positions_BT[..., None, None].astype(jnp.float32) * (1 / architecture.rope_theta**exponents)
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # once, not fused into every layer
+    speeds, gain = 1 / architecture.rope_theta**exponents, 1.0
+    if scaling := architecture.rope_scaling:
+        speeds, gain = speeds * jnp.array(scaling.speeds), scaling.gain
+    angles = positions_BT[..., None, None].astype(jnp.float32) * speeds
+    rotation = gain * jnp.cos(angles), gain * jnp.sin(angles)
+    return jax.lax.optimization_barrier(rotation)  # once, not fused into every layer
 
 
 def rotate(x_BTHE: jax.Array, rotation: Rotation) -> jax.Array:

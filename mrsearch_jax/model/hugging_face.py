@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.model import hub
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import leaf_name
@@ -35,6 +37,7 @@ _LAYER_NAMES = {
     "down": "mlp.down_proj.weight",
 }
 _SHARD_BYTES = 4 * 10**9
+_CONFIG_FILES = ("config.json", "tokenizer_config.json")
 
 
 @dataclass(frozen=True)
@@ -63,16 +66,10 @@ class ModelCard:
 
 def find_folder(model: str, weights: bool) -> Path:
     """A local folder as it is; a hub id after downloading its small files, and its weights if asked."""
-    from huggingface_hub import snapshot_download
-
     if (folder := expand_home(model)).is_dir():
         return folder
     patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *(["model*.safetensors"] if weights else [])]
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
-    except Exception as error:  # the hub client's errors share no narrower base
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"model {model!r} is not a folder, and the hub did not supply it: {reason}") from error
+    return hub.download(model, patterns)
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -131,23 +128,25 @@ def read_weights(folder: Path, like: Decoder) -> Decoder:
 
 
 def write_model(
-    folder: Path, card: ModelCard, decoder: Decoder, read: Callable[[str], jax.Array] | None = None
+    folder: Path,
+    card: ModelCard,
+    decoder: Decoder,
+    read: Callable[[str], jax.Array] | None = None,
+    dtype: str = "float32",
 ) -> None:
-    """In float32, since bfloat16 would round away most of what RL at a small learning rate has changed.
+    """In float32 unless asked, since bfloat16 rounds away most of what RL at a small learning rate has changed.
 
     With `read`, which gives a weight by its name, the decoder may be abstract, and a large one is never held whole.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    card.config.dtype = "float32"
-    card.save(folder)
+    write_card(folder, card, dtype)
     leaves = jax.tree.leaves_with_path(decoder)
-    total = sum(4 * leaf.size for _, leaf in leaves)
+    total = np.dtype(dtype).itemsize * sum(leaf.size for _, leaf in leaves)
     groups = [leaves] if total <= _SHARD_BYTES else [[leaf] for leaf in leaves]
 
     def tensors_of(path: tuple, leaf: jax.Array) -> dict[str, np.ndarray]:
         weight = np.asarray(read(leaf_name(path)) if read else leaf)
         arrays = [layer.T for layer in weight] if _is_stacked(path) else [weight]
-        return dict(zip(_tensor_names(path, card.architecture), map(np.ascontiguousarray, arrays), strict=True))
+        return dict(zip(_tensor_names(path, card.architecture), arrays, strict=True))
 
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
@@ -155,11 +154,41 @@ def write_model(
         tensors: dict[str, np.ndarray] = {}
         for path, leaf in group:
             tensors |= tensors_of(path, leaf)
-        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        write_tensors(folder / file, tensors, dtype)
         weight_map |= dict.fromkeys(tensors, file)
     if len(groups) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_card(folder: Path, card: ModelCard, dtype: str) -> None:
+    """In the spelling of transformers 4, which 5 reads too. Given that of 5, 4 silently takes a default rope_theta."""
+    folder.mkdir(parents=True, exist_ok=True)
+    card.save(folder)
+    config, tokenizer = (json.loads((folder / name).read_bytes()) for name in _CONFIG_FILES)
+    rope = config.pop("rope_parameters")
+    config |= {"dtype": dtype, "torch_dtype": dtype, "rope_theta": rope.pop("rope_theta")}
+    config["rope_scaling"] = rope if card.architecture.rope_scaling else None
+    if isinstance(tokenizer.get("extra_special_tokens"), list):
+        tokenizer["additional_special_tokens"] = tokenizer.pop("extra_special_tokens")
+    # This class takes tokenizer.json as it is. The others rebuild parts of it, and differently in each version.
+    tokenizer |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    for name in ("backend", "is_local", "local_files_only"):
+        tokenizer.pop(name, None)
+    tokenizer["add_prefix_space"] = bool(tokenizer.get("add_prefix_space"))
+    for name, content in zip(_CONFIG_FILES, (config, tokenizer), strict=True):
+        (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True))
+
+
+def write_tensors(file: Path, tensors: Mapping[str, np.ndarray], dtype: str) -> None:
+    """Into a folder that has its card."""
+    arrays = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(arrays, file, metadata={"format": "pt"})
+    shutil.copymode(file.with_name("tokenizer_config.json"), file)  # safetensors lets only the owner read
+
+
+def layer_tensor_name(layer: int, name: str) -> str:
+    return f"model.layers.{layer}.{_LAYER_NAMES[name]}"
 
 
 def _is_stacked(path: tuple) -> bool:
@@ -169,7 +198,7 @@ def _is_stacked(path: tuple) -> bool:
 def _tensor_names(path: tuple, architecture: Architecture) -> list[str]:
     name = leaf_name(path).rpartition("/")[2]
     if _is_stacked(path):
-        return [f"model.layers.{layer}.{_LAYER_NAMES[name]}" for layer in range(architecture.layers)]
+        return [layer_tensor_name(layer, name) for layer in range(architecture.layers)]
     if name == "final_norm":
         return ["model.norm.weight"]
     return ["model.embed_tokens.weight" if name == "embedding" or architecture.tied_head else "lm_head.weight"]

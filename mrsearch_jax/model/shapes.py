@@ -1,9 +1,9 @@
 """The shapes of well-known models, and of any other from its config.json alone."""
 
 import json
-from pathlib import Path
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.model import hub
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.paths import expand_home
 
@@ -41,15 +41,15 @@ def read_shapes(model: str) -> Architecture:
     folder = expand_home(model)
     if model in SHIPPED and not folder.is_dir():
         return SHIPPED[model]
-    from huggingface_hub import hf_hub_download
     from transformers import AutoConfig
 
+    if not folder.is_dir():
+        folder = hub.download(model, ["config.json"])
     try:
-        file = folder / "config.json" if folder.is_dir() else Path(hf_hub_download(model, "config.json"))
-        check_supported(json.loads(file.read_bytes()))
-        config = AutoConfig.from_pretrained(file.parent).to_dict()
+        check_supported(json.loads((folder / "config.json").read_bytes()))
+        config = AutoConfig.from_pretrained(folder).to_dict()
         return Architecture.from_hugging_face(config, config["vocab_size"])
-    except Exception as error:  # the hub client's errors share no narrower base
+    except Exception as error:  # transformers raises many kinds
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot read the config.json of model {model!r}: {reason}") from error
 

@@ -1,25 +1,98 @@
-"""A run's policy as a Hugging Face folder."""
+"""A run's policy as a Hugging Face folder, or as a PEFT adapter."""
 
+import copy
+import json
+import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
+from flax import nnx
 
+from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config import default_config
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.hugging_face import write_model
+from mrsearch_jax.model.hugging_face import ModelCard, write_model
+from mrsearch_jax.model.peft import write_adapters
+from mrsearch_jax.model.sharding import leaf_name, with_shardings
+from mrsearch_jax.trainer.export_readme import readme
 from mrsearch_jax.trainer.models import Model
 from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.formats import read_metrics
+
+_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "_from_model_config")
 
 
-def export(workdir: str, out: Path) -> None:
-    if not Workdir.find_checkpoint(workdir):
+def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = False) -> None:
+    if not (checkpoint := Workdir.find_checkpoint(workdir)):
         raise UserError(f"{workdir} is neither a run's workdir nor one of its checkpoints")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty: name a new folder")
+    run, step = checkpoint
+    config = make_config(run.read()["config"]).to_dict()
+    if adapter and not config["lora"]["rank"]:
+        raise UserError(f"{workdir} was trained without LoRA, so it has no adapter: leave out --adapter")
     jax.config.update("jax_platforms", "cpu")  # so that one host of a slice can do it, also while the run has the chips
     model = Model(workdir, default_config())
+    card = as_trained(model.card, config)
+    base = (_unchanged_source(config) or str(out.absolute() / "base")) if adapter else ""
+    text = readme(
+        config,
+        step,
+        rows=read_metrics(run.path)[0],
+        stops=json.loads((run.path / "run.json").read_bytes()).get("stops"),
+        end_tokens=card.tokenizer.convert_ids_to_tokens(card.generation["eos_token_id"]),
+        hub_id=config["model"] if _is_hub_id(config["model"]) else "",
+        adapter_base=base,
+    )
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # so that half a model never has the final name
-        write_model(Path(scratch, "model"), model.card, model.abstract, model.load_weight)
-        Path(scratch, "model").replace(out)
+        folder = Path(scratch, "model")
+        if adapter:
+            _write_adapter(folder, model, card, config, base, dtype)
+        else:
+            write_model(folder, card, model.abstract, model.load_weight, dtype)
+        (folder / "README.md").write_text(text, encoding="utf-8", errors="backslashreplace")
+        folder.replace(out)
+
+
+def as_trained(card: ModelCard, config: Mapping[str, Any]) -> ModelCard:
+    """With the run's chat template and end tokens, and its evaluations' sampling in place of the publisher's."""
+    fields = config.get("chat", {})
+    chat = Chat(card.tokenizer, card.end_tokens, template=fields.get("template", ""), system=fields.get("system", ""))
+    tokenizer = copy.copy(card.tokenizer)
+    tokenizer.chat_template = chat.template
+    generation = {name: value for name, value in card.generation.items() if name not in _SAMPLING}
+    sampling = config["eval_sampling"]
+    generation |= {"do_sample": True, **sampling} if sampling["temperature"] else {"do_sample": False}
+    return ModelCard(card.config, tokenizer, generation | {"eos_token_id": sorted(chat.end_tokens)})
+
+
+def _is_hub_id(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model))  # a run stores a local path as an absolute one
+
+
+def _unchanged_source(config: Mapping[str, Any]) -> str:
+    """The model that the run began with, if PEFT can load it and the adapters are all that was trained."""
+    model = config["model"]
+    loadable = _is_hub_id(model) or (Path(model).is_absolute() and Path(model, "config.json").is_file())
+    return model if loadable and not config["warm_start"]["steps"] else ""
+
+
+def _write_adapter(
+    folder: Path, model: Model, card: ModelCard, config: Mapping[str, Any], base: str, dtype: str
+) -> None:
+    assert model.checkpoint
+    (run, step), rank, alpha = model.checkpoint, config["lora"]["rank"], config["lora"]["alpha"]
+
+    def stored(name: str, like: Any) -> Any:
+        return run.restore(step, {"policy": {"weights": {name: like}}})["policy"]["weights"][name]
+
+    shapes = jax.eval_shape(lambda plain: plain.with_adapters(rank, alpha, nnx.Rngs(0)), model.abstract)
+    write_adapters(folder, card, stored("adapters", with_shardings(shapes, model.mesh).adapters), alpha, base, dtype)
+    if base != config["model"]:
+        leaves = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(model.abstract)}
+        write_model(folder / "base", card, model.abstract, lambda name: stored(name, leaves[name]), dtype)

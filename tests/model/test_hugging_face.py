@@ -13,12 +13,17 @@ from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
+from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.decoder import rotation_at
 from mrsearch_jax.trainer.export import export
 from mrsearch_jax.trainer.models import Model
 from mrsearch_jax.trainer.sampler import Sampler
 from mrsearch_jax.workdir.folder import Workdir
 
 TOKENS = np.random.default_rng(0).integers(256, size=(1, 384))
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3["original_max_position_embeddings"] = 256
 
 
 def torch_logits(folder):
@@ -36,6 +41,8 @@ def torch_logits(folder):
         ),  # more devices than KV heads
         ({"family": "llama", "head_dim": 16}, 2),
         ({"family": "qwen3", "head_dim": 16}, 2),
+        ({"family": "llama", "head_dim": 32, "rope_scaling": LLAMA_3}, 1),
+        ({"head_dim": 32, "rope_scaling": YARN}, 1),
     ],
 )
 def test_logits_match_transformers_and_survive_export(tmp_path, monkeypatch, options, model_axis):
@@ -51,6 +58,26 @@ def test_logits_match_transformers_and_survive_export(tmp_path, monkeypatch, opt
     hugging_face.write_model(tmp_path / "out", model.card, decoder)
     assert (tmp_path / "out/model.safetensors.index.json").exists() == ("shard_size" in options)
     np.testing.assert_array_equal(torch_logits(tmp_path / "out"), torch_logits(folder))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        LLAMA_3 | {"original_max_position_embeddings": 8192},  # Llama 3.1
+        LLAMA_3 | {"original_max_position_embeddings": 8192, "factor": 32.0},  # Llama 3.2
+        YARN | {"original_max_position_embeddings": 32768},  # as Qwen advises for long texts
+        YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 1.5},
+        YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "factor": None},
+    ],
+)
+def test_scaled_rotations_match_transformers_at_real_sizes(scaling):
+    config = transformers.LlamaConfig(rope_theta=5e5, rope_scaling=dict(scaling), max_position_embeddings=131072)
+    positions = np.array([[0, 1, 7, 300, 9000, 100_000]])
+    rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
+    ours = rotation_at(positions, Architecture.from_hugging_face(config.to_dict(), 256))
+    rounding = 1e-6 + 1e-6 * positions[..., None] * rotary.inv_freq.numpy()  # of a float32 angle
+    for found, expected in zip(ours, rotary(torch.zeros(1), torch.tensor(positions)), strict=True):
+        np.testing.assert_array_less(np.abs(found[:, :, 0] - expected.numpy()[..., :64]), rounding)
 
 
 def test_smollm2_continues_as_transformers_does():
@@ -75,8 +102,9 @@ def test_smollm2_continues_as_transformers_does():
     ("change", "named"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}}, "llama3"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}}, "llama3"),  # without its factors
+        ({"rope_scaling": {"type": "yarn", "factor": 0.0}}, "factor of yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"intermediate_size": 64}, "has shape"),

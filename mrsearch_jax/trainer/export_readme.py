@@ -1,0 +1,88 @@
+"""An export's model card: what somebody without the run needs in order to use the model as it was trained."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mrsearch_jax.workdir.formats import Row
+
+_SEARCH = """\
+1. Send `question` as the first user message, with the question in place of `{{question}}`.
+2. Let the model write up to {turn_tokens} tokens, until a stop string. Keep the stop string in the text.
+3. After `<search>QUERY</search>`, write each of the best {top_k} passages as `passage` and a newline. Put them into
+   `observation`, shortened so that it has at most {observation_tokens} tokens. Add that **to the assistant's own
+   message**, and let the model go on. After a turn with neither a search nor an answer, add `invalid` there.
+4. `<answer>ANSWER</answer>` ends the episode, and so does the end of turn {max_turns}.
+5. Send `reflection` as a user message to begin the next episode. Training had {episodes} for each question, and the
+   last answer counts.
+
+The `agent` section of the config below says what a later episode sees, and whether `review`, `right` and `wrong`
+are used."""
+_GAME = """\
+Every call is a new conversation of one user message: `prompt_play` for an action, which comes between `<action>` and
+`</action>`, or `prompt_reflect` for a note after an episode. The other prompts are their parts. Training had up to
+{episodes} episodes of {max_turns} turns, and {turn_tokens} tokens a turn."""
+
+
+def readme(
+    config: Mapping[str, Any],
+    step: int,
+    rows: Sequence[Row],
+    stops: Sequence[str] | None,
+    end_tokens: Sequence[str],
+    hub_id: str,
+    adapter_base: str,
+) -> str:
+    game = bool(config["env"]["name"])
+    if stops is None:  # the run did not record them, so its agent is a built-in one
+        remark = ["</remark>"] * config["agent"]["separate_reflection"]
+        stops = ["</action>", "</remark>"] if game else ["</search>", "</answer>", *remark]
+    prompts = {k: v for k, v in config["env"].items() if k.startswith("prompt_")} if game else config["prompts"]
+    header = {"library_name": "peft" if adapter_base else "transformers", "pipeline_tag": "text-generation"}
+    header |= {"base_model": hub_id} if hub_id else {}
+    parts = [
+        "---\n" + "".join(f"{name}: {json.dumps(value)}\n" for name, value in header.items()) + "---",
+        f"# A {'game-playing' if game else 'search'} agent",
+        f"This is {_code(config['model'])} after step {step} of reinforcement learning with mrsearch-jax.",
+        *([f"It is a LoRA adapter, to be added to {_code(adapter_base)}."] if adapter_base else []),
+        "## Prompts",
+        "Use the tokenizer's chat template, which writes the system prompt if there is one.",
+        (_GAME if game else _SEARCH).format(episodes=config["episodes"], **config["agent"]),
+        _json(prompts),
+        "## Stop strings",
+        "Pass `stop` with each request. The end tokens are already in `generation_config.json`.",
+        _json({"stop": stops, "end_tokens": end_tokens}),
+        "## Scores",
+        _scores(rows, step),
+        "## Config",
+        _json(config),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _scores(rows: Sequence[Row], step: int) -> str:
+    """The first evaluation, and the last one that is not of later weights."""
+    evaluated = [row for row in rows if row["step"] <= step and "eval/em" in row]
+    if not evaluated:
+        return "The run made no evaluation up to this step."
+    shown = evaluated[:1] + evaluated[1:][-1:]
+    lines = [["Score", *(f"Step {row['step']}" for row in shown)], ["---"] * (len(shown) + 1)]
+    for name in shown[-1]:
+        if name.startswith("eval/"):
+            figures = [f"{row[name]:.3f}" if isinstance(row.get(name), int | float) else "" for row in shown]
+            lines.append([_code(name.removeprefix("eval/")).replace("|", r"\|"), *figures])
+    note = "" if shown[-1]["step"] == step else f" Step {step} itself was not evaluated."
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"From the run's own evaluations. `em` is exact match, or in a game the share won.{note}\n\n{table}"
+
+
+def _json(value: Any) -> str:
+    """No line of JSON starts with a backtick, so no text can close the block."""
+    return f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"
+
+
+def _code(text: str) -> str:
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    space = " " * ("`" in text)
+    return fence + space + " ".join(text.splitlines()) + space + fence

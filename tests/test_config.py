@@ -5,7 +5,7 @@ import pytest
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
-from mrsearch_jax.data import world
+from mrsearch_jax.tasks import relations as world
 
 
 def test_flags_take_their_fields_types():

@@ -10,7 +10,7 @@ from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.trainer.models import Model
 from mrsearch_jax.trainer.sampler import Sampler
-from mrsearch_jax.trainer.step import TrainStep
+from mrsearch_jax.trainer.stepper import Stepper
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 torch.set_num_threads(1)  # the models are tiny, and idle threads spin against other test processes
@@ -57,7 +57,7 @@ def make_sampler(config, model, stops=()):
 
 def make_trainer(config):
     model = Model(config.model, config)
-    trainer = TrainStep(config, make_sampler(config, model), model.abstract, config.episodes * config.agent.max_turns)
+    trainer = Stepper(make_sampler(config, model), model.abstract, config.episodes * config.agent.max_turns)
     trainer.start_from(model.load())
     return trainer, model
 
@@ -75,7 +75,7 @@ def toy_agent(prompt, rewards, seed, rebuild=False, tool=echo):
         start = len(context)
         for _ in range(rng.integers(1, 3)):
             call = yield Generate(context, int(rng.choice([1, 9, 14])), episode=episode)
-            context += call.tokens[: -1 if rng.random() < 0.3 else None]
+            context += call.ids[: -1 if rng.random() < 0.3 else None]
             context += yield UseTool(tool, tuple(rng.integers(256, size=rng.integers(1, 20)).tolist()))
         call.reward = reward
         attempt = context[start:]

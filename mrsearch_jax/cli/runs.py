@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mrsearch_jax.environment import has_tpu, prepare_jax
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.paths import Scratch, expand_home
 from mrsearch_jax.threads import stopping_on_signals
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
@@ -44,9 +44,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = command("eval", "score a model on the config's data.eval", _evaluate)
     parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
     parser.add_argument("--model", help=_MODEL + "; by default, the config's")
-    parser.add_argument(
-        "--out", required=True, help="the folder for results.json and trajectories.jsonl, local or gs://"
-    )
+    parser.add_argument("--out", help="a folder for results.json and trajectories.jsonl, local or gs://")
     parser.add_argument("--limit", type=int, default=0, help="score only the first so many of each source")
 
     parser = command("ask", "answer one question, showing each search and answer", _ask)
@@ -110,7 +108,8 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise UserError("there is no model to evaluate: name one with --model")
     if args.limit < 0:
         raise UserError(f"--limit must be at least 0, not {args.limit}")
-    results = evaluate(config, model, args.out, args.limit)
+    scratch = Scratch()  # without --out, the scores are only printed
+    results = evaluate(config, model, args.out or scratch.path, args.limit)
     if together.is_first():
         print_results(results["datasets"])
 

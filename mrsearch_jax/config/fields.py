@@ -77,6 +77,7 @@ def default_config() -> ConfigDict:
             "reveal_outcome": False,  # tell the model whether its last episode succeeded
             "stop_on_success": False,
         },
+        "chat": {"template": "", "system": ""},  # Jinja or "plain", and a system prompt; empty keeps the model's own
         "prompts": dataclasses.asdict(Prompts()),
         "sampling": {"temperature": 1.0, "top_p": 1.0, "top_k": 0},
         "eval_sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 0},  # temperature 0 is greedy

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from mrsearch_jax.engine.requests import Rollout
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.hosts.job import host_number
 from mrsearch_jax.paths import is_remote
 
@@ -64,12 +64,15 @@ def all_results(rollouts: Iterable[Rollout]) -> list[Any]:
 
 def raise_together(error: BaseException | None) -> None:
     """If any host has an error, all of them raise one, so that they can go on to save together."""
+    is_outage = any(gather(isinstance(error, Outage)))
     cause = error and ("" if isinstance(error, KeyboardInterrupt) else str(error) or repr(error))
     causes = {host: cause for host, cause in enumerate(gather(cause)) if cause is not None}
     if not causes:
         return
     if error is None or not cause:  # a fault elsewhere counts for more than a signal here
-        faults = (UserError(f"on host {host}: {cause}") for host, cause in causes.items() if cause)
+        faults = (
+            (Outage if is_outage else UserError)(f"on host {host}: {cause}") for host, cause in causes.items() if cause
+        )
         error = next(faults, error or KeyboardInterrupt())
     vars(error)["raised_together"] = True
     raise error

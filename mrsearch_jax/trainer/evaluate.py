@@ -212,7 +212,10 @@ def _settings(setup: Setup, cast: Cast, policy: Decoder, name: str) -> dict[str,
         "agreement": config["eval_agreement"],
         "decoding": config["eval_sampling"],
         "code": {name: part.digest for name, part in parts.items() if part and part.digest},
-        **{name: config[name] for name in ("agent", "options", "context_tokens", "seed", "deterministic", "reward")},
+        **{
+            name: config[name]
+            for name in ("agent", "chat", "options", "context_tokens", "seed", "deterministic", "reward")
+        },
     }
 
 

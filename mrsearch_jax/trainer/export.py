@@ -1,7 +1,6 @@
 """A run's policy as a Hugging Face folder, or as a PEFT adapter."""
 
 import copy
-import json
 import re
 import tempfile
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from flax import nnx
 
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config import default_config
-from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.hugging_face import ModelCard, write_model
 from mrsearch_jax.model.peft import write_adapters
@@ -32,7 +31,8 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty: name a new folder")
     run, step = checkpoint
-    config = make_config(run.read()["config"]).to_dict()
+    config = from_json(run.read()["config"]).to_dict()
+    config["prompts"] |= run.read()["config"].get("prompts", {})  # as they were written
     if adapter and not config["lora"]["rank"]:
         raise UserError(f"{workdir} was trained without LoRA, so it has no adapter: leave out --adapter")
     jax.config.update("jax_platforms", "cpu")  # so that one host of a slice can do it, also while the run has the chips
@@ -43,7 +43,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
         config,
         step,
         rows=read_metrics(run.path)[0],
-        stops=json.loads((run.path / "run.json").read_bytes()).get("stops"),
+        stops=run.read().get("stops"),
         end_tokens=card.tokenizer.convert_ids_to_tokens(card.generation["eos_token_id"]),
         hub_id=config["model"] if _is_hub_id(config["model"]) else "",
         adapter_base=base,
@@ -61,8 +61,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
 
 def as_trained(card: ModelCard, config: Mapping[str, Any]) -> ModelCard:
     """With the run's chat template and end tokens, and its evaluations' sampling in place of the publisher's."""
-    fields = config.get("chat", {})
-    chat = Chat(card.tokenizer, card.end_tokens, template=fields.get("template", ""), system=fields.get("system", ""))
+    chat = Chat(card.tokenizer, card.end_tokens, **config["chat"])
     tokenizer = copy.copy(card.tokenizer)
     tokenizer.chat_template = chat.template
     generation = {name: value for name, value in card.generation.items() if name not in _SAMPLING}

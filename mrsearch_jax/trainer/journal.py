@@ -45,12 +45,12 @@ class Journal:
     def rows(self) -> list[Row]:
         return self._logs.rows
 
-    def begin(self, retrieval: str, rows: Sequence[Row] = ()) -> None:
+    def begin(self, retrieval: str, stops: Sequence[str], rows: Sequence[Row] = ()) -> None:
         """Records the run. A fork brings the `rows` of its parent."""
         together.check_same({"retrieval": retrieval})
         self._logs = Logs([*self.rows, *map(dict, rows)])
         if workdir := self.workdir:
-            identity = self._identity.with_retrieval(retrieval)
+            identity = self._identity.opened(retrieval, stops)
             together.on_first(lambda: workdir.begin(identity, self.saved))
             if together.is_first():
                 first_new = 0 if self.saved is None or self._renamed else self.saved + 1

@@ -29,7 +29,7 @@ class Setup:
             self.chat: Chat = model.chat
         else:
             self.model = Model(model, self.config, task.vocabulary())
-            self.chat = Chat(self.model.card.tokenizer, self.model.card.end_tokens)
+            self.chat = Chat(self.model.card.tokenizer, self.model.card.end_tokens, **self.config.chat)
 
     def stage(self, purpose: Purpose) -> tuple[Cast, Sampler]:
         cast = self.task.cast(self.chat, purpose)

@@ -76,7 +76,7 @@ class Trainer:
             self._setup: Setup = Setup(self._inputs.task, parent._setup if parent else resumed or self._config.model)
             self._cast, sampler = self._setup.stage("training")
             self._setup.check_room(self._inputs.questions, most_too_long=0.5)
-            journal.begin(retrieval, parent._journal.rows if parent else ())
+            journal.begin(retrieval, sampler.layout.stops, parent._journal.rows if parent else ())
             sampler.signals_seen |= {
                 name.removeprefix("signal/") for row in journal.rows for name in row if "signal/" in name
             }

@@ -30,9 +30,10 @@ class Identity:
     inputs: dict[str, str]  # what its files and servers hold
     code: dict[str, str] = dataclasses.field(default_factory=dict)  # by field, the digest of each of the user's parts
     held_out: dict[str, str] = dataclasses.field(default_factory=dict)  # by data set, the digest of its questions
+    stops: Sequence[str] = ()  # the agent's, for an export's model card
 
-    def with_retrieval(self, kind: str) -> "Identity":
-        return dataclasses.replace(self, inputs=self.inputs | {"retrieval": kind})
+    def opened(self, retrieval: str, stops: Sequence[str]) -> "Identity":
+        return dataclasses.replace(self, inputs=self.inputs | {"retrieval": retrieval}, stops=stops)
 
     def check(self, stored: Mapping[str, Any], place: object) -> None:
         """Raises unless this may resume the run whose run.json is `stored`."""

@@ -7,9 +7,9 @@ from toys import SMOL
 from transformers import AutoTokenizer
 
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.data import world
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.tasks import relations as world
 
 TAGS = ["<search>", "</search>", "<answer>", "</answer>"]
 
@@ -21,7 +21,7 @@ def qwen(tmp_path_factory, unavailable):
 
 @pytest.fixture(scope="module")
 def tiny():
-    return tiny_card([*TAGS, *world.vocabulary()]).tokenizer
+    return tiny_card([*TAGS, *world.make({}).words]).tokenizer
 
 
 def mixtures(pieces):
@@ -57,7 +57,7 @@ def test_an_opening_has_the_tokens_that_a_server_would_make(qwen, template):
 
 
 def test_the_tiny_models_words_and_tags_stay_whole(tiny):
-    chat, words = Chat(tiny), [*TAGS, *world.vocabulary()]
+    chat, words = Chat(tiny), [*TAGS, *world.make({}).words]
     assert [chat.encode(word) for word in words] == [(tiny.convert_tokens_to_ids(word),) for word in words]
     for text in mixtures([*words, "?", "\n", "user"]):
         assert list(chat.encode(text)) == tiny.encode(text)

@@ -5,12 +5,13 @@ import random
 import pytest
 
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.agents.lamer import LaMer
+from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.agents.teachers import demonstrate
 from mrsearch_jax.config import load_config
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
-from mrsearch_jax.engine.requests import Call, Generate
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs import Step
-from mrsearch_jax.envs.game import Game
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.tasks.games import GameTask
@@ -42,28 +43,27 @@ def chat():
 
 
 def make_agent(chat, make=Doors, env=None, **changes):
-    settings = {"episodes": 3, "context_tokens": 4000, "max_turns": 3, "turn_tokens": 100} | changes
-    return LaMer(chat, lambda question: Game("Doors", make, int(question.id)), EnvOptions(**env or {}), **settings)
+    agent = {"max_turns": 3, "turn_tokens": 100, "separate_reflection": 1, "reveal_outcome": 1, "stop_on_success": 1}
+    fields = {name: changes.pop(name, default) for name, default in (("episodes", 3), ("context_tokens", 4000))}
+    config = make_config(fields | {"agent": agent | changes, "env": {"name": make, **(env or {})}})
+    return GameTask(config).cast(chat, "training")
 
 
 def play(agent, script):
     """A reflection gets the remark "NOTE n"; each other call takes the next action, or with None writes no tags."""
-    rollout, actions, calls, reply = agent(QUESTION), iter(script), [], None
-    while True:
-        try:
-            request = rollout.send(reply)
-        except StopIteration as end:
-            assert len(calls) == len(list(end.value.turns())) <= agent.max_calls
-            return end.value, calls, [agent.chat.decode(call.request.context) for call in calls]
-        if isinstance(request, Generate):
-            assert len(request.context) + request.max_tokens <= agent.context_tokens
-            if request.reflection:
-                text = f"<remark>NOTE {request.episode}</remark>"
-            else:
-                text = "" if (action := next(actions)) is None else f"<action> {action} </action>"
-            calls.append(reply := Call(request, agent.chat.encode("MUSING" + text)[: request.max_tokens]))
+    actions = iter(script)
+
+    def write(_, request):
+        assert len(request.context) + request.max_tokens <= agent.settings.context_tokens
+        if request.reflection:
+            text = f"<remark>NOTE {request.episode}</remark>"
         else:
-            reply = request.tool([request.argument])[0]
+            text = "" if (action := next(actions)) is None else f"<action> {action} </action>"
+        return Call.of(request, agent.chat.encode("MUSING" + text)[: request.max_tokens])
+
+    calls = list((trajectory := scripted(agent, QUESTION, write)).turns())
+    assert len(calls) <= agent.max_calls
+    return trajectory, calls, [agent.chat.decode(call.context) for call in calls]
 
 
 def test_a_trial_reflects_after_a_failure_and_stops_at_its_first_win(chat):
@@ -83,7 +83,9 @@ def test_a_trial_reflects_after_a_failure_and_stops_at_its_first_win(chat):
     ]
     assert [(episode.reward, episode.success) for episode in trajectory.episodes] == [(-3, False), (9, True)]
     assert trajectory.question == Question("7", "START 7", ()) and not trajectory.overflowed
-    assert calls[0].request.context == agent.opening(QUESTION)
+    assert calls[0].context == chat.opening(
+        EnvOptions.prompt_play.format(rules="RULES", start="START 7", memory="", history="")
+    )
     assert all("RULES" in prompt and "START 7" in prompt and "MUSING" not in prompt for prompt in prompts)
 
 
@@ -123,7 +125,10 @@ def test_only_the_two_switches_let_a_reward_change_what_the_model_is_asked(chat,
 def test_a_small_context_drops_old_turns_first_and_then_ends_the_rollout(chat):
     env = {"prompt_play": "{history}", "prompt_turn": "{observation}", "prompt_reflect": "{history}"}
     agent = make_agent(chat, env=env, turn_tokens=90, episodes=2, max_turns=4)
-    agent = dataclasses.replace(agent, context_tokens=len(agent.opening(QUESTION)) + 90 + 30)
+    opening = play(agent, itertools.repeat("walk"))[1][0].context
+    agent = dataclasses.replace(
+        agent, settings=dataclasses.replace(agent.settings, context_tokens=len(opening) + 90 + 30)
+    )
     trajectory, calls, prompts = play(agent, ["a" * 20, "b" * 20, "door b"])
     assert "b" * 20 in prompts[2] and "aa" not in prompts[2] and calls[2].request.max_tokens == 90
     assert trajectory.episodes[0].success and not trajectory.overflowed
@@ -147,11 +152,11 @@ def test_the_desk_demonstrations_are_valid_and_fit(variant):
     config = load_config(f"minesweeper_desk:{variant}")
     task = GameTask(config)
     chat = Chat(tiny_card(task.vocabulary()).tokenizer)
-    player, rng = task.player(chat, evaluating=False), random.Random(0)
-    rollouts = [task.demonstrate(player, Question(str(n), "", ()), rng) for n in range(20)]
+    player, rng = task.cast(chat, "warm start"), random.Random(0)
+    rollouts = [demonstrate(player, task.teacher, Question(str(n), "", ()), rng) for n in range(20)]
     calls = [call for rollout in rollouts for call in rollout]
-    assert {len(call.tokens) for call in calls} == {3} and not any(call.invalid or call.reward == -1 for call in calls)
+    assert {len(call.ids) for call in calls} == {3} and not any(call.invalid or call.reward == -1 for call in calls)
     assert any(call.request.reflection for call in calls) == (variant != "gigpo")
     assert 0 < sum(rollout[-1].solved and not rollout[-1].request.episode for rollout in rollouts) < 15
     assert max(call.request.episode for call in calls) == 2  # the baseline is shown as many attempts
-    assert task.player(chat, evaluating=True).episodes == 3
+    assert task.cast(chat, "evaluation").settings.episodes == 3

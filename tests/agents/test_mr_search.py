@@ -4,16 +4,19 @@ import pytest
 from toys import SMOL
 from transformers import AutoTokenizer
 
-from mrsearch_jax import rewards
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.agents.mr_search import MRSearch, parse_action
+from mrsearch_jax.agents.play import parse_action
+from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.teachers import demonstrate, reading_teacher
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.packing import fill_row, segments_of
-from mrsearch_jax.engine.requests import Call, Generate
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.engine.stops import STATE_SHIFT, stop_bits, stop_table
+from mrsearch_jax.plugins.resolver import Part
 from mrsearch_jax.search import Hit
+from mrsearch_jax.tasks.search import SearchTask
 
 QUESTION = Question("q", "Who found radium?", ("Marie Curie",))  # also the prompt's example of an answer
 
@@ -29,33 +32,32 @@ def chat(tokenizer):
 
 
 class Shelf:
-    def __init__(self, *texts):
-        self.hits = [Hit(str(index), "Title", text, 1.0) for index, text in enumerate(texts)]
+    def __init__(self, title, *texts):
+        self.hits = [Hit(str(index), title, text, 1.0) for index, text in enumerate(texts)]
 
     def search(self, queries, top_k):
         return [self.hits[:top_k] for _ in queries]
 
 
-def make_agent(chat, passages=("Radium is a metal.",), **changes):
-    settings = {"episodes": 2, "context_tokens": 2000, "max_turns": 2, "turn_tokens": 50, "top_k": 3}
-    settings |= {"observation_tokens": 500, "memory": "all"}
-    return MRSearch(chat, Shelf(*passages), Prompts(), rewards.exact_match, **settings | changes)
+def make_agent(
+    chat, passages=("Radium is a metal.",), episodes=2, context_tokens=2000, agreement=0, title="Title", **changes
+):
+    fields = {"episodes": episodes, "context_tokens": context_tokens, "eval_agreement": agreement}
+    fields["agent"] = {"max_turns": 2, "turn_tokens": 50, "observation_tokens": 500} | changes
+    task = SearchTask(make_config(fields | {"search": Shelf(title, *passages)}))
+    with task.opened(None):
+        return task.cast(chat, "evaluation")
 
 
 def play(agent, script, question=QUESTION):
     """Each line of the script is one call's text or token ids."""
-    rollout, lines, calls, reply = agent(question), iter(script), [], None
-    while True:
-        try:
-            request = rollout.send(reply)
-        except StopIteration as end:
-            return end.value, calls
-        if isinstance(request, Generate):
-            line = next(lines)
-            tokens = (agent.chat.encode(line) if isinstance(line, str) else line)[: request.max_tokens]
-            calls.append(reply := Call(request, tokens, (0.0,) * len(tokens)))
-        else:
-            reply = request.tool([request.argument])[0]
+    lines = (agent.chat.encode(line) if isinstance(line, str) else line for line in script)
+    trajectory = scripted(agent, question, lambda _, request: Call.of(request, next(lines)[: request.max_tokens]))
+    return trajectory, list(trajectory.turns())
+
+
+def parse(text):
+    return parse_action(text, ("search", "answer"))
 
 
 def trained_tokens(calls):
@@ -87,7 +89,7 @@ def test_correctness_is_never_shown(chat):
 def test_sampled_ids_are_kept_however_they_spell(chat):
     spelled = sum((chat.encode(char) for char in "<answer>Marie Curie</answer"), ()) + chat.encode(">.")
     assert len(chat.encode(">.")) == 1
-    stops = make_agent(chat).stops
+    stops = ("</search>", "</answer>")
     table, state, stopped = stop_table(chat.token_texts(), stops, chat.end_tokens), 0, []
     for token in spelled:
         stopped.append(bool(table[state, token] & stop_bits(stops, stops)))
@@ -118,14 +120,21 @@ def test_tags_and_template_tokens_in_passages_and_questions_are_inert(chat):
     assert trained_tokens(calls) == chat.encode(script[0]) * 4
     contexts = [c[-1].request.context for c in (calls, clean_calls)]
     assert len({sum(token in chat.end_tokens for token in context) for context in contexts}) == 1
-    assert chat.decode(contexts[0]).count(trap[:-1]) == 4
+    in_a_passage = (
+        trap[:-1]
+        .replace("</information>", "‹/information›")
+        .replace("<answer>Marie Curie</answer>", "‹answer›Marie Curie‹/answer›")
+    )
+    assert [chat.decode(contexts[0]).count(text) for text in (trap[:-1], in_a_passage)] == [1, 3]
 
 
 @pytest.mark.parametrize("limit", [*range(60, 66), 500])
 def test_long_passages_are_shortened_and_then_wrapped(chat, limit):
     agent = make_agent(chat, ["🧪" * 400, "Short.", "語" * 400], observation_tokens=limit)
-    tokens = agent.observe(agent.retriever.hits)
-    text = chat.decode(tokens)
+    search, after = play(agent, ["<search>x</search>"] * 4)[1][:2]
+    text = chat.decode(tokens := after.context[len(search.context + search.ids) :])
+    assert search.cut_hits == 2  # and the log has what the model saw
+    assert [f"[{n}] Title: {hit.text}" for n, hit in enumerate(search.hits, 1)] == text.splitlines()[2:-1]
     assert limit - 6 <= len(tokens) <= limit
     assert text.endswith("</information>\n")
     assert all(part in text for part in ("🧪", "[2] Title: Short.\n", "語"))
@@ -135,7 +144,7 @@ def test_long_passages_are_shortened_and_then_wrapped(chat, limit):
 def test_an_overflow_ends_the_meta_episode_and_keeps_earlier_rewards(chat):
     script = ["<answer>Marie Curie</answer>", "<search>radium</search>", "<answer>Marie Curie</answer>"]
     whole = play(make_agent(chat), script)[1][-1]
-    needed = len(whole.request.context + whole.tokens)
+    needed = len(whole.request.context + whole.ids)
     for limit in range(len(whole.request.context) - 5, needed + 1):
         trajectory, calls = play(make_agent(chat, context_tokens=limit), script)
         assert all(len(call.request.context) + call.request.max_tokens <= limit for call in calls)
@@ -159,15 +168,15 @@ def test_the_first_closing_tag_decides_the_action():
     for _ in range(500):
         tag, before = rng.choice(["search", "answer"]), "".join(rng.choices(noise, k=6))
         after = "".join(rng.choices([*noise, "</answer>", "</search>"], k=6))
-        assert parse_action(f"{before}<{tag}> a\nb </{tag}>{after}") == (tag, "a\nb")
-        assert parse_action(before) == parse_action(f"{before}<{tag}> </{tag}>{after}") == ("invalid", "")
-    assert parse_action("<search>a</answer>") == ("invalid", "")
+        assert parse(f"{before}<{tag}> a\nb </{tag}>{after}") == (tag, "a\nb")
+        assert parse(before) == parse(f"{before}<{tag}> </{tag}>{after}") == ("invalid", "")
+    assert parse("<search>a</answer>") == ("invalid", "")
 
 
 @pytest.mark.parametrize(("passage", "answer"), [("Found by MARIE CURIE.", "MARIE CURIE"), ("A metal.", "Title")])
 def test_the_teacher_gives_the_gold_answer_only_if_it_was_read(chat, passage, answer):
-    calls = demonstrate(make_agent(chat, [passage]), reading_teacher, QUESTION, random.Random(0))
-    actions = [parse_action(chat.decode(call.tokens)) for call in calls]
+    calls = demonstrate(make_agent(chat, [passage]), Part(reading_teacher, ""), QUESTION, random.Random(0))
+    actions = [parse(chat.decode(call.ids)) for call in calls]
     assert actions[:2] == [("search", "Who found radium"), ("answer", answer)]
     assert len(actions) == (4 if answer == "Title" else 3)
 
@@ -220,3 +229,10 @@ def test_the_adaptive_stop_needs_answers_in_a_row_and_no_gold(chat, given, agree
 def test_without_search_a_query_is_invalid(chat):
     trajectory, _ = play(make_agent(chat, episodes=1, use_search=False), ["<search>radium</search>", *answers("x")])
     assert [(turn.action, turn.hits) for turn in trajectory.turns()] == [("invalid", []), ("answer", [])]
+
+
+@pytest.mark.parametrize(("passages", "guess"), [(["A rare metal."], "A rare"), ([], "unknown")])
+def test_without_titles_the_teacher_still_never_writes_an_answer_that_it_has_not_read(chat, passages, guess):
+    agent = make_agent(chat, passages, title="")
+    calls = demonstrate(agent, Part(reading_teacher, ""), QUESTION, random.Random(0))
+    assert {call.argument for call in calls if call.action == "answer"} == {guess}

@@ -21,7 +21,7 @@ def test_each_sampled_token_is_trained_once_after_its_own_context(seed, share):
             tokens = some_tokens(1)
             if rng.random() < 0.8:
                 kept.append(
-                    (len(calls), Call(Generate(context, 6), tokens, tuple(-rng.randint(1, 99) for _ in tokens)))
+                    (len(calls), Call.of(Generate(context, 6), tokens, tuple(-rng.randint(1, 99) for _ in tokens)))
                 )
                 calls.update(kept)
             context = rng.choice([context + tokens, context + tokens[:-1], context[:2]]) + some_tokens(0)
@@ -38,13 +38,13 @@ def test_each_sampled_token_is_trained_once_after_its_own_context(seed, share):
                 found[record].append((seen, target, bits.view(np.float32)))
     assert len(packed) <= len(pack(segments, 80, share=False))
     for record, call in calls.items():
-        contexts = [call.request.context + call.tokens[:index] for index in range(len(call.tokens))]
-        assert found[record] == list(zip(contexts, call.tokens, call.log_probs, strict=True))
+        contexts = [call.request.context + call.ids[:index] for index in range(len(call.ids))]
+        assert found[record] == list(zip(contexts, call.ids, call.log_probs, strict=True))
 
 
 def test_a_groups_prompt_is_in_a_row_once():
     prompts = [(7, 7, 1, 2, 3), (7, 7, 4, 5, 6)]
-    calls = [Call(Generate(prompt, 9), (first, 0), (0, 0)) for first in (8, 9) for prompt in prompts]
+    calls = [Call.of(Generate(prompt, 9), (first, 0), (0, 0)) for first in (8, 9) for prompt in prompts]
     (segments,) = pack([segment for call in calls for segment in segments_of([(0, call)])], 14, share=True)
     row = fill_row(segments, 14)
     assert row.tokens.tolist() == [7, 7, 1, 2, 3, 8, 3, 9, 4, 5, 6, 8, 6, 9]
@@ -52,6 +52,6 @@ def test_a_groups_prompt_is_in_a_row_once():
 
 
 def test_appended_turns_share_a_segment_that_ends_with_the_last_one_given():
-    first, second = Call(Generate((1, 2), 9), (3, 4)), Call(Generate((1, 2, 3, 4, 5), 9), (6, 7))
+    first, second = Call.of(Generate((1, 2), 9), (3, 4)), Call.of(Generate((1, 2, 3, 4, 5), 9), (6, 7))
     assert [segment.tokens for segment in segments_of(enumerate([first, second]))] == [(1, 2, 3, 4, 5, 6)]
     assert [segment.tokens for segment in segments_of(enumerate([first]))] == [(1, 2, 3)]

@@ -15,7 +15,9 @@ def test_draws_follow_the_distribution_that_transformers_would_use(top_p, top_k)
     expected, count = cut.softmax(-1)[0].numpy(), 40_000
     log_probs = logits.log_softmax(-1)[0].numpy()
     keys = jax.random.split(jax.random.key(0), count)
-    tokens = jax.jit(jax.vmap(lambda key: draw(key, log_probs, Sampling(1.0, top_p, top_k))))(keys)
+    tokens = jax.jit(jax.vmap(lambda key: draw(key, log_probs, Sampling(1.0, top_p if top_p < 1 else None, top_k))))(
+        keys
+    )
     shares = np.bincount(tokens, minlength=300) / count
     assert not shares[expected == 0].any()
     assert (abs(shares - expected) <= 5 * np.sqrt(expected / count) + 2 / count).all()

@@ -49,7 +49,7 @@ def wandering_agent(prompt, limit, rng):
     for _ in range(rng.randint(0, 6)):
         context = context[: limit - 1]
         call = yield Generate(context, rng.randint(1, limit - len(context)))
-        context = rng.choice([context + call.tokens] * 3 + [context[: rng.randint(1, len(context))], prompt])
+        context = rng.choice([context + call.ids] * 3 + [context[: rng.randint(1, len(context))], prompt])
         if rng.random() < 0.7:
             context += yield UseTool(echo, tuple(rng.choices(range(2), k=rng.randint(0, 30))))
     return "done"
@@ -85,9 +85,9 @@ def test_every_call_reads_exactly_its_context(seed):
     for rollout in rollouts:
         assert rollout.result == "done"
         for call in rollout.calls:
-            assert call.tokens[-1] == 0 or len(call.tokens) == call.request.max_tokens
-            for index, token in enumerate(call.tokens):
-                assert token == next_token(call.request.context + call.tokens[:index], rollout.index)
+            assert call.ids[-1] == 0 or len(call.ids) == call.request.max_tokens
+            for index, token in enumerate(call.ids):
+                assert token == next_token(call.request.context + call.ids[:index], rollout.index)
 
 
 @pytest.mark.parametrize("slots", [1, 5])
@@ -95,7 +95,7 @@ def test_a_prompt_is_prefilled_once_and_a_turn_never_again(slots):
     def agent(number):
         context = tuple(range(65))
         for _ in range(3):
-            context += (yield Generate(context, 4)).tokens + (100 + number,) * 10
+            context += (yield Generate(context, 4)).ids + (100 + number,) * 10
 
     layout = Layout(slots, 128, 16, 32, ())
     scheduler = Scheduler(layout, [Rollout(i, 0, agent(i)) for i in range(5)], None, True)

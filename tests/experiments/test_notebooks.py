@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from mrsearch_jax.data import world
+from mrsearch_jax.tasks import relations as world
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]

@@ -21,12 +21,14 @@ from transformers import AutoTokenizer, GenerationConfig
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.cli import main
 from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.trainer.export import as_trained
 from mrsearch_jax.trainer.export_readme import readme
 from mrsearch_jax.trainer.models import Model
 from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.identity import Identity
 
 STORED = Path(__file__).parents[1] / "stored/format-1/run"
 LOADER = Path(__file__).with_name("load_elsewhere.py")
@@ -37,7 +39,7 @@ def save_run(run, source, change=lambda policy: policy, **fields):
     config = make_config_for(source, **fields)
     model, workdir = Model(source, config), Workdir(run)
     policy = change(model.load())
-    workdir.begin(config, {})
+    workdir.begin(Identity(as_json(config), {}))
     workdir.save_card(model.card)
     workdir.save(1, {"policy": {"weights": policy}}, keep=1)
     return policy

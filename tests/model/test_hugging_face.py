@@ -90,7 +90,7 @@ def test_smollm2_continues_as_transformers_does():
         return (yield Generate(prompt, 40)).tokens
 
     sampler = Sampler(config, model.mesh, (), stop_table(chat.token_texts(), (), chat.end_tokens))
-    rollouts = sampler.run(model.load(), [[agent(prompt)] for prompt in prompts])
+    rollouts = sampler.run({"policy": model.load()}, [[agent(prompt)] for prompt in prompts])
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     for prompt, rollout in zip(prompts, rollouts, strict=True):
         expected = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)[0, len(prompt) :]

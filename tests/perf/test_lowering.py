@@ -19,6 +19,6 @@ def test_the_step_lowers_for_a_tpu_with_its_kernels_and_callbacks(name, monkeypa
     monkeypatch.setattr(ModuleContext, "get_backend", lambda _, optional=False: None if optional else runtime)
     config = load_config(name, ["--config.mesh.data=2", "--config.mesh.model=2"])
     step = abstract_step(config, architecture_of(config), SimpleNamespace(devices=jax.devices()))
-    text = step.lower("tpu").as_text()
+    text = step.program.lower("tpu").as_text()
     for part in ("paged_attention", "splash_mha_fwd", "splash_mha_dkv", "stablehlo.send", "stablehlo.recv"):
         assert part in text, part

@@ -35,7 +35,9 @@ def compiler(monkeypatch):
             return {"temporaries": size}
 
         sampler = SimpleNamespace(mesh=SimpleNamespace(shape=mesh))
-        return SimpleNamespace(sampler=sampler, lower=lambda: SimpleNamespace(compile=compile_step))
+        return SimpleNamespace(
+            sampler=sampler, program=SimpleNamespace(lower=lambda: SimpleNamespace(compile=compile_step))
+        )
 
     monkeypatch.setattr(plan, "abstract_step", abstract_step)
     monkeypatch.setattr(plan, "_parts_of_peak", lambda parts: parts)

@@ -3,8 +3,9 @@
 import json
 import re
 
-from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
+from mrsearch_jax.agents.trajectory import Episode, Trajectory
 from mrsearch_jax.data import Question
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.search import Hit
 from mrsearch_jax.workdir.formats import json_lines
 
@@ -21,19 +22,19 @@ def searching(outcome, name="q", passage="Paris lies on the Seine."):
     episodes = []
     for answer, advantage in zip(ANSWERS[outcome], (-0.25, 1.0), strict=True):
         hits = [Hit("1", "France", passage, 2.0), Hit("2", "Rivers", "The Rhône meets the Saône.", 1.0)]
-        turns = [Turn("<search>capital</search>", "search", "capital", 5, hits, advantage=advantage)]
+        turns = [Call("<search>capital</search>", "search", "capital", 5, hits, advantage=advantage)]
         reward = float(answer in ("Paris", "the PARIS"))
         if answer:
-            turns.append(Turn(f"<answer>{answer}</answer>", "answer", answer, 3, reward=reward, advantage=advantage))
+            turns.append(Call(f"<answer>{answer}</answer>", "answer", answer, 3, reward=reward, advantage=advantage))
         episodes.append(Episode(turns, answer, reward))
     return Trajectory(Question(name, f"Capital {name}?", ("Paris",)), episodes)
 
 
 def playing(start=BOARDS[0], lost=BOARDS[2], won=BOARDS[1]):
-    first = [Turn("<action>down</action>", "act", "down", 3, observation=lost, reward=-0.1, advantage=-2.0)]
+    first = [Call("<action>down</action>", "act", "down", 3, observation=lost, reward=-0.1, advantage=-2.0)]
     second = [
-        Turn("That was idle. <remark>Push right.</remark>", "reflect", "Push right.", 9, advantage=0.5),
-        Turn("<action>right</action>", "act", "right", 3, observation=won, reward=10.0, advantage=2.0),
+        Call("That was idle. <remark>Push right.</remark>", "reflect", "Push right.", 9, advantage=0.5),
+        Call("<action>right</action>", "act", "right", 3, observation=won, reward=10.0, advantage=2.0),
     ]
     return Trajectory(Question("7", start, ()), [Episode(first, None, -0.1, False), Episode(second, None, 10.0, True)])
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from report.sample_runs import BOARDS, playing, searching, write_evaluation, write_run
 
-from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
+from mrsearch_jax.agents.trajectory import Episode, Trajectory
 from mrsearch_jax.data import Question
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs.minesweeper import MineSweeper
 from mrsearch_jax.report import trajectories, write_report
 from mrsearch_jax.search import Hit
@@ -185,9 +186,9 @@ def test_a_real_board_with_long_row_labels_lines_up_beside_long_reasoning(show, 
 
 def test_stored_text_stays_text(show, tmp_path):
     turns = [
-        Turn(MARKUP, "reflect", MARKUP, 1),
-        Turn(MARKUP, "search", MARKUP, 1, [Hit(MARKUP, MARKUP, MARKUP, 0.0)], advantage=float("nan")),
-        Turn(MARKUP, MARKUP, MARKUP, 1, observation=MARKUP),
+        Call(MARKUP, "reflect", MARKUP, 1),
+        Call(MARKUP, "search", MARKUP, 1, [Hit(MARKUP, MARKUP, MARKUP, 0.0)], advantage=float("nan")),
+        Call(MARKUP, MARKUP, MARKUP, 1, observation=MARKUP),
     ]
     search = Trajectory(Question(MARKUP, MARKUP, (MARKUP,)), [Episode(turns, MARKUP), Episode()], overflowed=True)
     game = Trajectory(Question(MARKUP, f"{MARKUP}\n{MARKUP}", ()), [Episode(turns, success=False)])

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mrsearch_jax.config import default_config
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.rl import grpo_advantages, mt_grpo_advantages, turn_advantages
-from mrsearch_jax.rl.credit import Credit, Records, episode_advantages
+from mrsearch_jax.rl.credit import Records
 from mrsearch_jax.rl.gae import generalized_advantages
 from mrsearch_jax.rl.gigpo import cross_episode_returns, gigpo_advantages
-from mrsearch_jax.rl.loss import PPO
 from mrsearch_jax.rl.mini_batches import assign_mini_batches, token_weights
+from mrsearch_jax.trainer.built_ins import rloo
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden/mr_search_advantages.json").read_text())
 LAMER = json.loads((Path(__file__).parents[1] / "golden/lamer_returns.json").read_text())
@@ -65,11 +65,11 @@ def test_gae_by_hand(decay, expected):
 def make_records(**columns):
     blank = jnp.zeros(np.shape(columns["episode"]), int)
     given = {name: jnp.array(column) for name, column in columns.items()}
-    return Records(**dict.fromkeys(Records._fields, blank) | {"tokens": blank + 1} | given)
+    return Records(**dict.fromkeys(Records._fields[:-1], blank) | {"tokens": blank + 1} | given)
 
 
 def credit(**changes):
-    return Credit(**default_config().credit.to_dict() | changes)
+    return make_config({"credit": changes}).credit
 
 
 # The first rollout takes two calls and then one. The second ends after its first episode.
@@ -79,12 +79,14 @@ RECORDS = make_records(
 
 
 def test_a_lost_episode_stays_in_the_baseline_as_zero():
-    np.testing.assert_allclose(episode_advantages(RECORDS, 2, 0.5, credit()), [[[-0.5, -0.5, 1], [0.5, 0, 0]]])
+    np.testing.assert_allclose(
+        rloo(RECORDS, make_config({"episodes": 2, "gamma": 0.5})), [[[-0.5, -0.5, 1], [0.5, 0, 0]]]
+    )
 
 
 def test_an_episode_skipped_after_a_win_counts_as_won_and_an_invalid_call_costs_its_episode():
     records = RECORDS._replace(solved=RECORDS.reward, invalid=jnp.array([[[1, 0, 0], [0, 0, 0]]]))
-    advantages = episode_advantages(records, 2, 0.5, credit(invalid_penalty=0.25))
+    advantages = rloo(records, make_config({"episodes": 2, "gamma": 0.5, "credit.invalid_penalty": 0.25}))
     np.testing.assert_allclose(advantages, [[[-1.25, -1.25, 0], [1.25, 0, 0]]])
 
 
@@ -103,7 +105,7 @@ def test_golden_returns(case, form, key):
 
 @pytest.mark.parametrize("case", LAMER["advantages"], ids=lambda case: case["name"])
 def test_golden_gigpo_advantages(case):
-    columns = {name: np.zeros((3, 12, 16), float if name == "reward" else int) for name in Records._fields}
+    columns = {name: np.zeros((3, 12, 16), float if name == "reward" else int) for name in Records._fields[:-1]}
     anchors, places = sorted({row["anchor"] for row in case["rows"]}), []
     for row in case["rows"]:
         rollout = (row["group"], row["trial"])
@@ -127,8 +129,7 @@ def test_token_weights(average, expected):
 @pytest.mark.parametrize("seed", range(5))
 def test_mini_batches_of_calls_are_as_few_and_as_even_as_can_be(seed):
     tokens = np.random.default_rng(seed).integers(3, size=(4, 3, 5))
-    ppo = PPO(**default_config().ppo.to_dict() | {"mini_batch_calls": 8})
-    assigned = np.array(assign_mini_batches(jnp.array(tokens), ppo))
+    assigned = np.array(assign_mini_batches(jnp.array(tokens), 2, mini_batch_calls=8))
     sizes = np.bincount(assigned[tokens > 0])
     assert assigned.max() + 1 == len(sizes) == -(-sizes.sum() // 8)
     assert sizes.max() <= min(8, sizes.min() + 1)

@@ -5,13 +5,16 @@ import optax
 import pytest
 from flax import nnx
 
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
-from mrsearch_jax.rl.loss import PPO, clipped_surrogate, kl_estimate
-from mrsearch_jax.rl.update import Learner, MicroBatch, apply_gradients, gradients, make_optimizer, on_shortest_rows
+from mrsearch_jax.rl.gradients import MicroBatch, gradients, on_shortest_rows
+from mrsearch_jax.rl.loss import Objective, clipped_surrogate, kl_estimate
+from mrsearch_jax.rl.update import Learner, apply_gradients
+from mrsearch_jax.trainer.built_ins import ppo
 
-SETTINGS = PPO(1, clip_low=0.2, clip_high=0.3, dual_clip=3.0, kl_weight=0, entropy_weight=0, average="token")
+PPO = Objective(lambda batch, log_probs: ppo(batch, log_probs, make_config({})))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +30,7 @@ SETTINGS = PPO(1, clip_low=0.2, clip_high=0.3, dual_clip=3.0, kl_weight=0, entro
 )
 def test_clipped_surrogate_by_hand(ratio, advantage, loss, slope):
     differentiate = jax.value_and_grad(clipped_surrogate, has_aux=True)
-    (value, clipped), gradient = differentiate(jnp.log(ratio), jnp.float32(advantage), SETTINGS)
+    (value, clipped), gradient = differentiate(jnp.log(ratio), jnp.float32(advantage), 0.2, 0.3, 3.0)
     np.testing.assert_allclose([value, gradient], [loss, slope], rtol=1e-6)
     assert clipped == (slope == 0)
 
@@ -43,7 +46,7 @@ def policy():
 
 
 def test_untrained_positions_cannot_poison_the_gradient(policy):
-    compute = jax.jit(lambda batch: gradients(policy, batch, ppo=SETTINGS, temperature=1.0, remat=False)[0])
+    compute = jax.jit(lambda batch: gradients(policy, batch, PPO, remat=False)[0])
     tokens, weights = np.arange(16)[None], (np.arange(16)[None] == 5).astype(np.float32)
     batch = MicroBatch(tokens, tokens, tokens, 0 * weights, weights, weights)
     clean = compute(batch)
@@ -55,7 +58,7 @@ def test_untrained_positions_cannot_poison_the_gradient(policy):
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing(policy):
-    optimizer = make_optimizer(1e-3, 0.9, 0.999, 0.01, 1.0)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     apply = jax.jit(lambda learner, grads: apply_gradients(learner, grads, optimizer, jnp.bool(True)))
     learner, _ = apply(Learner(policy, optimizer.init(policy)), policy)
     assert not np.array_equal(learner.weights.layers.up[...], policy.layers.up[...])

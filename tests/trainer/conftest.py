@@ -24,3 +24,22 @@ def small_runs(tmp_path_factory):
             before_each_step(patch, copy)
             assert main(train_command(folder / "finished")) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def warm_config(small_runs):
+    """Makes the small run's config, or an example's, with `changes`. It starts from the small run's warm start."""
+    from trainer.whole_runs import CONFIG
+
+    from mrsearch_jax import load_config
+
+    def make(changes=None, name=CONFIG):
+        small = load_config(CONFIG)
+        sizes = {field: small[field] for field in ("questions_per_step", "episodes", "mesh", "engine", "data")}
+        start = {"model": str(small_runs / "warm"), "warm_start.steps": 0}
+        return load_config(
+            name,
+            {**{k: v.to_dict() if hasattr(v, "to_dict") else v for k, v in sizes.items()}, **start, **(changes or {})},
+        )
+
+    return make

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mrsearch_jax.agents.mr_search import MRSearch
+from mrsearch_jax import Trainer
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts import job, together
-from mrsearch_jax.trainer import evaluate, train, warm_start
-from mrsearch_jax.trainer.setup import Setup, make_task
+from mrsearch_jax.tasks import make_task
+from mrsearch_jax.tasks.search import SearchTask
+from mrsearch_jax.trainer import batches, evaluate, trainer, warm_start
+from mrsearch_jax.trainer.setup import Setup
 from mrsearch_jax.workdir import lease
 from mrsearch_jax.workdir.folder import Workdir
 
@@ -39,15 +41,15 @@ def before_each_search(action):
     """Calls `action(step, queries)`. The step is 0 until training begins."""
     steps = [0]
 
-    def indices(*arguments, real=train.batch_indices):
+    def indices(*arguments, real=batches.batch_indices):
         steps.append(arguments[-1])
         return real(*arguments)
 
-    def search(agent, queries, real=MRSearch._search):
+    def search(agent, queries, real=SearchTask._search):
         action(steps[-1], queries)
         return real(agent, queries)
 
-    train.batch_indices, MRSearch._search = indices, search
+    batches.batch_indices, SearchTask._search = indices, search
 
 
 @contextmanager
@@ -65,7 +67,8 @@ def demonstrations(index_home):
     task = make_task(config())
     with task.opened(index_home):
         lessons = [(question, seed) for seed, question in enumerate(task.training_questions()[:7])]
-        return np.array(warm_start._demonstrations(Setup.create(config(), "tiny", task), lessons))
+        setup = Setup(task, "tiny")
+        return np.array(warm_start.demonstrations(setup, warm_start.teaching(setup), lessons))
 
 
 def slow_then_faulty(folder):
@@ -96,9 +99,9 @@ def stuck_in_a_search(folder):
 def refusals_evaluation_and_a_save(folder):
     def command():
         with refused("config.seed (0 on host 0, 1 on host 1)"):
-            train.train(config(f"seed={HOST}"), IN_BUCKET)
+            Trainer(config(f"seed={HOST}"), IN_BUCKET)
         with refused("differ in training questions"):
-            train.train(config("data.train=world:" + ["train", "test"][HOST]), IN_BUCKET)
+            Trainer(config("data.train=world:" + ["train", "test"][HOST]), IN_BUCKET)
         with refused("leaves some of the 2 hosts out"):
             evaluate.evaluate(config("mesh.data=2"), IN_BUCKET, "gs://runs/out")
         with refused("must divide the number of devices of one host"):
@@ -113,7 +116,7 @@ def refusals_evaluation_and_a_save(folder):
 
         workdir = Workdir(IN_BUCKET)
         with workdir.claim():
-            policy = Setup.create(config(), IN_BUCKET, make_task(config())).model.load()
+            policy = Setup(make_task(config()), IN_BUCKET).model.load()
             workdir.save(3, {"policy": {"weights": policy}}, keep=1)
 
     job.HEARTBEAT_SECONDS = 15
@@ -133,7 +136,7 @@ def alone_to_the_end(folder):
     command = train_command(IN_BUCKET, "data.eval=", "mesh.data=1", "keep_checkpoints=1")
     assert main(command) == 0
     assert main(["export", IN_BUCKET, str(folder / "exported")]) == 0
-    train.Setup = None  # a finished run needs no model
+    trainer.Setup = None  # a finished run needs no model
     return main(command)
 
 

@@ -7,9 +7,11 @@ import torch
 from toys import make_config_for, make_trainer, save_random_model, torch_model, toy_groups
 
 from mrsearch_jax.cli import main
+from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.model.hugging_face import _LAYER_NAMES
 from mrsearch_jax.model.lora import ADAPTED
 from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.identity import Identity
 
 REWARDS = np.random.default_rng(0).random((2, 2, 2)).round(1)
 GAMMA, LAMBDA, RANK, ALPHA = 0.5, 0.9, 2, 6.0
@@ -43,9 +45,9 @@ class Naive:
         """The log-probability of each sampled token, and the value before it."""
         log_probs, values = [], []
         for call in rollout.calls:
-            tokens, span = torch.tensor([call.request.context + call.tokens]), slice(-len(call.tokens) - 1, -1)
+            tokens, span = torch.tensor([call.request.context + call.ids]), slice(-len(call.ids) - 1, -1)
             logits = torch.func.functional_call(self.policy, self.merged(), tokens).logits[0, span, : self.known]
-            log_probs.append(logits.log_softmax(-1)[range(len(call.tokens)), call.tokens])
+            log_probs.append(logits.log_softmax(-1)[range(len(call.ids)), call.ids])
             values.append(self.body(tokens).last_hidden_state[0, span] @ self.head)
         return torch.cat(log_probs), torch.cat(values)
 
@@ -71,14 +73,14 @@ class Naive:
                 loss.backward()
                 figures += [loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()]
                 optimizer.step()
-        first_call = ((raw[0] - mean) / spread)[: len(rollouts[0].calls[0].tokens)].mean().item()
+        first_call = ((raw[0] - mean) / spread)[: len(rollouts[0].calls[0].ids)].mean().item()
         return np.reshape(figures, (2, 4)).mean(axis=0), first_call
 
 
 def gae(rollout, values):
     """As the weighted sum of all later errors."""
-    episode = torch.tensor([call.request.episode for call in rollout.calls for _ in call.tokens])
-    reward = torch.tensor([r for call in rollout.calls for r in [0.0] * (len(call.tokens) - 1) + [float(call.reward)]])
+    episode = torch.tensor([call.request.episode for call in rollout.calls for _ in call.ids])
+    reward = torch.tensor([r for call in rollout.calls for r in [0.0] * (len(call.ids) - 1) + [float(call.reward)]])
     errors = reward - values
     errors[:-1] += GAMMA ** episode.diff() * values[1:]
     steps = torch.arange(len(values))
@@ -108,7 +110,7 @@ def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_pat
     assert len(jax.tree.leaves(optimizer)) == 2 * len(jax.tree.leaves(adapters)) + 1
 
     workdir = Workdir(tmp_path / "run")
-    workdir.begin(config, {})
+    workdir.begin(Identity(as_json(config), {}))
     workdir.save_card(model.card)
     workdir.save(2, trainer.state, keep=1)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0

@@ -10,6 +10,7 @@ from toys import SMOL
 from transformers import AutoTokenizer
 
 from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.agents.teachers import demonstrate
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import UserError
@@ -190,7 +191,7 @@ def test_the_paper_prompts_give_the_rules_and_the_start_and_fit(tmp_path, game):
     with task.opened(tmp_path):
         for question in task.training_questions()[:3]:
             start = (fresh := task.new_game(question)).restart()
-            for call in task.demonstrate(task.player(chat, evaluating=False), question, random.Random(0)):
+            for call in demonstrate(task.cast(chat, "warm start"), task.teacher, question, random.Random(0)):
                 prompt = chat.decode(call.request.context)
                 assert fresh.rules in prompt and start in prompt and "{" not in prompt
                 assert call.request.max_tokens == 1024 and not call.invalid

@@ -27,9 +27,9 @@ BASE = {
 
 def naive_step(model, reference, optimizer, rollouts, config, known):
     def score(model, call):
-        logits = model(torch.tensor([call.request.context + call.tokens])).logits[0, -len(call.tokens) - 1 : -1]
+        logits = model(torch.tensor([call.request.context + call.ids])).logits[0, -len(call.ids) - 1 : -1]
         log_probs = (logits[:, :known] / config.sampling.temperature).log_softmax(-1)
-        return log_probs[range(len(call.tokens)), call.tokens], -(log_probs.exp() * log_probs).sum(-1)
+        return log_probs[range(len(call.ids)), call.ids], -(log_probs.exp() * log_probs).sum(-1)
 
     def advantage(rollout, episode):
         group, own = REWARDS[rollout.group], rollout.index % 3
@@ -76,7 +76,7 @@ def weights_of(trainer):
 
 
 def samples(rollouts):
-    return [[call.tokens for call in rollout.calls] for rollout in rollouts]
+    return [[call.ids for call in rollout.calls] for rollout in rollouts]
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +193,7 @@ def test_spare_rows_get_no_probability_and_small_updates_reach_bfloat16_weights(
     trainer, model = make_trainer(make_config_for(folder, **BASE | options))
     before = np.array(trainer.state["policy"].weights.layers.up[...])
     rollouts, metrics = trainer(1, toy_groups(REWARDS))
-    assert max(max(call.tokens) for r in rollouts for call in r.calls) < model.card.architecture.known_tokens
+    assert max(max(call.ids) for r in rollouts for call in r.calls) < model.card.architecture.known_tokens
     assert metrics["log_prob_gap"] < 0.05
     assert (np.array(trainer.state["policy"].weights.layers.up[...]) != before).mean() > 0.99
 

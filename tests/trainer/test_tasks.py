@@ -4,13 +4,14 @@ import random
 
 import pytest
 
+from mrsearch_jax.agents import teachers
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.fields import check_trainable
 from mrsearch_jax.config.variants import SEARCH_VARIANTS
-from mrsearch_jax.data import world
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.tasks import relations as world
 from mrsearch_jax.tasks.search import SearchTask
 
 QUESTIONS = world.generate()[2][:60]
@@ -25,8 +26,11 @@ def demonstrations(tmp_path_factory):
         check_trainable(config := load_config(name, flags))
         task = SearchTask(config)
         with task.opened(home):
-            player = task.player(chat, evaluating=False)
-            return player, [task.demonstrate(player, question, random.Random(question.id)) for question in QUESTIONS]
+            player = task.cast(chat, "training")
+            return player, [
+                teachers.demonstrate(player, task.teacher, question, random.Random(question.id))
+                for question in QUESTIONS
+            ]
 
     return demonstrate
 
@@ -43,8 +47,8 @@ SHAPES = {
 @pytest.mark.parametrize("variant", SEARCH_VARIANTS)
 def test_each_variant_has_its_episodes_and_calls(demonstrations, variant):
     player, rollouts = demonstrations(f"demo:{variant}")
-    assert (player.episodes, player.max_calls) == SHAPES.get(variant, (3, 9))
-    assert all(calls[-1].request.episode == player.episodes - 1 for calls in rollouts)
+    assert (player.settings.episodes, player.max_calls) == SHAPES.get(variant, (3, 9))
+    assert all(calls[-1].request.episode == player.settings.episodes - 1 for calls in rollouts)
     assert max(map(len, rollouts)) <= player.max_calls
     assert (sum(calls[-1].reward for calls in rollouts) > 10) == (variant != "direct")
 
@@ -66,7 +70,7 @@ def test_a_users_reward(demonstrations, tmp_path):
     _, rollouts = demonstrations("demo", f"--config.reward={tmp_path}/mine.py:length")
     assert {calls[-1].reward for calls in rollouts} == {5.5}
     for name, message in {
-        "mine.py:silent": "must return a finite number, but gave None",
+        "mine.py:silent": "mine.py:silent broke its contract: a reward must be a finite number .*, not None",
         "mine.py:broken": r'(?s)last\):\n  File "\S+mine.py", line 8, in broken.*ValueError',
         "mine.py:absent": "no function or class named absent",
         "other.py:length": "there is no file",

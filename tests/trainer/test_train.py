@@ -16,12 +16,15 @@ from transformers import AutoTokenizer
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
-from mrsearch_jax.data import world
+from mrsearch_jax.config.saving import as_json, with_absolute_paths
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.trainer import train
+from mrsearch_jax.tasks import relations as world
+from mrsearch_jax.threads import stop_requested
+from mrsearch_jax.trainer import batches, trainer
 from mrsearch_jax.trainer.rows import Rows
 from mrsearch_jax.workdir import curve
 from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.identity import Identity
 
 
 def assert_same_run(ours, theirs):
@@ -69,14 +72,14 @@ def test_a_killed_run_resumes_exactly(finished, warm):
 
 
 def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finished, warm, monkeypatch):
-    def signalling(rows, *arguments, real=Rows.records):
+    def signalling(rows, *arguments, real=Rows._check_signals):
         if len(metrics(warm)) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-            assert rows._sampler.interrupted.wait(60)
+            assert stop_requested.wait(60)
         return real(rows, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Rows, "records", signalling)
+        patch.setattr(Rows, "_check_signals", signalling)
         assert main(train_command(warm, "--config.checkpoint_every=100")) == 130
     assert Workdir(warm).latest_step() == 2
     assert "eval/em" not in metrics(warm)[2]
@@ -142,7 +145,7 @@ def test_ask_shows_each_step(finished, capsys):
 
 def test_a_finished_run_returns_without_a_model_or_a_retriever(finished, tmp_path, monkeypatch, capsys):
     run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("index", "model", "curve.png"))
-    monkeypatch.setattr(train, "Setup", None)
+    monkeypatch.setattr(trainer, "Setup", None)
     assert main(train_command(run)) == 0
     assert "held-out EM" in capsys.readouterr().out
     assert (run / "curve.png").exists()
@@ -160,16 +163,19 @@ def test_a_run_resumes_with_other_evaluations_and_with_moved_files(tmp_path):
         (tmp_path / folder).mkdir()
         for name in ("mine.py", "game.py"):
             (tmp_path / folder / name).write_text(text)
-    workdir = Workdir(tmp_path / "run")
-    workdir.begin(config("old"), {})
-    workdir.check_same_run(config("copy", "game.py:Game", "env.eval_tasks=3", "env.harder=a=4", "eval_episodes=5"), {})
+    stored = {"config": as_json(config("old")), "inputs": {}}  # from before runs recorded their code
+
+    def check(config):
+        Identity(as_json(config), {}).check(stored, "run")
+
+    check(config("copy", "game.py:Game", "env.eval_tasks=3", "env.harder=a=4", "eval_episodes=5"))
     with pytest.raises(UserError, match=r"env\.name .*; reward "):
-        workdir.check_same_run(config("edited"), {})
+        check(config("edited"))
     shutil.rmtree(tmp_path / "old")
-    workdir.check_same_run(config("edited"), {})
+    check(config("edited"))
     for changed in (("game.py:Other",), ("mine.py:Game",), ("game.py:Game", "env.train_tasks=3")):
         with pytest.raises(UserError, match=r"holds another run: env\.[^;]*$"):
-            workdir.check_same_run(config("copy", *changed), {})
+            check(config("copy", *changed))
 
 
 def test_a_saved_config_names_the_same_files_from_any_folder(tmp_path, monkeypatch):
@@ -177,7 +183,7 @@ def test_a_saved_config_names_the_same_files_from_any_folder(tmp_path, monkeypat
     names = {"data.train": "~$book.csv", "search_options.ca_file": "ca.pem", "search_options.encoder": "e5"}
     for name in names.values():
         (tmp_path / name).touch()
-    saved = train._with_absolute_paths(load_config(CONFIG, [f"--config.{k}={name}" for k, name in names.items()]))
+    saved = with_absolute_paths(load_config(CONFIG, [f"--config.{k}={name}" for k, name in names.items()]))
     assert [saved[field] for field in names] == [str(tmp_path / name) for name in names.values()]
 
 
@@ -217,7 +223,7 @@ def test_nothing_is_overwritten(finished, warm, tmp_path, capsys):
 
 @pytest.mark.parametrize(("count", "batch"), [(8, 4), (7, 3), (2, 5)])
 def test_batches_are_whole_shuffled_epochs_wherever_a_run_resumes(count, batch):
-    batches = {step: train.batch_indices(count, batch, 0, step) for step in reversed(range(1, 4 * count + 1))}
-    epochs = np.concatenate([batches[step] for step in sorted(batches)]).reshape(-1, count)
+    drawn = {step: batches.batch_indices(count, batch, 0, step) for step in reversed(range(1, 4 * count + 1))}
+    epochs = np.concatenate([drawn[step] for step in sorted(drawn)]).reshape(-1, count)
     assert (np.sort(epochs) == np.arange(count)).all()
     assert len(np.unique(epochs, axis=0)) > 1

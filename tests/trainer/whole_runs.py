@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import orbax.checkpoint as ocp
 
-from mrsearch_jax.trainer import train
+from mrsearch_jax.trainer import batches
 
 CONFIG = str(Path(__file__).with_name("small_run.py"))
 
@@ -32,8 +32,8 @@ def checkpoint(workdir, step):
 
 
 def before_each_step(monkeypatch, action):
-    def indices(*arguments, real=train.batch_indices):
+    def indices(*arguments, real=batches.batch_indices):
         action(arguments[-1])
         return real(*arguments)
 
-    monkeypatch.setattr(train, "batch_indices", indices)
+    monkeypatch.setattr(batches, "batch_indices", indices)

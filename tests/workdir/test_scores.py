@@ -4,15 +4,16 @@ import math
 import numpy as np
 import pytest
 
-from mrsearch_jax.agents.trajectory import Episode, Trajectory, Turn
+from mrsearch_jax.agents.trajectory import Episode, Trajectory
 from mrsearch_jax.cli import main
 from mrsearch_jax.data import Question
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.workdir.formats import json_lines
 from mrsearch_jax.workdir.scores import bootstrap_interval, evaluation_scores
 
 
 def answered(*answers, question="q"):
-    episodes = [Episode([Turn("", "answer" if answer else "search", "", 2)], answer) for answer in answers]
+    episodes = [Episode([Call("", "answer" if answer else "search", "", 2)], answer) for answer in answers]
     return Trajectory(Question(question, question, ("Niels Bohr",)), episodes)
 
 
@@ -46,7 +47,7 @@ def test_intervals_can_be_left_out():
 
 def test_pass_at_k_and_diversity_by_hand():
     def played(*moves):
-        return Trajectory(Question("1", "", ()), [Episode([Turn("", "act", m, 1)], success=m == "win") for m in moves])
+        return Trajectory(Question("1", "", ()), [Episode([Call("", "act", m, 1)], success=m == "win") for m in moves])
 
     scores = evaluation_scores([played("left", "win"), played("win", "right")], episodes=3, samples=2)
     assert (scores["em"], scores["pass_at"]) == (1, [0.5, 1, 1])

@@ -1,6 +1,7 @@
 """A table as Markdown, CSV and LaTeX."""
 
 import csv
+import html
 import io
 import re
 import statistics
@@ -34,8 +35,8 @@ def pivot(
 
 
 def as_markdown(grid: Grid, caption: str) -> str:
-    lines = ["| " + " | ".join(text.replace("|", r"\|") for text in row) + " |" for row in grid]
-    return "\n".join([caption, "", lines[0], "|---" * len(grid[0]) + "|", *lines[1:], ""])
+    lines = ["| " + " | ".join(map(_markdown_text, row)) + " |" for row in grid]
+    return "\n".join([_markdown_text(caption), "", lines[0], "|---" * len(grid[0]) + "|", *lines[1:], ""])
 
 
 def as_csv(cells: Sequence[Cell]) -> str:
@@ -44,7 +45,8 @@ def as_csv(cells: Sequence[Cell]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["model", "method", "source", "column", "mean", "standard_deviation", "seeds"])
     for cell in cells:
-        writer.writerow([*cell[:4], *[*cell.summary(2), ""][:2], len(cell.values) if cell.source == "ours" else ""])
+        seeds = len(cell.values) if cell.source == "ours" else ""
+        writer.writerow([*map(_spreadsheet_text, cell[:4]), *[*cell.summary(2), ""][:2], seeds])
     return text.getvalue()
 
 
@@ -54,6 +56,18 @@ def as_latex(grid: Grid, caption: str) -> str:
     lines = [r"\begin{table}", r"\centering", rf"\caption{{{_escaped(caption)}}}"]
     lines += [rf"\begin{{tabular}}{{{'l' * len(grid[0])}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+
+
+def _markdown_text(text: str) -> str:
+    """On one line, with no tag, link, emphasis or formula. An underscore inside a word is none of these."""
+    escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return html.escape(escaped, quote=False)
+
+
+def _spreadsheet_text(text: str) -> str:
+    """After an apostrophe, a spreadsheet runs no formula. A bare carriage return would start a new row."""
+    text = re.sub(r"\r\n?", "\n", text)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _escaped(text: str) -> str:

@@ -24,6 +24,8 @@ MRSEARCH_ES_API_KEY, MRSEARCH_ES_USER, MRSEARCH_ES_PASSWORD.
   --env=NAME             one more variable that the job gets from here; may be repeated
   --host=0               for logs
   --retries=20           for supervise: new slices and restarts, in all
+  --stall=7200           for supervise: restart a job that prints nothing for so many seconds; 0 never does
+  --recover=1200         for supervise: seconds that an unhealthy slice gets before it is replaced
   --delete               for supervise: delete the slice once the job has finished or failed"
 
 host=0
@@ -44,6 +46,8 @@ while (($#)); do
       ;;
     --host=*) host=${1#*=} ;;
     --retries=*) retries=${1#*=} ;;
+    --stall=*) stall=${1#*=} ;;
+    --recover=*) recover=${1#*=} ;;
     --delete) delete_at_end=true ;;
     *) common_option "$1" ;;
   esac
@@ -53,6 +57,8 @@ check_common 'create|install|start|status|logs|stop|supervise|delete'
 require --route "$route" 'queued|mig' "queued or mig"
 require --host "$host" '0|[1-9][0-9]{0,3}' "a host's number, from 0"
 require --retries "$retries" '0|[1-9][0-9]{0,3}' "a whole number under 10,000"
+require --stall "$stall" '0|[1-9][0-9]{0,8}' "a whole number of seconds"
+require --recover "$recover" '0|[1-9][0-9]{0,8}' "a whole number of seconds"
 if [[ -n $tpu || $action == create || $action == supervise ]]; then describe_tpu; fi
 if [[ $action == start || $action == supervise ]]; then
   ((${#job[@]})) || fail "$action needs a job after --, such as: -- mrsearch train --config=C --workdir=gs://BUCKET/run"
@@ -62,13 +68,20 @@ if [[ $action == start || $action == supervise ]]; then
 elif ((${#job[@]})); then
   fail "only start and supervise take a job"
 fi
+if [[ $route == mig && ($action == create || $action == supervise) ]] && ((host_count > 1)) && ! $dry_run; then
+  check_gcloud_for_bulk
+fi
 
 nothing="there is no slice $name in $zone of $project with --route=$route"
 
 need_slice() {
   look || fail "cannot look up $name"
   [[ $slice != absent ]] || fail "$nothing"
-  [[ $slice == ready ]] || fail "$name is $slice ($detail)"
+  case $slice in
+    ready) ;;
+    unhealthy) say "warning: $name is unhealthy ($detail), and may refuse connections" ;;
+    *) fail "$name is $slice ($detail)" ;;
+  esac
 }
 
 create() {
@@ -82,7 +95,7 @@ create() {
   while true; do
     look || fail "cannot look up $name; the request stands, and create waits for it again"
     if [[ $slice == ready ]]; then break; fi
-    [[ $slice == pending ]] || fail "$name is $slice ($detail): delete it, and create it again"
+    [[ $slice == pending || $slice == unhealthy ]] || fail "$name is $slice ($detail): delete it, and create it again"
     if [[ $detail != "$last" ]]; then say "waiting for $name ($detail)"; fi
     last=$detail
     ((SECONDS < deadline)) || fail "$name is not ready after $wait seconds; the request stands until deleted"
@@ -110,7 +123,7 @@ case $action in
     look || fail "cannot look up $name"
     [[ $slice != absent ]] || fail "$nothing"
     $dry_run || echo "$name: $slice ($detail)"
-    if [[ $slice == ready ]]; then
+    if [[ $slice == ready || $slice == unhealthy ]]; then
       read_states
       print_states
       all_succeeded

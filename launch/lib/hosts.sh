@@ -62,6 +62,12 @@ read_states() {
   done
 }
 
+# How much the job had printed on each host that runs it, as of read_states.
+amounts_written() {
+  local index
+  for index in "${!hosts[@]}"; do sed -n '/^written /p' "$scratch/$index.out"; done
+}
+
 # count PATTERN: how many hosts have a state that begins so.
 count() { printf '%s\n' "${states[@]}" | grep -cE "^($1)( |\$)" || true; }
 any() { [[ $(count "$1") != 0 ]]; }

@@ -89,6 +89,8 @@ do_state() {
     return
   elif is_running; then
     word=running
+    # The runtime's own lines, such as "W0102 03:04:05.678 ...", go on while a job hangs.
+    echo "written $(LC_ALL=C grep -avE '^([IWEF][0-9]{4} |[0-9-]{10} [0-9:.]+: [IWEF] )' "$log" | wc -c)"
   elif [[ -e $state/stopped ]]; then
     word=stopped
   elif [[ -s $state/code ]]; then

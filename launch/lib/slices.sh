@@ -1,10 +1,13 @@
 # shellcheck shell=bash
 # The two routes to a slice. Each has create, look, delete and ssh. A look sets `hosts`, `detail` (Google's word for the
-# state) and `slice`: absent, pending, ready, broken or deleting.
+# state, and its reason for a failure), `hopeless`, and `slice`: absent, pending, ready, unhealthy, broken or deleting.
 # shellcheck source=hosts.sh
 source "$(dirname "${BASH_SOURCE[0]}")/hosts.sh"
 
 route=queued tpu="" spot=false image="" slice="" detail="" initiator="" host_count=1
+hopeless=false # the same request would fail again
+granted=false  # the same request has been met before
+oldest_bulk_gcloud=562
 scopes=--scopes=https://www.googleapis.com/auth/cloud-platform # the bucket is written with the machine's own account
 
 # Sets what both routes need to know of --tpu.
@@ -41,6 +44,21 @@ describe_tpu() {
   esac
 }
 
+# note_failure 'CODE MESSAGE'. A queued resource has the numbers of google.rpc.Code, and a group has names.
+note_failure() {
+  local code message
+  read -r code message <<<"${1//[[:cntrl:]]/ }"
+  if [[ -z $code ]]; then return; fi
+  detail+="; Google says: $message [code $code]"
+  case $code in
+    # A bad argument, no such thing, no permission, an unmet condition, out of range, unsupported, no credentials.
+    3 | 5 | 7 | 9 | 11 | 12 | 16) hopeless=true ;;
+    INVALID* | *NOT_FOUND | PERMISSION* | *ACCESS_DENIED | CONDITION_NOT_MET | UNSUPPORTED*) hopeless=true ;;
+    # 8 also means that the zone is full, which passes. So does a quota that the last slice still holds.
+    8 | QUOTA_EXCEEDED) if [[ $message == *[Qq]uota* ]] && ! $granted; then hopeless=true; fi ;;
+  esac
+}
+
 queued_create() {
   local flags=("--accelerator-type=$accelerator" "--runtime-version=${image:-$runtime}" "--network=$network")
   if [[ -n $subnet ]]; then flags+=("--subnetwork=$subnet"); fi
@@ -50,23 +68,29 @@ queued_create() {
 }
 
 queued_look() {
-  local row addresses
+  local row addresses health
   row=$(row_of "$name" tpus queued-resources list "--zone=$zone" \
     '--format=value(name.basename(),state.state,state.stateInitiator)') || return
   read -r _ detail initiator <<<"$row"
   if $dry_run; then detail=ACTIVE; fi
   case $detail in
     "") if [[ -z $row ]]; then slice=absent; else slice=pending; fi ;;
-    FAILED | SUSPENDED) slice=broken ;;
+    FAILED)
+      slice=broken
+      note_failure "$(compute tpus queued-resources describe "$name" "--zone=$zone" \
+        '--format=value(state.failedData.error.code,state.failedData.error.message)')"
+      ;;
+    SUSPENDED) slice=broken ;;
     DELETING) slice=deleting ;;
     ACTIVE)
-      row=$(compute tpus tpu-vm describe "$name" "--zone=$zone" '--format=value(state,networkEndpoints[].ipAddress)') ||
-        return
-      read -r detail addresses <<<"$row"
+      row=$(compute tpus tpu-vm describe "$name" "--zone=$zone" \
+        '--format=value(state,health,networkEndpoints[].ipAddress)') || return
+      IFS='|' read -r detail health addresses <<<"${row//$'\t'/|}" # a healthy node may leave `health` empty
       IFS=';' read -ra hosts <<<"$addresses"
-      case $detail in
-        READY) slice=ready ;;
-        PREEMPTED | TERMINATED | STOPPED | UNKNOWN) slice=broken ;;
+      case $detail:$health in
+        READY:TIMEOUT | READY:UNHEALTHY_MAINTENANCE) slice=unhealthy detail=$health ;;
+        READY:*) slice=ready ;;
+        PREEMPTED:* | TERMINATED:* | STOPPED:* | UNKNOWN:*) slice=broken ;;
         *) slice=pending ;;
       esac
       ;;
@@ -79,6 +103,14 @@ queued_delete() { delete_if_present "$name" 'tpus queued-resources' "--zone=$zon
 # One connection for each host, not --worker=all, so that each has its own input and exit code.
 queued_ssh() {
   compute tpus tpu-vm ssh "$name" "--zone=$zone" "--worker=$1" "${connect_flags[@]}" "${ssh_flags[@]}" "--command=$2"
+}
+
+# Older releases lack --target-size-policy-mode, and would say so only after the template and the policy are made.
+check_gcloud_for_bulk() {
+  local version
+  version=$(gcloud version 2>/dev/null | sed -n 's/^Google Cloud SDK \([0-9][0-9]*\)\..*/\1/p') || true
+  [[ -z $version ]] || ((version >= oldest_bulk_gcloud)) ||
+    fail "--route=mig needs gcloud $oldest_bulk_gcloud or newer for several hosts, and this is $version: update it"
 }
 
 mig_create() {
@@ -100,13 +132,15 @@ mig_create() {
 }
 
 mig_look() {
-  local row size instance status running=0
-  row=$(row_of "$name" instance-groups managed list "--zones=$zone" '--format=value(name,targetSize)') || return
+  local row size instance status failure running=0 starting=0
+  local bulk='status.bulkInstanceOperation.lastProgressCheck.error.errors[0]' # of machines that are made all at once
+  row=$(row_of "$name" instance-groups managed list "--zones=$zone" \
+    "--format=value(name,targetSize,$bulk.code,$bulk.message)") || return
   if [[ -z $row ]] && ! $dry_run; then
     slice=absent
     return
   fi
-  read -r _ size <<<"$row"
+  read -r _ size failure <<<"$row"
   row=$(compute instance-groups managed list-instances "$name" "--zone=$zone" \
     '--format=value(instance.basename(),currentAction,instanceStatus)' | sort) || return
   slice=pending
@@ -116,11 +150,19 @@ mig_look() {
     case $status in
       DELETING*) slice=deleting ;;
       *RUNNING) running=$((running + 1)) ;;
+      *PROVISIONING | *STAGING) starting=$((starting + 1)) ;;
       *STOPPING | *STOPPED | *TERMINATED | *SUSPENDED) if [[ $slice != deleting ]]; then slice=broken; fi ;;
     esac
   done <<<"$row"
   detail="$running of ${size:-0} hosts are running"
   if [[ $slice == pending ]] && ((running > 0 && running == ${size:-0})); then slice=ready; fi
+  # A group tries for ever, and keeps its old errors. They matter only while a machine is missing.
+  if [[ $slice == pending ]] && ((running + starting < ${size:-1})); then
+    [[ -n $failure ]] || failure=$(compute instance-groups managed list-errors "$name" "--zone=$zone" \
+      '--sort-by=~timestamp' --limit=1 '--format=value(error.code,error.message)') || true
+    note_failure "$failure"
+    if $hopeless; then slice=broken; fi
+  fi
 }
 
 mig_delete_parts() {
@@ -137,7 +179,7 @@ suspended_by_user() { [[ $detail == SUSPEND* && $initiator == USER ]]; } # as on
 ssh_to() { "${route}_ssh" "$@"; }
 
 look() {
-  hosts=() detail=""
+  hosts=() detail="" hopeless=false
   "${route}_look" || return
   if $dry_run; then
     slice=ready

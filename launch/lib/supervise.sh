@@ -3,7 +3,7 @@
 # shellcheck source=slices.sh
 source "$(dirname "${BASH_SOURCE[0]}")/slices.sh"
 
-retries=20 delete_at_end=false
+retries=20 stall=7200 recover=1200 delete_at_end=false
 max_crashes=3 # on one slice; more point to the job, not to the machines
 max_blind=15  # looks in a row that may fail
 
@@ -48,6 +48,16 @@ show_failures() {
   done
 }
 
+# Only host 0 reports the steps, so output from any host counts.
+has_stalled() {
+  local now
+  now=$(amounts_written)
+  if [[ -z $now || $now != "$written" ]]; then written=$now progressed=$SECONDS; fi
+  ((stall > 0 && SECONDS - progressed > stall))
+}
+
+end_job() { stop_job TERM 300 || stop_job KILL 60 || true; }
+
 watch_job() {
   local verdict=crash
   if all finished; then
@@ -57,6 +67,11 @@ watch_job() {
     exit 130
   elif all 'running|finished'; then
     suspect=false
+    if has_stalled; then
+      show_failures running
+      end_job
+      crashed "the job made no progress for $stall seconds (see --stall)"
+    fi
   elif ! $suspect; then
     suspect=true # a preemption ends the job a little before the slice shows it
   else
@@ -64,14 +79,13 @@ watch_job() {
     # 1 is the trainer's error, 2 a bad flag, 126 and 127 a bad command. But a peer that vanished can cause any error.
     if any 'failed:(1|2|126|127)' && ! any 'lost|idle|not-installed|failed:(130|143)'; then verdict=error; fi
     if [[ $verdict == error ]] && any failed:1; then show_failures 'failed:1 '; else show_failures failed; fi
-    stop_job TERM 300 || stop_job KILL 60 || true
+    end_job
     if [[ $verdict == error ]]; then conclude 1 "the job failed with an error, which a restart would not cure"; fi
     crashed "the job crashed or was interrupted"
   fi
 }
 
 tend_hosts() {
-  read_states
   if any unreachable; then
     all_succeeded || cannot_see "cannot reach every host"
     return
@@ -86,9 +100,27 @@ tend_hosts() {
     watch_job
   elif install_hosts tpu && start_on_slice; then
     say "the job has started"
-    phase=watch suspect=false
+    phase=watch suspect=false written=""
   else
     crashed "could not install and start the job"
+  fi
+}
+
+replace_slice() {
+  retry "$1"
+  expected=false phase=launch
+  "${route}_delete" || true # the next look tells
+}
+
+# Google's word alone does not end a job that still runs, and maintenance may give the slice back.
+tend_unhealthy_hosts() {
+  if all 'running|finished' || { [[ $phase == watch ]] && any stopped && ! any unreachable; }; then
+    usable=$SECONDS
+    tend_hosts
+  elif ((SECONDS - usable >= recover)); then
+    replace_slice "the slice has been unhealthy for $recover seconds (see --recover)"
+  else
+    crashes=0 # the job is not to blame
   fi
 }
 
@@ -107,6 +139,7 @@ rehearse() {
 
 supervise() {
   local id phase=first used=0 crashes=0 blind=0 suspect=false expected=false since=$SECONDS last=""
+  local written="" progressed=$SECONDS usable=$SECONDS requested=false
   if $dry_run; then
     rehearse
     return
@@ -124,6 +157,7 @@ supervise() {
     last=$slice$detail
     if [[ $slice != ready ]]; then blind=0; fi
     if [[ $slice != pending && $slice != deleting ]]; then since=$SECONDS; fi
+    if [[ $slice != unhealthy ]]; then usable=$SECONDS; fi
     # A preempted slice is still listed. So this was somebody's wish, and must not be undone.
     if $expected && { [[ $slice == absent || $slice == deleting ]] || suspended_by_user; }; then
       fail "$name was deleted by another command; not creating it again"
@@ -131,7 +165,7 @@ supervise() {
     case $slice in
       absent)
         if "${route}_create"; then
-          expected=true crashes=0 phase=launch
+          expected=true requested=true crashes=0 phase=launch
         elif ((used == 0)); then
           fail "could not create $name"
         else
@@ -143,13 +177,17 @@ supervise() {
         ((SECONDS - since <= wait)) || fail "$name is not ready after $wait seconds; the request stands until deleted"
         ;;
       broken)
-        retry "the slice was preempted or has failed"
-        expected=false phase=launch
-        "${route}_delete" || true # the next look tells
+        # A request from before may have had other options.
+        if $hopeless && $requested; then
+          delete_at_end=true
+          conclude 1 "asking again would not cure that; deleting the request"
+        fi
+        replace_slice "the slice was preempted or has failed"
         ;;
-      ready)
-        expected=true
-        tend_hosts
+      ready | unhealthy)
+        expected=true granted=true
+        read_states
+        if [[ $slice == ready ]]; then tend_hosts; else tend_unhealthy_hosts; fi
         ;;
     esac
     sleep "$poll"

@@ -14,6 +14,7 @@ FLAGS = {
     "tpus queued-resources create": "--zone= --node-id= --accelerator-type= --runtime-version= --network= "
     "--subnetwork= --spot --reserved --tags= --scopes= --service-account=",
     "tpus queued-resources list": "--zone=",
+    "tpus queued-resources describe": "--zone=",
     "tpus queued-resources delete": "--zone= --force",
     "tpus tpu-vm describe": "--zone=",
     "tpus tpu-vm ssh": f"{SSH} --worker=",
@@ -29,6 +30,7 @@ FLAGS = {
     "--target-size-policy-mode= --workload-policy=",
     "instance-groups managed list": "--zones=",
     "instance-groups managed list-instances": "--zone=",
+    "instance-groups managed list-errors": "--zone= --sort-by= --limit=",
     "instance-groups managed delete": "--zone=",
     "instances create": f"{MACHINE} --zone= --boot-disk-type=",
     "instances list": "--zones=",
@@ -41,6 +43,7 @@ FLAGS = {
     "firewall-rules delete": "",
 }
 QUEUED, GROUP = "tpus queued-resources", "instance-groups managed"
+BULK_ERROR = "status.bulkInstanceOperation.lastProgressCheck.error.errors[0]"
 
 
 def parse(words):
@@ -118,7 +121,15 @@ def create(kind, name, flags):
     script = load("script", "all")
     script["serial"] += kind in (QUEUED, GROUP, "instances")
     save("script", "all", script)
-    save(kind, name, flags | {"serial": script["serial"], "state": "ACTIVE", "status": "RUNNING"})
+    resource = flags | {"serial": script["serial"], "state": "ACTIVE", "status": "RUNNING"}
+    save(kind, name, resource | ((kind in (QUEUED, GROUP) and upcoming("slices")) or {}))
+
+
+def list_errors(group, flags):
+    """A test gives `errors` as [code, message] pairs, oldest first."""
+    errors = group.get("errors", [])[:: -1 if flags.get("sort-by") == "~timestamp" else 1]
+    for code, message in errors[: int(flags.get("limit", len(errors)))]:
+        show(flags, {"error.code": code, "error.message": message})
 
 
 def list_all(kind, flags):
@@ -137,6 +148,8 @@ def list_all(kind, flags):
                 "state.stateInitiator": resource.get("initiator", ""),
                 "status": resource["status"],
                 "targetSize": resource.get("size"),
+                f"{BULK_ERROR}.code": resource.get("bulk_code", ""),
+                f"{BULK_ERROR}.message": resource.get("bulk_message", ""),
                 "tags.items": resource.get("tags", ""),
                 "network.basename()": resource.get("network"),
             }
@@ -144,6 +157,9 @@ def list_all(kind, flags):
 
 
 def main(words):
+    if words == ["version"]:
+        print(f"Google Cloud SDK {upcoming('version') or '562.0.0'}\nbq 2.1.29\ncore 2026.03.20")
+        return
     with open(f"{os.environ['CLOUD']}/calls", "a") as file:  # noqa: PTH123
         file.write(json.dumps(words) + "\n")
     command, name, flags = parse(words)
@@ -156,9 +172,15 @@ def main(words):
         group, _, index = name.partition("--")
         ssh(load(GROUP if index else "instances", group), int(index or 0), flags["command"])
     elif command == "tpus tpu-vm describe":
-        size = int(load(QUEUED, name)["accelerator-type"].split("-")[1])
+        node = load(QUEUED, name)
+        size = int(node["accelerator-type"].split("-")[1])
         addresses = ";".join(f"10.0.0.{host}" for host in range(size // 8))
-        show(flags, {"state": "READY", "networkEndpoints[].ipAddress": addresses})
+        show(flags, {"state": "READY", "health": node.get("health", ""), "networkEndpoints[].ipAddress": addresses})
+    elif command == f"{QUEUED} describe":
+        code, message = load(kind, name).get("errors", [("", "")])[-1]
+        show(flags, {"state.failedData.error.code": code, "state.failedData.error.message": message})
+    elif verb == "list-errors":
+        list_errors(load(kind, name), flags)
     elif verb == "list-instances":
         group = load(kind, name)
         for index in reversed(range(int(group["size"]))):

@@ -64,6 +64,8 @@ def test_mistakes_are_refused_before_any_call(cloud):
         "tpu.sh start pod --env=UNSET -- true": "exported variable",
         "tpu.sh stop pod -- true": "only start and supervise",
         "tpu.sh stop pod --wait=1h": "--wait must be",
+        "tpu.sh supervise pod --stall=1h": "--stall must be",
+        "tpu.sh supervise pod --recover=-1": "--recover must be",
         "search_machine.sh create wiki --retriever=dense": "e5 or bm25",
         "search_machine.sh create wiki --port=70000": "--port must be",
         "search_machine.sh create wiki --corpus=/elsewhere": "--corpus must be",

@@ -1,4 +1,4 @@
-"""One self-contained HTML page about runs and evaluations. No JAX. See docs/evaluation.md."""
+"""One self-contained HTML page about runs and evaluations. No JAX. See docs/report.md."""
 
 from mrsearch_jax.report.page import write_report
 

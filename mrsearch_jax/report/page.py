@@ -11,13 +11,15 @@ from typing import Any
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import PathLike, is_remote, reachable, write_atomically
 from mrsearch_jax.report import trajectories
+from mrsearch_jax.report.glossary import explain
+from mrsearch_jax.report.seeds import Method, find_methods
 from mrsearch_jax.report.sources import Source, read_sources, real_path
 
 MAX_CURVE_POINTS = 1000
 MAX_POINTS = 400_000  # of all curves together
 MAX_PAGE_BYTES = 40_000_000
 
-_SCRIPTS = ("elements.js", "chart.js", "figures.js", "trajectory.js", "browser.js")
+_SCRIPTS = ("elements.js", "chart.js", "seeds.js", "figures.js", "trajectory.js", "browser.js", "view.js")
 _OPENING = b"<!doctype html>"
 
 
@@ -27,8 +29,13 @@ def write_report(folders: PathLike | Iterable[PathLike], out: PathLike = "report
     _check_out(out, sources)
     parts, sample = trajectories.survey(sources)
     points = max(2, min(MAX_CURVE_POINTS, MAX_POINTS // (sum(len(source.curves) for source in sources) or 1)))
+    methods = find_methods(sources)
+    for method in methods:
+        _thin(method.sources, points)
     report = {
-        "sources": [_describe(source, points) | {"parts": own} for source, own in zip(sources, parts, strict=True)],
+        "sources": [_describe(source, methods) | {"parts": own} for source, own in zip(sources, parts, strict=True)],
+        "methods": [method.name for method in methods],
+        "metrics": [(name, explain(name)) for name in sorted({name for source in sources for name in source.curves})],
         "limits": {
             "count": trajectories.MAX_TRAJECTORIES,
             "bytes": trajectories.MAX_BYTES,
@@ -67,19 +74,28 @@ def _check_out(out: PathLike, sources: Sequence[Source]) -> None:
                 raise UserError(f"{out} exists and is not a report: name a file that ends in .html")
 
 
-def _describe(source: Source, points: int) -> dict[str, Any]:
-    curves, notes = dict(source.curves), list(source.notes)
-    if long := [name for name, curve in curves.items() if len(curve) > points]:
-        notes.append(f"Curves of more than {points:,} points are thinned evenly to that many.")
-    for name in long:
-        curves[name] = [curves[name][n * (len(curves[name]) - 1) // (points - 1)] for n in range(points)]
+def _thin(seeds: Sequence[Source], points: int) -> None:
+    """A method's seeds keep the same steps, so that they can be averaged. Each curve keeps its ends."""
+    for metric in {metric for source in seeds for metric, curve in source.curves.items() if len(curve) > points}:
+        having = [source for source in seeds if metric in source.curves]
+        steps = sorted({step for source in having for step, _ in source.curves[metric]})
+        kept = {steps[n * (len(steps) - 1) // (points - 1)] for n in range(points)}
+        kept |= {source.curves[metric][end][0] for source in having for end in (0, -1)}
+        for source in having:
+            source.curves[metric] = [point for point in source.curves[metric] if point[0] in kept]
+            if (note := f"Curves of more than {points:,} points are thinned evenly.") not in source.notes:
+                source.notes.append(note)
+
+
+def _describe(source: Source, methods: Sequence[Method]) -> dict[str, Any]:
     return {
         "name": source.name,
+        "method": next(n for n, method in enumerate(methods) if any(seed is source for seed in method.sources)),
         "is_run": source.is_run,
         "settings": list(source.settings.items()),
-        "curves": list(curves.items()),
+        "curves": list(source.curves.items()),
         "accuracy": source.accuracy,
-        "notes": notes,
+        "notes": source.notes,
     }
 
 

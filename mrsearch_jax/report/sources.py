@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 from etils import epath
@@ -14,6 +14,7 @@ from etils import epath
 from mrsearch_jax.config.fields import flatten
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import PathLike, as_path, is_remote, reachable
+from mrsearch_jax.report.accuracy import Accuracy, finite, in_evaluation, in_training
 from mrsearch_jax.workdir.formats import read_metrics, read_results, read_run
 
 MAX_SOURCES = 200
@@ -27,10 +28,11 @@ class Source:
     folder: epath.Path
     is_run: bool
     settings: dict[str, str]  # by dotted name, as JSON
-    accuracy: list[dict[str, Any]]
+    accuracy: list[Accuracy]
     logs: list[tuple[int | None, epath.Path]]  # the files of trajectories, each with its step
     curves: dict[str, list[tuple[float, float | None]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    run: str | None = None  # of an evaluation, the name of the run whose workdir holds it
 
 
 def read_sources(folders: Sequence[PathLike]) -> list[Source]:
@@ -44,16 +46,15 @@ def read_sources(folders: Sequence[PathLike]) -> list[Source]:
             found.setdefault((real_path(inner), is_run), (name + suffix, inner))
         if len(found) > MAX_SOURCES:
             raise UserError(f"a report covers {MAX_SOURCES} runs and evaluations at most, and {folder} is past that")
-    return [(_read_run if is_run else _read_evaluation)(*place) for (_, is_run), place in found.items()]
+    sources = [(_read_run if is_run else _read_evaluation)(*place) for (_, is_run), place in found.items()]
+    runs = {real_path(source.folder): source.name for source in sources if source.is_run}
+    for source in (source for source in sources if not source.is_run):
+        source.run = runs.get(real_path(source.folder)) or runs.get(real_path(source.folder.parent))
+    return sources
 
 
 def real_path(path: PathLike) -> str:
     return str(as_path(path)) if is_remote(path) else os.path.realpath(as_path(path))
-
-
-def finite(value: Any) -> float | None:
-    """A number that JSON and a chart can hold, or None."""
-    return float(f"{value:.9g}") if isinstance(value, int | float) and abs(value) < 1e300 else None
 
 
 def _short_names(folders: Sequence[epath.Path]) -> list[str]:
@@ -79,62 +80,30 @@ def _contents(folder: epath.Path) -> Iterator[tuple[str, epath.Path, bool]]:
 
 def _read_run(name: str, folder: epath.Path) -> Source:
     run, (rows, is_cut_short) = read_run(folder), read_metrics(folder)
-    settings = _settings(run["config"] | run["inputs"])
+    settings = flat_settings(run["config"] | run["inputs"])
     notes = ["The last line of metrics.jsonl is unfinished, and was left out."] if is_cut_short else []
     rows.sort(key=lambda row: row["step"])
     curves = defaultdict(list)
     for row in rows:
         for metric in (metric for metric in row if metric != "step"):
             curves[metric].append((row["step"], finite(row[metric])))
-    evaluated = [row for row in rows if "eval/em_episode_1" in row]
-    accuracy = [_accuracy_in_training(row, row is evaluated[-1]) for row in evaluated[:-1][:1] + evaluated[-1:]]
     files = (folder / "trajectories").iterdir() if (folder / "trajectories").is_dir() else []
     logs = [(int(file.stem), file) for file in files if re.fullmatch(r"[0-9]+\.jsonl", file.name)]
     # Newest first, since a sample always has the first of its stream.
-    return Source(name, folder, True, settings, accuracy, [*sorted(logs, reverse=True)], dict(curves), notes)
-
-
-def _accuracy_in_training(row: Mapping[str, Any], is_latest: bool) -> dict[str, Any]:
-    names = takewhile(row.__contains__, (f"eval/em_episode_{n}" for n in count(1)))
-    scores = {"em": row.get("eval/em"), "em_by_episode": [row[name] for name in names]}
-    return _accuracy(None, f"step {row['step']}", scores) | {"is_start": not is_latest}
+    return Source(name, folder, True, settings, in_training(rows), [*sorted(logs, reverse=True)], dict(curves), notes)
 
 
 def _read_evaluation(name: str, folder: epath.Path) -> Source:
     results, log = read_results(folder), folder / "trajectories.jsonl"
     try:
-        settings = _settings(results["settings"])
-        accuracy = [_accuracy(dataset, dataset, scores) for dataset, scores in results["datasets"].items()]
-        accuracy.append(accuracy[0] | {"dataset": None} if len(accuracy) == 1 else _mean_accuracy(accuracy))
-    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError, RecursionError) as error:
+        settings = flat_settings(results["settings"])
+        accuracy = in_evaluation(results["datasets"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"cannot read the scores in {folder / 'results.json'}: {error!r:.200}") from error
     if not log.exists():
         return Source(name, folder, False, settings, accuracy, [], notes=["There is no trajectories.jsonl."])
     return Source(name, folder, False, settings, accuracy, [(None, log)])
 
 
-def _accuracy(dataset: str | None, label: str, scores: Mapping[str, Any]) -> dict[str, Any]:
-    """A `dataset` of None stands for the mean over all."""
-    return {
-        "dataset": dataset,
-        "label": label,
-        "count": finite(scores.get("count")),
-        "final": finite(scores["em"]),
-        "interval": [finite(bound) for bound in scores.get("em_interval", ())],
-        "by_episode": [finite(em) for em in scores["em_by_episode"]],
-    }
-
-
-def _mean_accuracy(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Data sets weigh the same, as in the paper's tables."""
-    by_episode = zip(*(row["by_episode"] for row in rows), strict=True)
-    scores = {
-        "count": sum(row["count"] for row in rows),
-        "em": sum(row["final"] for row in rows) / len(rows),
-        "em_by_episode": [sum(ems) / len(rows) for ems in by_episode],
-    }
-    return _accuracy(None, f"mean of {len(rows)} data sets", scores)
-
-
-def _settings(fields: Mapping[str, Any]) -> dict[str, str]:
+def flat_settings(fields: Mapping[str, Any]) -> dict[str, str]:
     return {name: json.dumps(value, ensure_ascii=False) for name, value in flatten(fields)}

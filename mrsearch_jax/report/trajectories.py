@@ -9,8 +9,9 @@ from typing import Any
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.report.accuracy import finite
 from mrsearch_jax.report.sampling import EvenSample
-from mrsearch_jax.report.sources import Source, finite
+from mrsearch_jax.report.sources import Source
 from mrsearch_jax.workdir.formats import read_trajectories
 from mrsearch_jax.workdir.scores import episode_scores, final_scores
 
@@ -75,4 +76,6 @@ def _describe_turn(turn: Call) -> dict[str, Any]:
         **{name: str(getattr(turn, name)) for name in ("text", "action", "argument", "observation")},
         **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage")},
         "hits": [{"id": str(hit.id), "title": str(hit.title), "text": str(hit.text)} for hit in turn.hits],
+        "cut_hits": finite(getattr(turn, "cut_hits", 0)),
+        "signals": [(str(name), finite(value)) for name, value in getattr(turn, "signals", {}).items()],
     }

@@ -1,93 +1,25 @@
 """The page in headless Chromium. Every test also fails on a request or a console message."""
 
+import dataclasses
 import random
 import re
-import shutil
 from pathlib import Path
 
 import pytest
+from report.reading import cells, drawn, fits, listed, texts
 from report.sample_runs import BOARDS, playing, searching, write_evaluation, write_run
 
 from mrsearch_jax.agents.trajectory import Episode, Trajectory
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs.minesweeper import MineSweeper
-from mrsearch_jax.report import trajectories, write_report
+from mrsearch_jax.report import trajectories
 from mrsearch_jax.search import Hit
 
-QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 MARKUP = (
     "</script><script>document.title='ran'</script><!--<script><img src=absent.png onerror=\"document.title='ran'\">"
     "</style><b class=planted>&amp; $script ${1} \\1 (a[* \u2028 \u202e \ud83d \x00 🙂"
 )
-
-
-@pytest.fixture(scope="module")
-def tab(unavailable):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        unavailable("Chromium is not on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{name}" for name in QUIET)]
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-        yield browser.new_page(offline=True)
-        browser.close()
-
-
-@pytest.fixture
-def show(tab, tmp_path):
-    out, events = tmp_path / "report.html", []
-
-    def record(event):
-        events.append(getattr(event, "url", None) or str(event))
-
-    def show(*folders, width=1200):
-        write_report(folders, out)
-        tab.set_viewport_size({"width": width, "height": 800})
-        tab.goto(out.as_uri())
-        return tab
-
-    for name in ("request", "console", "pageerror"):
-        tab.on(name, record)
-    yield show
-    for name in ("request", "console", "pageerror"):
-        tab.remove_listener(name, record)
-    assert events == [out.as_uri()]
-
-
-@pytest.fixture
-def runs(tmp_path):
-    def evaluated(first, second):
-        return {"eval/em": second, "eval/em_episode_1": first, "eval/em_episode_2": second}
-
-    rows = [{"step": step, "reward": reward} for step, reward in enumerate([0.0, 0.2, None, 0.4, 0.8])]
-    rows[0] |= evaluated(0.1, 0.125)
-    rows[4] |= evaluated(0.4, 0.75)
-    steps = {1: [searching("fixed", "a"), searching("wrong", "b")], 4: [searching("broken", "c", "A Zebra.")]}
-    ours = write_run(tmp_path / "ours", rows, steps, gamma=1.0, seed=0, agent={"memory": "all"})
-    datasets = {"nq": [searching("fixed", "d"), searching("right", "e")], "hops": [searching("fixed", "f")]}
-    scores = {"nq": {"em": 0.9, "em_by_episode": [0.3, 0.7], "em_interval": [0.85, 0.95]}}
-    write_evaluation(ours / "test", datasets, scores)
-    steps = {1: [searching("right", "g")]}
-    return ours, write_run(tmp_path / "plain", [{"step": 1, "reward": 0.1}], steps, gamma=0.0, seed=0)
-
-
-def texts(page, selector):
-    return page.evaluate("s => [...document.querySelectorAll(s)].map(node => node.textContent)", selector)
-
-
-def cells(page, table):
-    script = "s => [...document.querySelectorAll(s)].map(row => [...row.cells].map(cell => cell.textContent))"
-    return page.evaluate(script, f"{table} tbody tr")
-
-
-def listed(page):
-    return "".join(question.split()[1][0] for question in texts(page, ".question"))
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_the_figures_are_those_of_the_files(show, runs):
@@ -100,24 +32,17 @@ def test_the_figures_are_those_of_the_files(show, runs):
     assert cells(page, "#scores") == [
         ["ours", "step 0", "–", "10.0", "12.5", "12.5", "–"],
         ["ours", "step 4", "–", "40.0", "75.0", "75.0", "–"],
-        ["ours/test", "mean of 2 data sets", "3", "40.0", "60.0", "70.0", "–"],
+        ["ours/test", "mean of 2 data sets", "3", "40.0", "60.0", "70.0", "47.6 to 92.4"],
     ]
     assert cells(page, ".different") == [["agent.memory", '"all"', "not recorded"], ["gamma", "1.0", "0.0"]]
     page.select_option("#dataset", label="nq")
     assert cells(page, "#scores") == [["ours/test", "nq", "2", "30.0", "70.0", "90.0", "85.0 to 95.0"]]
 
-    # Read the drawing back through its own axes.
-    assert texts(page, "#curves .entry") == ["ours 0.8", "plain 0.1"]
-    attributes = "s => [...document.querySelectorAll(s)].map(n => n.getAttribute('y1') ?? n.getAttribute('d'))"
-    bottom, *_, top = map(float, page.evaluate(attributes, "#curves .grid"))
-    low, *_, high = map(float, texts(page, "#curves text[text-anchor=end]"))
-    path = re.findall(r"([ML])\S+ ([\d.]+)", page.evaluate(attributes, "#curves .series path")[0])
-    drawn = [low + (high - low) * (float(y) - bottom) / (top - bottom) for _, y in path]
-    assert drawn == pytest.approx([0, 0.2, 0.4, 0.8])
-    assert [command for command, _ in path] == list("MLML")  # the null leaves a gap
+    assert texts(page, "#curves .entry") == ["ours 0.8", "plain 0.1 (at step 1)"]
+    assert drawn(page, ".series path")[0] == ("MLML", pytest.approx([0, 0.2, 0.4, 0.8]))  # the null leaves a gap
 
     page.select_option("#smoothing", "5")
-    assert texts(page, "#curves .entry")[0] == "ours 0.35"
+    assert texts(page, "#curves .entry")[0] == "ours 0.8 (smoothed 0.35)"
     page.select_option("#smoothing", "1")
     page.select_option("#metric", label="eval/em")
     assert texts(page, "#curves .entry") == ["ours 0.75"]
@@ -246,3 +171,35 @@ def test_a_stored_run_and_an_empty_one_open(show, tmp_path):
     page = show(Path(__file__).parents[1] / "stored" / "format-1" / "run", write_run(tmp_path / "new"), width=360)
     assert texts(page, ".question") == ["Who mentors Barak?"] and texts(page, ".action") == ["invalid"] * 2
     assert texts(page, "#curves .entry") == ["run 0"] and page.is_hidden("#tints") and fits(page)
+
+
+def test_any_agent_s_calls_and_signals_are_shown(show, tmp_path, monkeypatch):
+    fields = [("signals", dict, dataclasses.field(default_factory=dict)), ("cut_hits", int, 0)]
+    turn = dataclasses.make_dataclass("Turn", fields, bases=(Turn,))
+    monkeypatch.setattr("mrsearch_jax.agents.trajectory.Turn", turn)
+    hits = [Hit("1", "Sums", "It makes 42", 1.0), Hit("2", "Other", "Whole.", 0.5)]
+    turns = [
+        turn("<calculate>6*7</calculate>", "calculate", "6*7", 4, observation="= 42", signals={"gain": 0.25}),
+        turn("<look>sums</look>", "look", "sums", 4, hits, "Two pages.", cut_hits=1),
+        turn("<remark>Good.</remark>", "reflect", "Good.", 3, signals={"<b>": float("nan"), "cost": -1}),
+    ]
+    search = Trajectory(Question("q", "Six sevens?", ("42",)), [Episode(turns, "42")])
+    game = Trajectory(Question("g", BOARDS[0], ()), [Episode(turns, success=False)])
+    page = show(write_run(tmp_path / "run", steps={1: [search, game]}), width=360)
+    assert texts(page, ".action") == ["calculate", "look", "reflection"]
+    assert texts(page, ".page mark, .passage mark") == ["42", "42"]
+    page.click(".trajectory:nth-child(2) > summary")
+    assert texts(page, ".page") == ["= 42", "Two pages."] * 2
+    assert texts(page, ".passage") == ["It makes 42", "Whole."] * 2
+    assert texts(page, ".passages summary") == ["2 passages, 1 shortened"] * 2
+    assert texts(page, ".signal") == ["gain 0.25", "<b> –", "cost -1"] * 2 and fits(page)
+
+
+def test_a_search_shows_where_the_text_stands(show, tmp_path):
+    asked = searching("wrong", "b")
+    asked.episodes[1].turns[0].observation = "Nothing. " * 100 + "A striped\nZEBRA (1) grazes."
+    page = show(write_run(tmp_path / "run", steps={1: [searching("fixed", "a"), asked, asked]}), width=360)
+    page.fill("#text", "striped zebra (1")
+    assert listed(page) == "bb"
+    assert page.is_visible(".folded mark.found") and texts(page, ".body mark.found") == ["striped\nZEBRA (1"]
+    assert "Nothing. A striped ZEBRA (1) grazes." in page.inner_text(".trajectory:not([open]) .excerpt") and fits(page)

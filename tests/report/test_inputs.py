@@ -13,6 +13,7 @@ from report.sample_runs import embedded, searching, write_evaluation, write_run
 from mrsearch_jax.cli import main
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.report import page, sources, trajectories, write_report
+from mrsearch_jax.report.glossary import explain
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1" / "run"
 
@@ -156,3 +157,49 @@ def test_limits_that_sampling_cannot_meet_are_refused(run, monkeypatch, module, 
     monkeypatch.setattr(module, limit, 1)
     with pytest.raises(UserError, match=r"covers 1 runs|the limit is 1:"):
         write_report(run)
+
+
+def test_every_metric_of_a_stored_run_is_explained():
+    names = {name for line in (STORED / "metrics.jsonl").read_text().splitlines() for name in json.loads(line)}
+    assert [name for name in names if not explain(name)] == ["step"]
+
+
+def methods_of(*folders):
+    write_report(folders, folders[0] / "page.html")
+    return [source["method"] for source in embedded(folders[0] / "page.html")[0]]
+
+
+@pytest.mark.parametrize(
+    ("configs", "methods"),
+    [
+        ([{"seed": 0}, {"seed": 0, "gamma": 0}, {"seed": 1}], [0, 1, 0]),
+        ([{"seed": 0, "model": "a"}, {"seed": 1, "model": "b"}], [0, 1]),
+        ([{"seed": 0, "model": "no-warm-starts/a"}, {"seed": 1, "model": "no-warm-starts/b"}], [0, 1]),
+        ([{"seed": 0, "model": "gs://b/warm-starts/a"}, {"seed": 1, "model": "warm-starts/b/checkpoints/0"}], [0, 0]),
+        ([{"seed": 0}, {"seed": 1}, {"seed": 0}], [0, 1, 2]),
+    ],
+)
+def test_only_seeds_are_averaged(tmp_path, configs, methods):
+    assert methods_of(*(write_run(tmp_path / f"run{n}", **own) for n, own in enumerate(configs))) == methods
+    assert (
+        methods_of(*(write_evaluation(tmp_path / f"{n}", {"a": []}, **own) for n, own in enumerate(configs))) == methods
+    )
+
+
+def test_warm_starts_of_other_lengths_are_other_methods(tmp_path):
+    folders = []
+    for n, (steps, seed) in enumerate([(10, 0), (20, 1), (20, 0), (10, 1)]):
+        warm = write_run(
+            tmp_path / "warm-starts" / str(n), seed=seed, model="tiny", gamma=n, warm_start={"steps": steps}
+        )
+        folders.append(write_run(tmp_path / str(n), seed=seed, model=str(warm), warm_start={"steps": 0}))
+    assert methods_of(*folders) == [0, 1, 1, 0]
+
+
+def test_seeds_are_thinned_at_the_same_steps(tmp_path):
+    lengths = {0: 2500, 1: 1777}
+    methods_of(
+        *(write_run(tmp_path / str(s), [{"step": n, "a": n} for n in range(lengths[s])], seed=s) for s in lengths)
+    )
+    long, short = (source["curves"][0][1] for source in embedded(tmp_path / "0" / "page.html")[0])
+    assert short == long[: len(short)] and short[-1] == [1776, 1776] and len(long) <= 1001

@@ -1,37 +1,82 @@
 // The filters, and the list of the trajectories that pass them.
 
 const PAGE = 25;
+const EXCERPT = 60; // characters on each side of a match
 const partNames = unique(sources.flatMap(({ parts }) => parts.map(({ name }) => name)));
 const texts = new Map();
 let matching = [];
+let sought = null; // the pattern of the text filter, as one group
 
 function textOf(trajectory) {
   if (!texts.has(trajectory)) {
-    const ofTurn = ({ text, argument, observation, hits }) => [text, argument, observation, hits.map(Object.values)];
-    const pieces = [trajectory.id, trajectory.question, trajectory.golden, turnsOf(trajectory).map(ofTurn)];
-    texts.set(trajectory, pieces.flat(Infinity).join("\n").toLowerCase());
+    const ofTurn = (turn) => [turn.text, turn.action, turn.argument, turn.observation, turn.hits.map(Object.values)];
+    const ofEpisode = ({ turns, answer }) => [turns.map(ofTurn), answer ?? ""];
+    const signals = turnsOf(trajectory).map((turn) => turn.signals.map(([name]) => name));
+    const pieces = [trajectory.question, trajectory.episodes.map(ofEpisode), trajectory.golden, trajectory.id, signals];
+    texts.set(trajectory, pieces.flat(Infinity).filter(Boolean).join(DOT));
   }
   return texts.get(trajectory);
 }
 
+const withSought = (text) =>
+  text.split(sought).map((piece, n) => (n % 2 ? html("mark", { class: "found" }, piece) : piece));
+
+// Marks the text that was searched for, and unfolds what hides it.
+function markSought(body) {
+  const walker = document.createTreeWalker(body, NodeFilter.SHOW_TEXT);
+  const nodes = [];
+  while (walker.nextNode()) nodes.push(walker.currentNode);
+  for (const node of nodes.filter((own) => own.parentElement.closest(".text, .board") && sought.test(own.data))) {
+    node.parentElement.closest(".folded")?.setAttribute("open", "");
+    node.replaceWith(html("span", {}, withSought(node.data)));
+  }
+}
+
+function excerpt(trajectory) {
+  const { index, input, 0: found } = sought.exec(textOf(trajectory));
+  const text = input.slice(Math.max(0, index - EXCERPT), index + found.length + EXCERPT);
+  return html("span", { class: "excerpt" }, index > EXCERPT && "\u2026", withSought(text), "\u2026");
+}
+
+// A body is built when its row first opens.
+function addBody(row, trajectory) {
+  if (row.children.length > 1) return;
+  row.append(trajectoryBody(trajectory));
+  if (sought) markSought(row.lastChild);
+}
+
 function showMore() {
   const shown = byId("list").children.length;
-  const rows = matching.slice(shown, shown + PAGE).map((trajectory, n) => trajectoryRow(trajectory, shown + n === 0));
+  const rows = matching.slice(shown, shown + PAGE).map((trajectory) => {
+    const row = trajectoryRow(trajectory);
+    if (sought) row.firstChild.append(excerpt(trajectory));
+    row.firstChild.addEventListener("click", () => addBody(row, trajectory));
+    return row;
+  });
   byId("list").append(...rows);
   byId("more").hidden = shown + PAGE >= matching.length;
   return rows;
 }
 
-function applyFilters() {
+function openRow(index) {
+  while (byId("list").children.length <= index) showMore();
+  const row = byId("list").children[index];
+  addBody(row, matching[index]);
+  row.open = true;
+}
+
+// Opens the trajectories for which `isOpen` holds, or else the first.
+function applyFilters(isOpen = (_, index) => index === 0) {
   const fromSource = (index) => ["", String(index)].includes(byId("source").value);
   const parts = sources.filter((_, index) => fromSource(index)).flatMap((source) => source.parts);
   const offered = new Set(parts.map(({ name }) => name));
   setOptions(byId("part"), [["", "all"], ...[...partNames.entries()].filter(([, name]) => offered.has(name))]);
   const inPart = (name) => byId("part").value === "" || partNames[byId("part").value] === name;
 
-  const [outcome, text] = [byId("outcome").value, byId("text").value.trim().toLowerCase()];
+  const [outcome, text] = [byId("outcome").value, byId("text").value.trim()];
+  sought = text ? new RegExp(`(${text.split(/\s+/).map(asPattern).join("\\s+")})`, "iu") : null;
   const kept = trajectories.filter((t) => fromSource(t.source) && inPart(t.part) && ["", t.outcome].includes(outcome));
-  matching = text ? kept.filter((trajectory) => textOf(trajectory).includes(text)) : kept;
+  matching = text ? kept.filter((trajectory) => sought.test(textOf(trajectory))) : kept;
 
   const leftOut =
     storedCount(
@@ -44,6 +89,7 @@ function applyFilters() {
   byId("count").textContent = counted(matching.length, "trajectory", "trajectories") + (leftOut ? rest : "");
   byId("list").replaceChildren();
   showMore();
+  matching.forEach((trajectory, index) => isOpen(trajectory, index) && openRow(index));
 }
 
 function showWhatIsLeftOut() {
@@ -57,10 +103,10 @@ function showWhatIsLeftOut() {
 }
 
 setOptions(byId("source"), [["", "all"], ...sources.map(({ name }, index) => [index, name])]);
+setOptions(byId("part"), [["", "all"]]);
 setOptions(byId("outcome"), [["", "all"], ...Object.entries(OUTCOMES)]);
 byId("tints").hidden = !largestAdvantage.some(Boolean);
 showWhatIsLeftOut();
-applyFilters();
-for (const id of ["source", "part", "outcome"]) byId(id).addEventListener("change", applyFilters);
-byId("text").addEventListener("input", applyFilters);
+for (const id of ["source", "part", "outcome"]) byId(id).addEventListener("change", () => applyFilters());
+byId("text").addEventListener("input", () => applyFilters());
 byId("more").addEventListener("click", () => showMore()[0].firstChild.focus());

@@ -1,4 +1,4 @@
-// A line chart whose legend reads out the values under the pointer, or where the arrow keys lead.
+// A line chart whose legend reads out the values under the pointer or a finger, or where the arrow keys lead.
 
 // Round numbers that enclose low and high.
 function ticks(low, high, wanted, least = 0) {
@@ -18,23 +18,63 @@ const extent = (values) =>
 const scale = (low, high, from, to) => (value) =>
   high === low ? (from + to) / 2 : from + ((value - low) / (high - low)) * (to - from);
 
-// A value of null leaves a gap.
-function drawLine({ source, faint, points }, x, y) {
-  const isGap = (n) => (points[n]?.[1] ?? null) === null;
-  const path = points.map(([at, value], n) => (isGap(n) ? "" : `${isGap(n - 1) ? "M" : "L"}${x(at)} ${y(value)}`));
-  const marked = points.filter((_, n) => !isGap(n) && (points.length <= 30 || (isGap(n - 1) && isGap(n + 1))));
-  const dot = ([at, value]) => svg("circle", { class: `colour-${source % COLOURS}`, cx: x(at), cy: y(value), r: 3 });
-  return svg("g", { class: "series" }, svg("path", { d: path.join(""), ...stroke(source, faint) }), marked.map(dot));
+const isKnown = ([, value]) => value !== null;
+
+// The stretches between the gaps, which values of null leave.
+function stretches(points) {
+  const found = [[]];
+  for (const point of points) {
+    if (isKnown(point)) found.at(-1).push(point);
+    else found.push([]);
+  }
+  return found.filter((stretch) => stretch.length);
 }
 
-// Each of `series` has a name, a source's index, sorted [x, y] points, and may be faint.
+// A smoothed line has the true one behind it, and its dots stay on the true values.
+function drawLine({ colour, faint, points, smooth }, x, y) {
+  const trace = (stretch) => `M${stretch.map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}`;
+  const line = (own) => svg("path", { d: stretches(own).map(trace).join(""), ...stroke(colour, faint) });
+  const edge = (stretch, side) => stretch.map(([at, value, spread]) => [at, value + side * spread]);
+  const outline = (stretch) => `${trace([...edge(stretch, 1), ...edge(stretch, -1).reverse()])}Z`;
+  const hasBand = points.some((point) => point.length > 2);
+  const band = () => svg("path", { class: "band", d: stretches(smooth ?? points).map(outline).join("") });
+  const isSparse = points.length <= 30 && !smooth;
+  const marked = stretches(points).flatMap((stretch) => (isSparse || stretch.length === 1 ? stretch : []));
+  const dot = ([at, value]) => svg("circle", { cx: x(at), cy: y(value), r: 3 });
+  return svg(
+    "g",
+    { class: `series colour-${colour % COLOURS}` },
+    hasBand && band(),
+    smooth ? [svg("g", { class: "unsmoothed" }, line(points)), line(smooth)] : line(points),
+    unique([...marked, ...points.slice(-1).filter(isKnown)]).map(dot),
+  );
+}
+
+// The true value at `at`, or else the latest before it.
+function legendEntry({ name, colour, faint, points, smooth }, at, { xName, format }) {
+  const index = points.findLastIndex(([own]) => own <= at);
+  const [own = at, value = null, spread] = points[index] ?? [];
+  const shown = value === null ? NOTHING : format(value) + (spread === undefined ? "" : PLUS_MINUS + format(spread));
+  const remarks = [
+    own !== at && `at ${xName} ${own}`,
+    smooth && value !== null && `smoothed ${format(smooth[index][1])}`,
+  ];
+  const remark = remarks.some(Boolean) && html("small", {}, ` (${remarks.filter(Boolean).join(", ")})`);
+  const label = html("span", {}, swatch(colour, faint), html("bdi", {}, name));
+  return html("span", { class: "entry" }, label, " ", html("span", { class: "value" }, html("b", {}, shown), remark));
+}
+
+// Each of `series` has a name, a colour and sorted [x, y] points, or [x, y, spread] for a band. It may be `faint`, and
+// have `smooth` points as well.
 function drawChart(place, series, { label, xName, format, empty }) {
-  const values = series.flatMap(({ points }) => points.map(([, value]) => value)).filter((value) => value !== null);
+  const known = series.flatMap(({ points }) => points.filter(isKnown));
+  const values = known.flatMap(([, value, spread = 0]) => [value - spread, value + spread]);
   if (!values.length) return place.replaceChildren(html("p", { class: "empty" }, empty));
 
   const xs = unique(series.flatMap(({ points }) => points.map(([at]) => at))).sort((a, b) => a - b);
-  const [width, height, left, bottom] = [Math.max(place.clientWidth, 240), 250, 54, 214];
   const yTicks = ticks(...extent(values), 5);
+  const left = 10 + 7.5 * Math.max(...yTicks.map((tick) => format(tick).length));
+  const [width, height, bottom] = [Math.max(place.clientWidth, 240), 250, 214];
   const xTicks = ticks(xs[0], xs.at(-1), width / 70, 1).filter((at) => at >= xs[0] && at <= xs.at(-1));
   const x = scale(xs[0], xs.at(-1), left + 10, width - 16);
   const y = scale(yTicks[0], yTicks.at(-1), bottom, 10);
@@ -57,21 +97,17 @@ function drawChart(place, series, { label, xName, format, empty }) {
   let current = null; // an index into xs; with none, the legend has each line's last value
   function point(index) {
     current = index === null ? null : Math.max(0, Math.min(xs.length - 1, index));
-    const at = xs[current ?? 0];
+    const at = xs.at(current ?? -1);
     fill(cursor, { x1: x(at), x2: x(at), visibility: current === null ? "hidden" : "visible" }, []);
-    const entry = ({ name, source, faint, points }) => {
-      const value = (current === null ? points.at(-1) : points.find(([own]) => own === at))?.[1] ?? null;
-      const shown = html("b", {}, value === null ? NOTHING : format(value));
-      return html("span", { class: "entry" }, swatch(source, faint), html("bdi", {}, name), " ", shown);
-    };
-    const heading = current === null ? `last ${xName}` : `${xName} ${at}`;
-    legend.replaceChildren(html("span", { class: "hint" }, heading), ...series.map(entry));
+    const heading = html("span", { class: "hint" }, current === null ? `last ${xName}` : `${xName} ${at}`);
+    legend.replaceChildren(heading, ...series.map((line) => legendEntry(line, at, { xName, format })));
   }
-  picture.addEventListener("pointermove", (event) => {
+  function follow(event) {
     const box = picture.getBoundingClientRect();
     const distance = (n) => Math.abs(x(xs[n]) - ((event.clientX - box.left) * width) / box.width);
     point(xs.reduce((best, _, n) => (distance(n) < distance(best) ? n : best), 0));
-  });
+  }
+  for (const name of ["pointerdown", "pointermove"]) picture.addEventListener(name, follow);
   picture.addEventListener("keydown", (event) => {
     const from = current ?? xs.length;
     const to = { ArrowLeft: from - 1, ArrowRight: from + 1, Home: 0, End: xs.length }[event.key];
@@ -79,7 +115,9 @@ function drawChart(place, series, { label, xName, format, empty }) {
     event.preventDefault();
     point(to);
   });
-  for (const name of ["pointerleave", "blur"]) picture.addEventListener(name, () => point(null));
+  // A finger leaves as it lifts, which is just when the values can be read.
+  picture.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && point(null));
+  picture.addEventListener("blur", () => point(null));
   point(null);
   place.replaceChildren(picture, legend);
 }

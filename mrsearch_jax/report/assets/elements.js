@@ -2,10 +2,11 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { sources, limits } = JSON.parse(byId("report-data").textContent);
+const { sources, methods, metrics, limits } = JSON.parse(byId("report-data").textContent);
 const trajectories = JSON.parse(byId("trajectory-data").textContent);
 
 const NOTHING = "\u2013";
+const PLUS_MINUS = " \u00b1 ";
 const DOT = " \u00b7 ";
 const COLOURS = 8; // in style.css; later runs repeat them with other dashes
 const DASHES = ["none", "8 3", "10 3 2 3"];
@@ -29,6 +30,8 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const whole = (value) => (value === null ? NOTHING : value.toLocaleString("en"));
 const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 const percent = (value) => (typeof value === "number" ? (100 * value).toFixed(1) : NOTHING);
+const range = (interval = []) => interval.map(percent).join(" to ");
+const asPattern = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
 
 function figure(value) {
   if (value === null) return NOTHING;

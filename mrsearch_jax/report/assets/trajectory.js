@@ -33,8 +33,9 @@ function modelText({ text, advantage }, { source }) {
   return node;
 }
 
-function turnFacts({ tokens, reward, advantage }) {
+function turnFacts({ tokens, reward, advantage, signals }) {
   const facts = [
+    ...signals.map(([name, value]) => html("span", { class: "signal" }, html("bdi", {}, name), ` ${figure(value)}`)),
     `reward ${figure(reward)}`,
     advantage !== null && `advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`,
     counted(tokens, "token"),
@@ -60,18 +61,17 @@ function turnHeading({ action, argument = "" }, facts = null) {
 function withGold(text, golden) {
   const answers = golden.filter((answer) => answer.trim() && answer.length < 200).slice(0, 100);
   if (!answers.length) return text;
-  const choices = answers.map((answer) => answer.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
+  const choices = answers.map(asPattern).join("|");
   const pieces = text.split(new RegExp(`(?<![\\p{L}\\p{N}])(${choices})(?![\\p{L}\\p{N}])`, "iu"));
   return pieces.map((piece, n) => (n % 2 ? html("mark", { title: "a gold answer" }, piece) : piece));
 }
 
-function passages(hits, golden) {
-  if (!hits.length) return html("p", { class: "hint" }, "No passages were found.");
+function passages({ hits, cut_hits }, golden) {
   const passage = ({ id, title, text }) => {
     const heading = html("b", { class: "text", title: `passage ${id}` }, withGold(title, golden));
     return html("li", {}, heading, " ", html("span", { class: "passage text" }, withGold(text, golden)));
   };
-  const summary = html("summary", {}, counted(hits.length, "passage"));
+  const summary = html("summary", {}, counted(hits.length, "passage"), cut_hits > 0 && `, ${cut_hits} shortened`);
   return html("details", { class: "passages", open: "" }, summary, html("ol", {}, hits.map(passage)));
 }
 
@@ -101,33 +101,40 @@ function withChanges(board, before) {
 }
 
 function observation(text, before = "") {
-  if (isBoard(text)) return html("pre", { class: "board" }, withChanges(text, before));
-  const page = html("pre", { class: "page text" }, text);
+  return isBoard(text) ? html("pre", { class: "board" }, withChanges(text, before)) : reply(text, []);
+}
+
+function reply(text, golden) {
+  const page = html("pre", { class: "page text" }, withGold(text, golden));
   if (text.length <= FOLD_CHARACTERS && text.split("\n").length <= FOLD_LINES) return page;
   const opening = html("span", { class: "opening" }, [...text.slice(0, 200)].slice(0, 100).join(""), "\u2026 ");
   return html("details", { class: "folded" }, html("summary", {}, opening, counted(text.length, "character")), page);
 }
 
-function turnSection(turn, trajectory, result) {
+// What came back from a call, whichever tool it went to. `text` is its observation, as it is to be shown.
+function results(turn, { golden }, text = turn.observation && reply(turn.observation, golden)) {
+  const hasPassages = turn.hits.length > 0 || turn.cut_hits > 0;
+  if (hasPassages || text) return [text, hasPassages && passages(turn, golden)];
+  return [turn.action === "search" && html("p", { class: "hint" }, "No passages were found.")];
+}
+
+function turnSection(turn, trajectory, result = results(turn, trajectory)) {
   return html("div", { class: "turn" }, turnHeading(turn, turnFacts(turn)), modelText(turn, trajectory), result);
 }
 
 function reflection(turn, trajectory) {
   const remark = html("blockquote", { class: "text" }, turn.argument || html("i", {}, "It left no remark."));
-  return turnSection(turn, trajectory, remark);
+  return turnSection(turn, trajectory, [remark, results(turn, trajectory)]);
 }
 
-function searchTurns(turns, trajectory) {
-  return turns.map((turn) =>
-    turnSection(turn, trajectory, turn.action === "search" && passages(turn.hits, trajectory.golden)),
-  );
-}
+const anyTurn = (turn, trajectory) => (turn.action === "reflect" ? reflection : turnSection)(turn, trajectory);
 
 // Boards follow the one on which every episode starts: side by side, or each beside its text if the model wrote much.
 function gameTurns(turns, trajectory) {
   const { question: start } = trajectory;
-  const replies = turns.map(
-    (turn, n) => turn.observation && observation(turn.observation, turns[n - 1]?.observation ?? start),
+  const before = (n) => turns.slice(0, n).findLast((turn) => isBoard(turn.observation))?.observation ?? start;
+  const replies = turns.map((turn, n) =>
+    results(turn, trajectory, turn.observation && observation(turn.observation, before(n))),
   );
   if (!isBoard(start) || !turns.length) return turns.map((turn, n) => turnSection(turn, trajectory, replies[n]));
   const isWordy = turns.some(({ text }) => text.length > CARD_CHARACTERS);
@@ -148,8 +155,6 @@ function verdict({ right, answer, turns }, { is_game }) {
 }
 
 function episodeSection(episode, n, trajectory) {
-  const reflections = episode.turns.filter(({ action }) => action === "reflect");
-  const others = episode.turns.filter(({ action }) => action !== "reflect");
   const heading = html(
     "h3",
     {},
@@ -158,13 +163,14 @@ function episodeSection(episode, n, trajectory) {
     episode.answer !== null && html("span", { class: "answer text" }, episode.answer),
     html("span", { class: "facts" }, `reward ${figure(episode.reward)}`),
   );
-  const played = (trajectory.is_game ? gameTurns : searchTurns)(others, trajectory);
+  const firstMove = trajectory.is_game ? episode.turns.findIndex(({ action }) => action !== "reflect") : -1;
+  const listed = firstMove < 0 ? episode.turns : episode.turns.slice(0, firstMove);
   return html(
     "div",
     { class: "episode" },
     heading,
-    reflections.map((turn) => reflection(turn, trajectory)),
-    played,
+    listed.map((turn) => anyTurn(turn, trajectory)),
+    firstMove >= 0 && gameTurns(episode.turns.slice(firstMove), trajectory),
   );
 }
 
@@ -180,8 +186,8 @@ function trajectoryBody(trajectory) {
   );
 }
 
-// The body is built when the row first opens.
-function trajectoryRow(trajectory, open) {
+// Closed, and as yet without its body.
+function trajectoryRow(trajectory) {
   const { source, part, line, outcome, episodes, is_game, id, question } = trajectory;
   const verdicts = episodes.map((episode) => verdict(episode, trajectory)).join(", ");
   const marks = episodes.map(({ right }) =>
@@ -204,7 +210,5 @@ function trajectoryRow(trajectory, open) {
       `line ${line}`,
     ),
   );
-  const row = html("details", { class: "trajectory", open: open && "" }, summary, open && trajectoryBody(trajectory));
-  summary.addEventListener("click", () => row.children.length === 1 && row.append(trajectoryBody(trajectory)));
-  return row;
+  return html("details", { class: "trajectory" }, summary);
 }

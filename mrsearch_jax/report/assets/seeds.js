@@ -1,0 +1,33 @@
+// Means over the seeds of a method.
+
+const isAveraging = () => byId("seeds").value === "mean";
+const colourOf = (source) => (isAveraging() ? sources[source].method : source);
+
+// The mean and the standard deviation. One seed without a value leaves the method without one.
+function overSeeds(values) {
+  if (values.some((value) => typeof value !== "number")) return [null, null];
+  const mean = sum(values) / values.length;
+  return [mean, Math.sqrt(sum(values.map((value) => (value - mean) ** 2)) / (values.length - 1))];
+}
+
+// Gathers the items whose sources are one method's seeds, and that agree in `kind`.
+function bySeeds(items, kind = () => "") {
+  const groups = new Map();
+  for (const item of items) {
+    const key = `${colourOf(item.source)} ${kind(item)}`;
+    groups.set(key, [...(groups.get(key) ?? []), item]);
+  }
+  return [...groups.values()];
+}
+
+const methodOf = (seeds) => methods[sources[seeds[0].source].method];
+
+// One line for the lines of `seeds`, at the x that all of them have.
+function meanLine(seeds, name = methodOf(seeds)) {
+  const first = { ...seeds[0], colour: colourOf(seeds[0].source) };
+  if (seeds.length === 1) return first;
+  const values = seeds.map(({ points }) => new Map(points));
+  const shared = first.points.map(([at]) => at).filter((at) => values.every((own) => own.has(at)));
+  const points = shared.map((at) => [at, ...overSeeds(values.map((own) => own.get(at)))]);
+  return { ...first, name: `${name}, ${seeds.length} seeds`, points };
+}

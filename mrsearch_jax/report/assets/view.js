@@ -1,0 +1,61 @@
+// Keeps the view in the URL's fragment, such as #curves&metric=loss&hide=run-2. The controls have autocomplete="off",
+// or the browser would restore them by itself, and tell nobody.
+
+const SELECTS = ["seeds", "metric", "smoothing", "dataset", "source", "part", "outcome"];
+const defaults = new Map(SELECTS.map((id) => [id, byId(id).selectedIndex]));
+
+// Things go by name, so that a link outlasts a newer report of the same runs. A URL can hold no lone surrogate.
+const inUrl = (name) => new URLSearchParams({ name }).get("name");
+const placeOf = ({ source, part, line }) => inUrl(`${sources[source].name}/${part}/${line}`);
+const fragment = () => location.hash.slice(1);
+const sectionInUrl = () => [...document.querySelectorAll("section")].find(({ id }) => fragment().split("&")[0] === id);
+
+function saveView() {
+  const view = new URLSearchParams();
+  for (const id of SELECTS) {
+    if (byId(id).selectedIndex !== defaults.get(id)) view.set(id, byId(id).selectedOptions[0].textContent);
+  }
+  sources.forEach(({ name }, source) => ticked[source].checked || view.append("hide", name));
+  if (byId("text").value) view.set("text", byId("text").value);
+  const open = matching.filter((_, index) => byId("list").children[index]?.open);
+  if (open.length > 1 || open[0] !== matching[0]) {
+    for (const place of open.length ? open.map(placeOf) : [""]) view.append("open", place);
+  }
+  const url = new URL(location.href);
+  url.hash = [sectionInUrl()?.id, String(view)].filter(Boolean).join("&");
+  if (url.href !== location.href || !history.state) history.replaceState("saved", "", url);
+}
+
+// What the page does not have is left at its default.
+function restoreView() {
+  const view = new URLSearchParams(fragment());
+  setOptions(byId("part"), [["", "all"], ...partNames.entries()]);
+  for (const id of SELECTS) {
+    const named = [...byId(id).options].findLast((option) => inUrl(option.textContent) === view.get(id));
+    byId(id).selectedIndex = named?.index ?? defaults.get(id);
+  }
+  sources.forEach(({ name }, source) => (ticked[source].checked = !view.getAll("hide").includes(inUrl(name))));
+  byId("text").value = (view.get("text") ?? "").slice(0, byId("text").maxLength);
+  showFigures();
+  const open = view.getAll("open");
+  applyFilters(open.length ? (trajectory) => open.includes(placeOf(trajectory)) : undefined);
+  saveView();
+}
+
+function scrollToView() {
+  const opened = new URLSearchParams(fragment()).has("open") && document.querySelector(".trajectory[open]");
+  (opened || sectionInUrl())?.scrollIntoView();
+}
+
+restoreView();
+// After a reload or Back, the browser knows better where the reader was.
+if (performance.getEntriesByType("navigation")[0]?.type === "navigate") scrollToView();
+addEventListener("change", saveView);
+byId("text").addEventListener("input", saveView);
+byId("list").addEventListener("toggle", saveView, true);
+addEventListener("hashchange", () => {
+  const isNew = !history.state;
+  if (isNew && sectionInUrl()?.id === fragment()) return saveView(); // a link to a section keeps the view
+  restoreView();
+  if (isNew) scrollToView();
+});

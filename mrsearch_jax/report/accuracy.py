@@ -16,13 +16,13 @@ def finite(value: Any) -> float | None:
     return float(f"{value:.9g}") if isinstance(value, int | float) and abs(value) < 1e300 else None
 
 
-def in_training(rows: Sequence[Mapping[str, Any]]) -> list[Accuracy]:
-    """At the first evaluation and the latest."""
+def in_training(rows: Sequence[Mapping[str, Any]], counts: Mapping[str, int]) -> list[Accuracy]:
+    """At the first evaluation and the latest. `counts` has each data set's questions, if the run recorded them."""
     evaluated = [row for row in rows if "eval/em_episode_1" in row]
     return [
         accuracy | {"label": f"step {row['step']}", "is_start": row is not evaluated[-1]}
         for row in evaluated[:-1][:1] + evaluated[-1:]
-        for accuracy in _of_step(row)
+        for accuracy in _of_step(row, counts)
     ]
 
 
@@ -31,11 +31,12 @@ def in_evaluation(datasets: Mapping[str, Mapping[str, Any]]) -> list[Accuracy]:
     return [*rows, rows[0] | {"dataset": None} if len(rows) == 1 else _mean(rows)]
 
 
-def _of_step(row: Mapping[str, Any]) -> list[Accuracy]:
+def _of_step(row: Mapping[str, Any], counts: Mapping[str, int]) -> list[Accuracy]:
     """Training logs the episodes' scores only as means over the data sets."""
     by_episode = [row[name] for name in takewhile(row.__contains__, (f"eval/em_episode_{n}" for n in count(1)))]
     names = [match[1] for key in row if (match := re.fullmatch("eval/(.+)/em", key)) and finite(row[key]) is not None]
-    datasets = {name: {"em": row[f"eval/{name}/em"], "count": row.get(f"eval/{name}/count")} for name in names}
+    names = [name for name in names if name in counts or not counts]  # eval/signal/em is no data set's
+    datasets = {name: {"em": row[f"eval/{name}/em"], "count": counts.get(name)} for name in names}
     if len(datasets) == 1:
         return in_evaluation({name: scores | {"em_by_episode": by_episode} for name, scores in datasets.items()})
     rows = in_evaluation({name: scores | {"em_by_episode": []} for name, scores in datasets.items()}) if names else []

@@ -21,6 +21,7 @@ _LINES = {
     "unanswered_share": "The share of episodes without an answer.",
     "recall": "The share of rollouts whose passages, as the model saw them, held a gold answer.",
     "repeated_share": "The share of searches that repeat an earlier query of their rollout.",
+    "no_hits_share": "The share of searches that found no passage.",
     "shortened_share": "The share of passages that were shortened before the model saw them.",
     "fixed_share": "The share of rollouts whose first episode was wrong, and whose final answer was right.",
     "broken_share": "The share of rollouts whose first episode was right, and whose final answer was wrong.",
@@ -29,6 +30,8 @@ _LINES = {
     "all_wrong_share": "The share of groups in which every episode was wrong.",
     "loss": "It stays near 0 even while the model learns: advantages are centred, and the ratio starts at 1.",
     "loss/NAME": "The metric {}, which the run's own loss reports.",
+    "learning_rate": "The learning rate of the step's updates.",
+    "resampled_groups": "Groups that were discarded, and drawn again.",
     "grad_norm": "The gradient's norm, before clipping.",
     "skipped_updates": "Updates that were skipped because the gradient was not finite.",
     "clip_share": "The share of tokens that PPO clipped.",
@@ -53,8 +56,8 @@ _LINES = {
     "eval/f1": "F1 of the final answers to held-out questions, averaged over data sets.",
     "eval/reward": "The mean reward on held-out questions.",
     "eval/em_episode_K": "Exact match of episode {}'s own answers to held-out questions.",
+    "eval/signal/NAME": "The mean of the signal {} on held-out questions.",
     "eval/NAME/em": "Exact match of the final answers on the data set {}.",
-    "eval/NAME/count": "The questions scored in the data set {}.",
 }
 _PATTERNS = {re.sub("[A-Z]+", "(.+)", name): line for name, line in _LINES.items()}
 

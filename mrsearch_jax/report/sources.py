@@ -80,7 +80,11 @@ def _contents(folder: epath.Path) -> Iterator[tuple[str, epath.Path, bool]]:
 
 def _read_run(name: str, folder: epath.Path) -> Source:
     run, (rows, is_cut_short) = read_run(folder), read_metrics(folder)
-    settings = flat_settings(run["config"] | run["inputs"])
+    try:
+        settings = flat_settings(run["config"] | run["inputs"] | {"code": run.get("code", {})})
+        counts = {dataset: int(digest.partition(",")[0]) for dataset, digest in run.get("held_out", {}).items()}
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"cannot read {folder / 'run.json'}: {error!r:.200}") from error
     notes = ["The last line of metrics.jsonl is unfinished, and was left out."] if is_cut_short else []
     rows.sort(key=lambda row: row["step"])
     curves = defaultdict(list)
@@ -90,7 +94,9 @@ def _read_run(name: str, folder: epath.Path) -> Source:
     files = (folder / "trajectories").iterdir() if (folder / "trajectories").is_dir() else []
     logs = [(int(file.stem), file) for file in files if re.fullmatch(r"[0-9]+\.jsonl", file.name)]
     # Newest first, since a sample always has the first of its stream.
-    return Source(name, folder, True, settings, in_training(rows), [*sorted(logs, reverse=True)], dict(curves), notes)
+    return Source(
+        name, folder, True, settings, in_training(rows, counts), [*sorted(logs, reverse=True)], dict(curves), notes
+    )
 
 
 def _read_evaluation(name: str, folder: epath.Path) -> Source:

@@ -74,8 +74,8 @@ def _describe(trajectory: Trajectory, place: dict[str, Any]) -> str:
 def _describe_turn(turn: Call) -> dict[str, Any]:
     return {
         **{name: str(getattr(turn, name)) for name in ("text", "action", "argument", "observation")},
-        **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage")},
+        **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage", "cut_hits")},
         "hits": [{"id": str(hit.id), "title": str(hit.title), "text": str(hit.text)} for hit in turn.hits],
-        "cut_hits": finite(getattr(turn, "cut_hits", 0)),
-        "signals": [(str(name), finite(value)) for name, value in getattr(turn, "signals", {}).items()],
+        "cut": bool(turn.cut),
+        "signals": [(str(name), finite(value)) for name, value in turn.signals.items()],
     }

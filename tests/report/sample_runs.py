@@ -39,9 +39,10 @@ def playing(start=BOARDS[0], lost=BOARDS[2], won=BOARDS[1]):
     return Trajectory(Question("7", start, ()), [Episode(first, None, -0.1, False), Episode(second, None, 10.0, True)])
 
 
-def write_run(folder, rows=(), steps=None, **config):
+def write_run(folder, rows=(), steps=None, recorded=None, **config):
     (folder / "trajectories").mkdir(parents=True)
-    (folder / "run.json").write_text(json.dumps({"format": 1, "config": config, "inputs": {"retrieval": "bm25"}}))
+    run = {"format": 1, "config": config, "inputs": {"retrieval": "bm25"}}
+    (folder / "run.json").write_text(json.dumps(run | (recorded or {})))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for step, trajectories in (steps or {}).items():
         (folder / "trajectories" / f"{step:06d}.jsonl").write_text(json_lines(trajectories, step=step))

@@ -1,6 +1,5 @@
 """The page in headless Chromium. Every test also fails on a request or a console message."""
 
-import dataclasses
 import random
 import re
 from pathlib import Path
@@ -173,21 +172,19 @@ def test_a_stored_run_and_an_empty_one_open(show, tmp_path):
     assert texts(page, "#curves .entry") == ["run 0"] and page.is_hidden("#tints") and fits(page)
 
 
-def test_any_agent_s_calls_and_signals_are_shown(show, tmp_path, monkeypatch):
-    fields = [("signals", dict, dataclasses.field(default_factory=dict)), ("cut_hits", int, 0)]
-    turn = dataclasses.make_dataclass("Turn", fields, bases=(Turn,))
-    monkeypatch.setattr("mrsearch_jax.agents.trajectory.Turn", turn)
+def test_any_agent_s_calls_and_signals_are_shown(show, tmp_path):
     hits = [Hit("1", "Sums", "It makes 42", 1.0), Hit("2", "Other", "Whole.", 0.5)]
     turns = [
-        turn("<calculate>6*7</calculate>", "calculate", "6*7", 4, observation="= 42", signals={"gain": 0.25}),
-        turn("<look>sums</look>", "look", "sums", 4, hits, "Two pages.", cut_hits=1),
-        turn("<remark>Good.</remark>", "reflect", "Good.", 3, signals={"<b>": float("nan"), "cost": -1}),
+        Call("<calculate>6*7</calculate>", "calculate", "6*7", 4, observation="= 42", signals={"gain": 0.25}),
+        Call("<look>sums</look>", "look", "sums", 4, hits, "Two pages.", cut_hits=1, cut=True),
+        Call("<remark>Good.</remark>", "reflect", "Good.", 3, signals={"<b>": float("nan"), "cost": -1}),
     ]
     search = Trajectory(Question("q", "Six sevens?", ("42",)), [Episode(turns, "42")])
     game = Trajectory(Question("g", BOARDS[0], ()), [Episode(turns, success=False)])
     page = show(write_run(tmp_path / "run", steps={1: [search, game]}), width=360)
     assert texts(page, ".action") == ["calculate", "look", "reflection"]
     assert texts(page, ".page mark, .passage mark") == ["42", "42"]
+    assert [fact for fact in texts(page, ".facts > span") if "cut" in fact] == ["4 tokens, cut at the limit"]
     page.click(".trajectory:nth-child(2) > summary")
     assert texts(page, ".page") == ["= 42", "Two pages."] * 2
     assert texts(page, ".passage") == ["It makes 42", "Whole."] * 2

@@ -101,6 +101,7 @@ def trajectory_with(**fields):
     [
         ("run.json", '{"format": 2}', "has format 2, and this release reads 1"),
         ("test/results.json", '{"format": 2}', "has format 2, and this release reads 1"),
+        ("run.json", '{"format": 1, "config": {}, "inputs": {}, "held_out": {"a": 1}}', "cannot read"),
         ("run.json", "[]", "cannot read"),
         ("run.json", '{"format": 1, "config": 3}', "cannot read"),
         ("test/results.json", '{"format": 1, "datasets": {}, "settings": {}}', "cannot read the scores"),
@@ -184,6 +185,11 @@ def test_only_seeds_are_averaged(tmp_path, configs, methods):
     assert (
         methods_of(*(write_evaluation(tmp_path / f"{n}", {"a": []}, **own) for n, own in enumerate(configs))) == methods
     )
+
+
+def test_runs_of_edited_code_are_not_averaged(tmp_path):
+    codes = [{"code": {"reward": digest}} for digest in "aba"]
+    assert methods_of(*(write_run(tmp_path / str(n), recorded=own, seed=n) for n, own in enumerate(codes))) == [0, 1, 0]
 
 
 def test_warm_starts_of_other_lengths_are_other_methods(tmp_path):

@@ -8,6 +8,7 @@ from report.reading import cells, drawn, fits, listed, texts
 from report.sample_runs import searching, write_evaluation, write_run
 from scipy.stats import binomtest
 
+from mrsearch_jax.workdir.formats import questions_digest
 from mrsearch_jax.workdir.scores import bootstrap_interval
 
 REWARDS = {0: [0.1, 0.2, 0.6], 1: [0.2, 0.5, 0.7], 2: [0.6, 0.5, 1.1]}  # by seed
@@ -158,14 +159,15 @@ def test_seeds_have_a_mean_and_a_band(show, tmp_path):
 
 
 def test_scores_have_intervals(show, tmp_path):
-    row = {"step": 1, "eval/em": 1.0, "eval/em_episode_1": 0.25, "eval/nq/em": 1.0, "eval/nq/count": 20}
+    row = {"step": 1, "eval/em": 1.0, "eval/em_episode_1": 0.25, "eval/nq/em": 1.0, "eval/signal/em": 0.0}
     rights = {"nq": [1] * 120 + [0] * 280, "hops": [1] * 100 + [0] * 100}
     scores = {
         name: {"count": len(own), "em": np.mean(own), "em_interval": bootstrap_interval(own), "em_by_episode": [0.0]}
         for name, own in rights.items()
     }
     evaluation = write_evaluation(tmp_path / "eval", {"nq": [], "hops": []}, scores)
-    page = show(write_run(tmp_path / "run", [row]), evaluation)
+    held_out = {"nq": questions_digest([searching("right").question] * 20)}
+    page = show(write_run(tmp_path / "run", [row], recorded={"held_out": held_out}), evaluation)
     trained, mean = (row[-1] for row in cells(page, "#scores"))
     assert trained == wilson(20, 20) and texts(page, "#scores small")[0] == wilson(5, 20)
     assert [float(end) / 100 for end in mean.split(" to ")] == pytest.approx(

@@ -33,12 +33,12 @@ function modelText({ text, advantage }, { source }) {
   return node;
 }
 
-function turnFacts({ tokens, reward, advantage, signals }) {
+function turnFacts({ tokens, reward, advantage, signals, cut }) {
   const facts = [
     ...signals.map(([name, value]) => html("span", { class: "signal" }, html("bdi", {}, name), ` ${figure(value)}`)),
     `reward ${figure(reward)}`,
     advantage !== null && `advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`,
-    counted(tokens, "token"),
+    counted(tokens, "token") + (cut ? ", cut at the limit" : ""),
   ];
   return html(
     "span",

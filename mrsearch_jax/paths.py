@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from mrsearch_jax.errors import UserError
 
@@ -46,6 +46,13 @@ def as_path(path: PathLike) -> "epath.Path":
     return epath.Path(path)
 
 
+def source_path(source: PathLike) -> Path:
+    """A local path as it was typed, or a bucket's path that behaves like one."""
+    if not os.fspath(source):
+        raise UserError("the name of the data source is empty")
+    return cast(Path, as_path(source)) if is_remote(source) else expand_home(source)
+
+
 def reachable(place: PathLike) -> "epath.Path":
     """For a place that the user has named: a bucket that refuses us is reported now, in one line. It need not exist."""
     if is_remote(path := as_path(place)):
@@ -56,12 +63,19 @@ def reachable(place: PathLike) -> "epath.Path":
 
 @contextmanager
 def bucket_errors(path: PathLike) -> Iterator[None]:
+    """Reports what a bucket's client raises as the user's to put right. `path` may lead to a bucket indirectly."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the storage clients' errors share no narrower base
-        raise UserError(f"cannot use {path}; check the bucket's name and your access to it: {error!r:.300}") from error
+        if is_remote(path) or type(error).__module__.partition(".")[0] in ("gcsfs", "google", "aiohttp"):
+            cause = f"{str(error) or repr(error):.300} (check the bucket's name and your access to it)"
+        elif isinstance(error, OSError):
+            cause = str(error)
+        else:
+            raise
+        raise UserError(f"cannot use {path}: {cause}") from error
 
 
 def index_home(folder: PathLike) -> Path:

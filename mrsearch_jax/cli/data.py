@@ -3,14 +3,23 @@
 import argparse
 import io
 import json
+import logging
 import re
 import sys
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable
 
 from mrsearch_jax.data import Passage, Question, read_corpus, read_questions
 from mrsearch_jax.data.prepare import DATASETS, prepare
 
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them raw, but some tools split lines there
+# What the output cannot show. The readers keep both, since stored runs and indexes know their data by its digest.
+_UNSEEN: dict[str, Callable[[str], bool]] = {
+    "no-break spaces. They are kept, and scoring and search take them for spaces": lambda line: "\xa0" in line,
+    "accents apart from their letters (not NFC). They are kept, and such an answer does not match the usual form": (
+        lambda line: not unicodedata.is_normalized("NFC", line)
+    ),
+}
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -19,10 +28,12 @@ def register(commands: argparse._SubParsersAction) -> None:
 
     questions = actions.add_parser("questions", help="print questions as they are understood, as JSON lines")
     questions.add_argument("source", metavar="FILE", help="a file, a dataset folder or tfds:NAME:SPLIT")
+    questions.epilog = "Name the fields of an unknown layout as in FILE#question=FIELD#answer=FIELD."
     questions.set_defaults(run=lambda args: _print_lines(read_questions(args.source)))
 
     corpus = actions.add_parser("corpus", help="print passages as they are understood, as JSON lines")
     corpus.add_argument("source", metavar="FILE", help="a file, a dataset or document folder, or tfds:NAME:SPLIT")
+    corpus.epilog = "Name the fields of an unknown layout as in FILE#id=FIELD#title=FIELD#text=FIELD."
     corpus.set_defaults(run=lambda args: _print_lines(read_corpus(args.source)))
 
     paper = actions.add_parser("prepare", help="store the paper's training and test questions as TFDS datasets")
@@ -40,5 +51,10 @@ def _prepare(args: argparse.Namespace) -> None:
 def _print_lines(items: Iterable[Question | Passage]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in any locale
+    unseen = dict(_UNSEEN)
     for item in items:
-        print(_LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(vars(item), ensure_ascii=False)))
+        line = json.dumps(vars(item), ensure_ascii=False)
+        for what in [what for what, is_in in unseen.items() if not line.isascii() and is_in(line)]:
+            logging.getLogger(__name__).warning("id %r is the first with %s", item.id, what)
+            del unseen[what]
+        print(_LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", line))

@@ -1,97 +1,85 @@
 """Passages from wiki-18, DPR, BEIR and the like, or cut from a folder of documents."""
 
-import logging
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from mrsearch_jax.data.documents import DOCUMENT_SUFFIXES, document_passages
-from mrsearch_jax.data.fields import BadRecord, Record, Schema, as_text, first_present, missing, with_field_names
-from mrsearch_jax.data.files import source_path, storage_errors
-from mrsearch_jax.data.records import DATA_SUFFIX, Source, is_tfds, natural_order, read_records
+from mrsearch_jax.data.fields import BadRecord, Record, as_text, warn, with_field_names
+from mrsearch_jax.data.layouts import PASSAGES, Layout, Source, is_tfds
+from mrsearch_jax.data.records import DATA_SUFFIX, natural_order, read_records
 from mrsearch_jax.data.table_records import NoHeader
 from mrsearch_jax.data.types import Passage
-from mrsearch_jax.data.wiki18 import unquoted
+from mrsearch_jax.data.wiki18 import title_and_text, unquoted
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import bucket_errors, source_path
 
-_ID = ("id", "docid", "pid", "passageid")
-_TEXT = ("text", "contents", "content", "passage", "paragraphtext", "body")
-_SCHEMA = Schema((_TEXT,), (*_ID, "title"), wrappers=("data", "passages", "documents", "corpus"))
 # In prose, a line that says "Contents" is no header.
-_SCHEMA_IN_TEXT_FILE = replace(_SCHEMA, required=(_TEXT, _SCHEMA.optional))
+_TABLE_IN_TEXT_FILE = replace(PASSAGES, required=("text", "id title"), unheaded=())
 
 
 def read_corpus(source: Source) -> Iterator[Passage]:
     """Streams passages in the source's order. None is dropped, since row k of a dense index is passage k."""
-    passages = _record_passages(source) if is_tfds(source) else _path_passages(source_path(source))
+    place, layout = PASSAGES.of(source)
     has_text = False
-    with storage_errors(source):
-        for passage in passages:
+    with bucket_errors(place):
+        for passage in _record_passages(place, layout) if is_tfds(place) else _passages(source_path(place), layout):
             has_text = has_text or bool(passage.text)
             yield passage
     if not has_text:
-        raise UserError(f"{os.fspath(source)}: there are no passages with text in it")
+        raise UserError(f"{place}: there are no passages with text in it")
 
 
-def _path_passages(path: Path) -> Iterator[Passage]:
+def _passages(path: Path, layout: Layout) -> Iterator[Passage]:
     if path.is_dir():
-        yield from _folder_passages(path)
-    elif path.suffix.lower() == ".txt":  # prose, or a spreadsheet's "Unicode text"
-        try:
-            yield from _record_passages(path, _SCHEMA_IN_TEXT_FILE)
+        yield from _folder_passages(path, layout)
+    elif layout.named or path.suffix.lower() not in DOCUMENT_SUFFIXES:
+        yield from _record_passages(path, layout)
+    else:
+        try:  # a .txt file is prose, or a spreadsheet's "Unicode text"
+            is_txt = path.suffix.lower() == ".txt"
+            yield from _record_passages(path, _TABLE_IN_TEXT_FILE) if is_txt else document_passages(path, path.name)
         except NoHeader:
             yield from document_passages(path, path.name)
-    elif path.suffix.lower() in DOCUMENT_SUFFIXES:
-        yield from document_passages(path, path.name)
-    else:
-        yield from _record_passages(path)
 
 
-def _folder_passages(folder: Path) -> Iterator[Passage]:
+def _folder_passages(folder: Path, layout: Layout) -> Iterator[Passage]:
     for name in ("corpus.jsonl", "corpus.jsonl.gz"):  # BEIR keeps queries and judgements beside it
         if (folder / name).exists():
-            return _record_passages(folder / name)
-    documents: list[Path] = []
-    others: list[Path] = []
-    for file in _walk(folder, frozenset()):
-        (documents if file.suffix.lower() in DOCUMENT_SUFFIXES else others).append(file)
+            return _record_passages(folder / name, layout)
+    files = list(_walk(folder, frozenset()))
+    documents = [file for file in files if file.suffix.lower() in DOCUMENT_SUFFIXES]
+    others = [file for file in files if file.suffix.lower() not in DOCUMENT_SUFFIXES]
     only_notes = all(file.stem.lower() in ("readme", "license") for file in documents)
     if only_notes and any(DATA_SUFFIX.search(file.name) for file in others):
-        return _record_passages(folder)
+        return _record_passages(folder, layout)
     if others:
-        message = "%s: skipped %d files that are not .txt or .md, such as %s"
-        logging.getLogger(__name__).warning(message, folder, len(others), others[0].name)
+        warn(f"{folder}: skipped {len(others)} files that are not .txt or .md, such as {others[0].name}")
     return (passage for file in documents for passage in document_passages(file, str(file.relative_to(folder))))
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     real = folder.resolve() if isinstance(folder, Path) else folder
-    if real in above:  # a link back to a parent
-        return
-    for entry in sorted(folder.iterdir(), key=natural_order):
+    for entry in sorted(folder.iterdir(), key=natural_order) if real not in above else []:  # a link back to a parent
         if not entry.name.startswith("."):
             yield from _walk(entry, above | {real}) if entry.is_dir() else [entry]
 
 
-def _record_passages(source: Source, schema: Schema = _SCHEMA) -> Iterator[Passage]:
-    for position, (place, record) in enumerate(read_records(source, schema)):
+def _record_passages(source: Source, layout: Layout) -> Iterator[Passage]:
+    for position, (place, record) in enumerate(read_records(source, layout)):
         try:
-            yield _passage(with_field_names(record), position)
+            yield _passage(with_field_names(record), layout, position)
         except BadRecord as error:
             raise UserError(f"{place}: {error}") from None
 
 
-def _passage(record: Record, position: int) -> Passage:
-    body = first_present(record, _TEXT)
-    if body is None and not any(name in record for name in _TEXT):
-        raise missing("text", _TEXT, record)
-    title, text = as_text(record.get("title"), "title").strip(), as_text(body, "text")
+def _passage(record: Record, layout: Layout, position: int) -> Passage:
+    if (body := layout.get(record, "text")) is None and not layout.is_among("text", record):
+        raise layout.missing("text", record)
+    title = as_text(layout.get(record, "title"), "title").strip()
     if '"' not in title[1:-1]:  # tables made from wiki-18 inherit the quotes around its titles
         title = unquoted(title)
-    if body is record.get("contents"):  # wiki-18 and FlashRAG: the title, often in quotes, then a newline
-        head, newline, rest = text.partition("\n")
-        head = unquoted(head.strip())
-        if newline and title in ("", head):
-            title, text = head, rest
-    return Passage(as_text(first_present(record, _ID), "id").strip() or str(position), title, text.strip())
+    text = "\n".join(as_text(part, "text").strip() for part in body) if type(body) is list else as_text(body, "text")
+    if body is record.get("contents"):  # wiki-18 and FlashRAG
+        title, text = title_and_text(text, title)
+    return Passage(as_text(layout.get(record, "id"), "id").strip() or str(position), title, text.strip())

@@ -3,33 +3,26 @@
 import datetime
 import decimal
 import functools
-import math
+import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 Record = dict[str, Any]
 Located = tuple[str, Record]  # "FILE, line 3" and what stands there
+warn = logging.getLogger(__package__).warning
 
 
 class BadRecord(Exception):
     """A fault in one record. The reader that knows the place turns it into a `UserError`."""
 
 
-@dataclass(frozen=True)
-class Schema:
-    """Groups of alternative field names. A table's header is the first row with one name of each group."""
-
-    required: tuple[tuple[str, ...], ...]
-    optional: tuple[str, ...]
-    wrappers: tuple[str, ...]  # keys under which a JSON document may hold the array of records
-
-    def is_header(self, names: list[str]) -> bool:
-        return all(any(name in group for name in names) for group in self.required)
-
-    def uses(self, name: str) -> bool:
-        return name in self.optional or any(name in group for group in self.required)
+class Doubts(set[str]):
+    def warn(self, place: str, doubt: str) -> None:
+        """Only at the first place."""
+        if doubt not in self:
+            self.add(doubt)
+            warn(f"{place}: {doubt}")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,48 +31,39 @@ def field_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def with_field_names(record: Mapping[str, Any]) -> Record:
+def with_field_names(record: Record) -> Record:
     named = {field_name(key): value for key, value in record.items()}
     if len(named) < len(record):  # say "id" and "_id": the plain spelling wins
         named.update((key, value) for key, value in record.items() if key in named and value is not None)
     return named
 
 
-def first_present(record: Record, names: tuple[str, ...]) -> Any:
-    """The first of these fields that has a value."""
-    for name in names:
-        value = record.get(name)
-        if value is not None and value != "" and value != []:
-            return value
-    return None
+def lookup(value: Any, path: str) -> Any:
+    """What stands at a field, or at a path such as "output.answer", of a record; None if that is empty."""
+    if isinstance(value, list):
+        found = (lookup(with_field_names(item), path) for item in value if isinstance(item, dict))
+        return [part for one in found if one is not None for part in (one if type(one) is list else [one])] or None
+    head, dot, rest = path.partition(".")
+    if dot and field_name(path) not in value:
+        inner = value.get(field_name(head))
+        return lookup(with_field_names(inner) if type(inner) is dict else inner if type(inner) is list else [], rest)
+    return None if (inner := value.get(field_name(path))) in ("", []) else inner
 
 
 def as_text(value: Any, what: str) -> str:
     """A single value as valid Unicode; empty if it is missing."""
     if isinstance(value, str):
-        if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:  # JSON can spell half an emoji, which tokenizers and indexes refuse
-                return re.sub("[\ud800-\udfff]", "\ufffd", value)
-        return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+        # JSON can spell half an emoji, which tokenizers and indexes refuse.
+        return value if value.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", value)
+    if value is None or value != value:  # NaN
         return ""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):  # data frames turn 1999 into 1999.0, which would be scored as "19990"
         return format(decimal.Decimal(repr(value)), "f").removesuffix(".0")
-    if isinstance(value, int | decimal.Decimal | datetime.date):
+    if isinstance(value, int | decimal.Decimal | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     if isinstance(value, bytes):
-        try:
+        with suppress(UnicodeDecodeError):
             return value.decode()
-        except UnicodeDecodeError:
-            raise BadRecord(f"the {what} is not UTF-8") from None
-    raise BadRecord(f"the {what} must be text or a number, not {type(value).__name__}")
-
-
-def missing(what: str, names: tuple[str, ...], record: Record) -> BadRecord:
-    if any(name in record for name in names):
-        return BadRecord(f"the {what} is empty")
-    return BadRecord(f"no {what} among the fields ({', '.join(record)[:200]})")
+    raise BadRecord(f"the {what} must be text (in UTF-8) or a number, not {type(value).__name__}")

@@ -1,106 +1,72 @@
-"""JSON lines, JSON arrays and `{"data": [...]}`, streamed, with the line on which each record starts."""
+"""JSON lines, arrays and `{"data": [...]}`, a record at a time. Streaming parsers give no lines, and refuse NaN."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
 
-from mrsearch_jax.data.fields import Located, Schema
+from mrsearch_jax.data.fields import Located
 from mrsearch_jax.data.files import MAX_RECORD_CHARS, TOO_LONG
+from mrsearch_jax.data.layouts import Layout
 from mrsearch_jax.errors import UserError
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # joined files carry byte-order marks between records
+_GAP = re.compile(r"(?:[\s\ufeff,]|(?://|```).*)++")  # joined or pasted files have marks, comments and fences
+JSON_START = re.compile(rf'(?:{_GAP.pattern})?(?:\{{|\[\s*(?:[\[\]{{"]|$)|$)')  # not a title such as "[draft]"
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _METADATA = rf'(?!"(?:question|text|contents)"){_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*,\s*'
+_decode = json.JSONDecoder().raw_decode
 
 
-def json_records(name: str, blocks: Iterator[str], schema: Schema) -> Iterator[Located]:
-    opening = re.compile(rf'\{{\s*(?:{_METADATA})*"(?:{"|".join(schema.wrappers)})"\s*:\s*(?=\[\s*[{{\]])', re.I)
-    scanner = _Scanner(name, blocks)
-    scanner.peek()
-    if wrapper := opening.match(scanner.text, scanner.position):
-        scanner.advance(wrapper.end())
-        yield from scanner.array()
-        # What follows the array is checked as the tail of an object whose head has been dropped.
-        scanner.text, scanner.position = '{"":0 ' + scanner.text[scanner.position :], 0
-        scanner.record()
-        if scanner.peek():
-            raise scanner.fault("more text follows the end of the JSON document")
-    while start := scanner.peek():
-        if start == "[":
-            yield from scanner.array()
+def json_records(name: str, blocks: Iterator[str], layout: Layout) -> Iterator[Located]:
+    text = next(blocks)
+    keys = "|".join(re.escape(key.partition(".")[0]) for key in layout.named.get("records", layout.wrappers))
+    wrapper = re.match(rf'[\s\ufeff]*\{{\s*(?:{_METADATA})*"(?:{keys})"\s*:\s*(?=\[\s*[{{\]])', text, re.I)
+    start, end, line, in_array, ended = 0, wrapper.end() if wrapper else 0, 1, False, False
+    while True:
+        line, start = line + text.count("\n", start, end), end
+        place = f"{name}, line {line}"
+        if start == len(text):
+            if not (text := next(blocks, "")):
+                break
+            start = end = 0
+        elif gap := _GAP.match(text, start):
+            end = gap.end()
+        elif ended:
+            raise UserError(f"{place}: more text follows the end of the JSON document")
+        elif text[start] == ("]" if in_array else "["):
+            end, in_array = start + 1, not in_array
+            if wrapper and not in_array:  # the rest is checked as the tail of an object whose head has been dropped
+                text, start, end = '{"":0 ' + text[end:], 0, 0
+        elif text[start] != "{":
+            raise UserError(f"{place}: expected a JSON object, found {text[start : start + 30].splitlines()[0]!r}")
         else:
-            yield scanner.record()
+            record, text, start, end = _object(place, text, start, blocks)
+            if not wrapper or in_array:
+                yield place, record
+            ended = bool(wrapper) and not in_array
+    if in_array:
+        raise UserError(f"{place}: the file ends inside a JSON array: it is cut short")
 
 
-class _Scanner:
-    """Hands `json` one record at a time from a sliding window of the text."""
-
-    def __init__(self, name: str, blocks: Iterator[str]) -> None:
-        self.name, self.blocks = name, blocks
-        self.text, self.position, self.line = "", 0, 1
-        self.decode = json.JSONDecoder().raw_decode
-
-    def fault(self, message: str) -> UserError:
-        return UserError(f"{self.name}, line {self.line}: {message}")
-
-    def advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def extend(self) -> bool:
-        """Doubles the unread text, so that retrying a long record stays linear. False at the end of the file."""
-        parts, added = [self.text[self.position :]], 0
-        while added <= len(parts[0]) and (block := next(self.blocks, "")):
-            parts.append(block)
-            added += len(block)
-        if added:
-            self.text, self.position = "".join(parts), 0
-        return added > 0
-
-    def peek(self) -> str:
-        """The next character that is not white space; empty at the end of the file."""
-        while True:
-            self.advance(_SPACE.match(self.text, self.position).end())  # type: ignore[union-attr]
-            if self.position < len(self.text) or not self.extend():
-                return self.text[self.position : self.position + 1]
-
-    def array(self) -> Iterator[Located]:
-        self.position += 1
-        while (start := self.peek()) != "]":
-            if not start:
-                raise self.fault("the file ends inside a JSON array: it is cut short")
-            yield self.record()
-            if (separator := self.peek()) == ",":
-                self.position += 1
-            elif separator not in ("]", ""):
-                raise self.fault("invalid JSON: expected ',' or ']'")
-        self.position += 1
-
-    def record(self) -> Located:
-        if self.text[self.position] != "{":
-            found = self.text[self.position : self.position + 30].partition("\n")[0]
-            raise self.fault(f"expected a JSON object, found {found!r}")
-        value, end = self._object()
-        if end - self.position > MAX_RECORD_CHARS:
-            raise self.fault(TOO_LONG)
-        place = f"{self.name}, line {self.line}"
-        self.advance(end)
-        return place, value
-
-    def _object(self) -> tuple[Any, int]:
-        while True:
-            try:
-                return self.decode(self.text, self.position)
-            except json.JSONDecodeError as error:
-                at_window_end = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
-                if at_window_end and len(self.text) - self.position > MAX_RECORD_CHARS:
-                    raise self.fault(TOO_LONG) from None
-                if not (at_window_end and self.extend()):
-                    line = self.line + self.text.count("\n", self.position, error.pos)
-                    where = f"column {error.colno}" if line == self.line else f"line {line}"
-                    raise self.fault(f"invalid JSON: {error.msg.removesuffix(' at')} at {where}") from None
-            except RecursionError:
-                raise self.fault("the JSON is nested too deeply") from None
-            except ValueError:  # Python's limit on the digits of an integer
-                raise self.fault("a number is too long: put it in quotes") from None
+def _object(place: str, text: str, start: int, blocks: Iterator[str]) -> tuple[dict, str, int, int]:
+    """The object at `start`, the text as far as it has now been read, and where the object starts and ends in that."""
+    while True:
+        try:
+            record, end = _decode(text, start)
+        except json.JSONDecodeError as error:
+            record, end = None, len(text)
+            unfinished = error.pos > end - 16 or error.msg.startswith("Unterminated")
+            more = "".join(islice(blocks, 1 + ((end - start) >> 16))) if end - start <= MAX_RECORD_CHARS else " "
+            if not (unfinished and more):
+                lines = text.count("\n", start, error.pos)
+                where = f"column {error.colno}" + (f", {lines} lines further on" if lines else "")
+                raise UserError(f"{place}: invalid JSON: {error.msg.removesuffix(' at')} at {where}") from None
+        except RecursionError:
+            raise UserError(f"{place}: the JSON is nested too deeply") from None
+        except ValueError:  # Python's limit on the digits of an integer
+            raise UserError(f"{place}: a number is too long: put it in quotes") from None
+        if end - start > MAX_RECORD_CHARS:
+            raise UserError(f"{place}: {TOO_LONG}")
+        if record is not None:
+            return record, text, start, end
+        text, start = text[start:] + more, 0  # doubled, so that retrying a long record stays linear

@@ -7,27 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mrsearch_jax.data.files import source_path, storage_errors
 from mrsearch_jax.data.questions import questions_from, read_questions
 from mrsearch_jax.data.records import DATA_SUFFIX
 from mrsearch_jax.data.tfds_records import FEATURES_FILE, default_data_dir, import_tfds, split_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import bucket_errors, source_path, write_atomically
 
 FORMAT_VERSION = "1.0.0"
 _FLASHRAG = "RUC-NLPIR/FlashRAG_datasets"
 _ASEARCHER = "aidenjhwu/ASearcher_en_no-math_Qwen3-8B-reject-sample"
 _ASEARCHER_POOL = "ASearcher_en_nomath_rejectsample.json"
 # The paper evaluates on `dev` where the test answers are not public.
-_TEST_SPLITS = {
-    "nq": "test",
-    "triviaqa": "test",
-    "popqa": "test",
-    "hotpotqa": "dev",
-    "2wikimultihopqa": "dev",
-    "musique": "dev",
-    "bamboogle": "test",
-}
+_TEST_SPLITS = dict.fromkeys(("nq", "triviaqa", "popqa"), "test")
+_TEST_SPLITS |= dict.fromkeys(("hotpotqa", "2wikimultihopqa", "musique"), "dev") | {"bamboogle": "test"}
 DATASETS = ("nq_hotpotqa", *_TEST_SPLITS, "asearcher")
 
 Splits = dict[str, list[Question]]
@@ -39,9 +32,9 @@ def prepare(names: Sequence[str], origin: str | None, data_dir: str | None) -> I
         raise UserError(f"unknown data set {unknown[0]!r}: choose from {', '.join(DATASETS)}")
     folder = None if origin is None else source_path(origin)
     root = source_path(default_data_dir() if data_dir is None else data_dir)
-    with storage_errors(folder):
+    with bucket_errors(folder or "the Hub"):
         datasets = {f"mrsearch_{name}": _gather(name, folder) for name in names or DATASETS}
-    with storage_errors(root):
+    with bucket_errors(root):
         # Every input is read and every clash found before the first write.
         stored = {name for name, splits in datasets.items() if _is_stored(root / name / FORMAT_VERSION, splits)}
         for name, splits in datasets.items():
@@ -57,10 +50,9 @@ def _gather(name: str, folder: Path | None) -> Splits:
         return {"train": [replace(q, id=f"{part}/{q.id}") for part, questions in parts.items() for q in questions]}
     if name != "asearcher":
         return {"test": read_questions(_file(name, _TEST_SPLITS[name], folder))}
-    if folder is None:
-        return _split_pool(read_questions(_download(_ASEARCHER, _ASEARCHER_POOL)))
-    if (folder / _ASEARCHER_POOL).exists():
-        return _split_pool(read_questions(folder / _ASEARCHER_POOL))
+    if folder is None or (folder / _ASEARCHER_POOL).exists():
+        pool = folder / _ASEARCHER_POOL if folder else _download(_ASEARCHER, _ASEARCHER_POOL)
+        return _split_pool(read_questions(pool))
     train = _find(folder, name, "train")
     return ({"train": read_questions(train)} if train else {}) | {"test": read_questions(_file(name, "test", folder))}
 
@@ -81,10 +73,8 @@ def _file(name: str, split: str, folder: Path | None) -> Path:
         return _download(_FLASHRAG, f"{name}/{split}.jsonl")
     if path := _find(folder, name, split):
         return path
-    raise UserError(
-        f"{folder}: found neither {name}/{split}.jsonl nor {'train' if split == 'train' else 'test'}/{name}.jsonl; "
-        "add it, or name only the data sets that you have"
-    )
+    other = f"{'train' if split == 'train' else 'test'}/{name}.jsonl"
+    raise UserError(f"{folder}: found neither {name}/{split}.jsonl nor {other}; name only the data sets that you have")
 
 
 def _find(folder: Path, name: str, split: str) -> Path | None:
@@ -92,11 +82,8 @@ def _find(folder: Path, name: str, split: str) -> Path | None:
     names = (name, "2wiki") if name == "2wikimultihopqa" else (name,)
     splits = (split, "test") if split == "dev" else (split,)
     places = [place for s in splits for n in names for place in ((folder / n, s), (folder / s, n))]
-    for parent, stem in places:
-        for path in sorted(parent.iterdir(), key=str) if parent.is_dir() else []:
-            if DATA_SUFFIX.sub("", path.name) == stem:
-                return path
-    return None
+    files = ((path, stem) for parent, stem in places if parent.is_dir() for path in sorted(parent.iterdir(), key=str))
+    return next((path for path, stem in files if DATA_SUFFIX.sub("", path.name) == stem), None)
 
 
 def _download(repository: str, filename: str) -> Path:
@@ -123,16 +110,13 @@ def _is_stored(target: Path, splits: Splits) -> bool:
 def _store(name: str, splits: Splits, target: Path) -> None:
     # TFDS's writers cannot reach a bucket without TensorFlow, so the dataset is built here and copied.
     with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch)
-        _build(name, splits, built)
+        _build(name, splits, built := Path(scratch))
         target.mkdir(parents=True, exist_ok=True)
         for file in built.iterdir():
             if file.name != FEATURES_FILE:
                 (target / file.name).write_bytes(file.read_bytes())
         # Last and atomically, so that an interrupted copy is never read and the next run redoes it.
-        pending = target / f"incomplete.{FEATURES_FILE}"
-        pending.write_bytes((built / FEATURES_FILE).read_bytes())
-        pending.replace(target / FEATURES_FILE)
+        write_atomically(target / FEATURES_FILE, (built / FEATURES_FILE).read_bytes())
 
 
 def _build(name: str, splits: Splits, folder: Path) -> None:
@@ -142,12 +126,11 @@ def _build(name: str, splits: Splits, folder: Path) -> None:
 
     tfds = import_tfds()
     text = tfds.features.Text
+    features = {"id": text(), "question": text(), "golden_answers": tfds.features.Sequence(text())}
     info = tfds.core.DatasetInfo(
         builder=tfds.core.DatasetIdentity(name, tfds.core.Version(FORMAT_VERSION), str(folder), __name__),
         description="Questions for MR-Search, written by `mrsearch data prepare`.",
-        features=tfds.features.FeaturesDict(
-            {"id": text(), "question": text(), "golden_answers": tfds.features.Sequence(text())}
-        ),
+        features=tfds.features.FeaturesDict(features),
         disable_shuffling=True,
     )
     info.set_file_format("parquet")

@@ -1,133 +1,105 @@
-"""Questions and their golden answers, under the field names of the common data sets."""
+"""Questions and their golden answers. What one record leaves in doubt, the rest of its file may settle."""
 
-import ast
-import json
-import os
 import re
-import warnings
-from collections.abc import Iterable
+import string
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import PurePath
-from typing import Any
 
-from mrsearch_jax.data.fields import (
-    BadRecord,
-    Located,
-    Record,
-    Schema,
-    as_text,
-    first_present,
-    missing,
-    with_field_names,
-)
-from mrsearch_jax.data.files import storage_errors
-from mrsearch_jax.data.records import DATA_SUFFIX, SHARD_NUMBER, Source, is_tfds, read_records
+from mrsearch_jax.data.answers import NUMBERS, answers_in, labelled_options, written_list
+from mrsearch_jax.data.fields import BadRecord, Doubts, Located, Record, as_text, lookup, with_field_names
+from mrsearch_jax.data.layouts import QUESTIONS, Layout, Source, is_tfds, split_source
+from mrsearch_jax.data.records import DATA_SUFFIX, SHARD_NUMBER, read_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import bucket_errors
 
-# Names as `field_name` spells them, in order of preference.
-_ID = ("id", "questionid", "qid")
-_QUESTION = ("question", "questions", "questiontext", "query", "prompt")
-_ANSWERS = (
-    *("goldenanswers", "goldenanswer", "goldanswers", "goldanswer", "answers", "possibleanswers", "answer"),
-    *("groundtruth", "rewardmodel", "target"),
-)
-_NUMBERED = re.compile(r"(?:golden|gold)?answers?\d+")  # a list spread over columns: "Answer 1", "answers/0"
-_ANSWER_HEADINGS = ("answer", *_ANSWERS, "answer1", "answers0", "goldenanswers0")
-_SCHEMA = Schema((_QUESTION, _ANSWER_HEADINGS), _ID, wrappers=("data", "questions", "examples"))
-_ANSWER_PARTS = ("groundtruth", "target", "value", "aliases", "text")  # verl, TriviaQA and SQuAD nest their answers
-_MAX_ANSWER_NESTING = 8
-_LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?(?:0|[1-9]\d*+)(?:\.\d++)?"""
-_PRINTED_LIST = re.compile(rf"""(?:\[|\((?=["']))(?:\s*+(?:{_LITERAL})(?:\s*+,|\s++|(?=[\])]$)))*+\s*[\])]""")
+_NUMBERED = re.compile(r"(?:golden|gold|alt)?(?:answers?|alias(?:es)?)\d+")  # a list spread over columns: "Answer 2"
+_ARTICLES, _NO_PUNCTUATION = {"a", "an", "the"}, str.maketrans("", "", string.punctuation)  # as in the scorer
+_FROM_ZERO = "choices are taken to be numbered from 0: if they are not, add #numbering=1"
 _SPLIT = re.compile(r"train|test|dev|val|valid|validation|data|\d*")
 
 
 def read_questions(source: Source) -> list[Question]:
     """All questions of a file, a dataset folder or `tfds:NAME:SPLIT`. One without an id gets its position."""
-    with storage_errors(source):
-        questions = questions_from(read_records(source, _SCHEMA))
+    place, layout = QUESTIONS.of(source)
+    with bucket_errors(place):
+        questions = questions_from(read_records(place, layout), layout)
     if not questions:
-        raise UserError(f"{os.fspath(source)}: there are no questions in it")
+        raise UserError(f"{place}: there are no questions in it")
     return questions
 
 
-def questions_from(records: Iterable[Located]) -> list[Question]:
-    questions: list[Question] = []
-    for place, record in records:
-        try:
-            questions.append(_question(with_field_names(record), len(questions)))
-        except BadRecord as error:
-            raise UserError(f"{place}: {error}") from None
+def questions_from(records: Iterable[Located], layout: Layout = QUESTIONS) -> list[Question]:
+    rows, questions, doubts, place = [], list[Question](), Doubts(), ""
+    try:
+        for place, record in records:
+            rows.append((place, _row(with_field_names(record), layout, partial(doubts.warn, place))))
+        # What all prompts begin with is an instruction, and [2, 6] is a list only among lists.
+        one_head = len(rows) > 1 and len({row["head"] for _, row in rows}) == 1
+        all_lists = {text[:1] for _, row in rows if not NUMBERS.fullmatch(text := str(row["answer"]))} == {"["}
+        if any(row["choices"] and str(row["answer"]).strip("[']") == "0" for _, row in rows):
+            doubts.add(_FROM_ZERO)  # settled
+        for place, row in rows:
+            if one_head or re.search(r"(?:</\w+>|\btags)\W*Question: $", row["head"]):
+                row["question"] = row["question"].removeprefix(row["head"]).strip()
+            if isinstance(row["answer"], str) and NUMBERS.fullmatch(row["answer"]):
+                doubts.warn(place, f"numbers in brackets are read as {'several answers' if all_lists else 'one'}")
+                row["answer"] = written_list(row["answer"]) if all_lists else row["answer"]
+            questions.append(_question(row, layout, len(questions), partial(doubts.warn, place)))
+    except BadRecord as error:
+        raise UserError(f"{place}: {error}") from None
     return questions
+
+
+def _row(record: Record, layout: Layout, doubt: Callable[[str], None]) -> Record:
+    """All that is needed of a record, which may also hold a hundred passages."""
+    if isinstance(extra := record.get("extrainfo"), dict):  # verl and ASearcher keep the plain fields here
+        record = with_field_names(extra) | {name: value for name, value in record.items() if value is not None}
+    row = {role: layout.get(record, role) for role in ("id", "question", "answer", "choices")}
+    chat = row["question"] if isinstance(row["question"], list) else []
+    turns = [turn.get("content") for turn in chat if isinstance(turn, dict) and turn.get("role") == "user"]
+    if not (text := as_text(turns[-1] if turns else row["question"], "question").strip()):
+        raise layout.missing("question", record)
+    more = [*layout.named.get("answer", [])[1:], *layout.names("aliases"), *filter(_NUMBERED.fullmatch, record)]
+    row["more"] = [answer for name in more for answer in answers_in(lookup(record, name))]
+    if not (answers := row["more"] + answers_in(row["answer"])):
+        raise layout.missing("answer", record)
+    for name in (name for name in record if name.endswith(("answer", "answers")) and not layout.named.get("answer")):
+        if record[name] and record[name] not in (row["answer"], *answers) and not layout.is_among("aliases", [name]):
+            doubt(f"the field {name} is not read: if it holds more answers, add #aliases={name}")
+    row["choices"] = row["choices"] or {key: record[key] for key in "abcdef" if "b" in record and record.get(key)}
+    return row | {"question": text, "head": "".join(re.findall(r"(?s)\A.*?Question: ", text)) if turns else ""}
+
+
+def _question(row: Record, layout: Layout, position: int, doubt: Callable[[str], None]) -> Question:
+    answers, numbering = answers_in(row["answer"]) + row["more"], layout.named.get("numbering", [""])[-1]
+    for separator in layout.named.get("separator", []):
+        answers = answers_in([answer.split(separator) for answer in answers]) or answers
+    if "separator" not in layout.named and row["answer"] == answers[0] and (mark := re.search(r"\|+|;", answers[0])):
+        doubt(f"an answer holds {mark[0]!r}: if that joins several, add #separator={mark[0]}")
+    options, labels = labelled_options(row["choices"], numbering) if row["choices"] else ([], {})
+    settled = numbering or re.fullmatch(r"\[?\d+(, \d+)*\]?", repr(row["answer"]))  # a number is an index
+    for k, answer in enumerate(answers if options else []):
+        answers[k] = meant = options[labels[answer.upper()]] if answer.upper() in labels else answer
+        if (meant not in options and len(answer) < 3) or (meant != answer and answer in options and not settled):
+            raise BadRecord(f"which choice is the answer {answer!r}? Add #numbering=0, 1, A, or none if it is the text")
+        if meant != answer and answer.isdigit() and "0" in labels and not numbering:
+            doubt(_FROM_ZERO)
+    if any({*answer.lower().translate(_NO_PUNCTUATION).split()} <= _ARTICLES for answer in answers):
+        doubt('an answer is only articles and punctuation, so a reply such as "?" scores as right')
+    text = "\n- ".join([row["question"], *filter(None, options)])
+    return Question(as_text(row["id"], "id").strip() or str(position), text, tuple(dict.fromkeys(answers)))
 
 
 def dataset_name(source: Source) -> str:
     """A short name for results: "nq" for test/nq.jsonl.gz, nq/test.jsonl and tfds:mrsearch_nq:test."""
-    name = os.fspath(source)
+    name, _ = split_source(source)
     if is_tfds(name):
         return name.split(":")[1].removeprefix("mrsearch_").replace("/", "_")
     path = PurePath(name)
-    stem = re.sub(r"(?:\.(?:txt|tar|tgz|gz|bz2|xz))+$", "", DATA_SUFFIX.sub("", path.name))
+    stem = re.sub(r"(?:\.(?:txt|tar|tgz|gz|bz2|xz|zst|zip))+$", "", DATA_SUFFIX.sub("", path.name))
     stem = SHARD_NUMBER.sub("", stem)
     # FlashRAG and the Hub name the file after the split, and the folder after the data set.
     folders = [part for part in reversed(path.parent.parts) if part not in ("/", "..")]
     return next((part for part in [stem, *folders[:2]] if not _SPLIT.fullmatch(part)), stem or "questions")
-
-
-def _question(record: Record, position: int) -> Question:
-    if isinstance(extra := record.get("extrainfo"), dict):  # verl and ASearcher keep the plain fields here
-        record = with_field_names(extra) | {name: value for name, value in record.items() if value is not None}
-    text = first_present(record, _QUESTION)
-    text = as_text(_from_chat(text) if isinstance(text, list) else text, "question").strip()
-    if not text:
-        raise missing("question", _QUESTION, record)
-
-    found = [first_present(record, _ANSWERS), record.get("answeraliases"), record.get("aliases")]
-    found += [value for name, value in record.items() if _NUMBERED.fullmatch(name)]
-    answers = tuple(answer for value in found for answer in _answers(value) if answer)
-    if not answers:
-        raise missing("answer", _ANSWERS, record)
-    identifier = as_text(first_present(record, _ID), "id").strip() or str(position)
-    return Question(identifier, text, tuple(dict.fromkeys(answers)))
-
-
-def _from_chat(messages: list[Any]) -> Any:
-    """The last user turn, less the instruction that Search-R1 puts before "Question:"."""
-    turns = [turn.get("content") for turn in messages if isinstance(turn, dict) and turn.get("role") == "user"]
-    return as_text(turns[-1], "prompt").split("Question: ", 1)[-1] if turns else messages
-
-
-def _answers(value: Any, depth: int = 0, in_list: bool = False) -> list[str]:
-    if depth > _MAX_ANSWER_NESTING:
-        raise BadRecord(f"the answers are nested more than {_MAX_ANSWER_NESTING} deep")
-    if isinstance(value, bytes):
-        value = as_text(value, "answer")
-    if isinstance(value, str) and not in_list:
-        value = _written_list(value.strip())
-    if isinstance(value, list):
-        return [answer for item in value for answer in _answers(item, depth + 1, in_list=True)]
-    if isinstance(value, dict):
-        parts = with_field_names(value)
-        if not any(name in parts for name in _ANSWER_PARTS):
-            raise missing("answer", _ANSWER_PARTS, parts)
-        return [answer for name in _ANSWER_PARTS for answer in _answers(parts.get(name), depth + 1)]
-    return [as_text(value, "answer").strip()]
-
-
-def _written_list(text: str) -> Any:
-    """The list that a string spells as JSON, Python or NumPy print one. Other text, like "[sic]", is itself."""
-    if not text.startswith(("[", "{", "(", "array([")):
-        return text
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    # Python would read NumPy's ['a' 'b'] as ['ab'], so the items are taken one at a time.
-    if _PRINTED_LIST.fullmatch(text):
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about unknown backslash escapes
-                return [ast.literal_eval(item) for item in re.findall(_LITERAL, text)]
-        except (ValueError, SyntaxError):
-            pass
-    if not re.match(r"""\[\s*["'“‘\[{]|\{\s*["']|array\(\[""", text):
-        return text
-    raise BadRecord(f'the answers {text[:60]!r} look like a list but are not one: write ["first", "second"]')

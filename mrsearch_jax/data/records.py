@@ -1,53 +1,47 @@
 """Any source as a stream of records, each with the place to name if it turns out to be bad."""
 
-import io
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from mrsearch_jax.data.fields import Located, Schema
-from mrsearch_jax.data.files import open_content, source_path, text_blocks
-from mrsearch_jax.data.json_records import json_records
-from mrsearch_jax.data.table_records import table_records
+from mrsearch_jax.data.fields import Located, with_field_names
+from mrsearch_jax.data.files import ARROW_FILE, OLD_WORKBOOK, PARQUET, ZIP, open_content, text_blocks
+from mrsearch_jax.data.json_records import JSON_START, json_records
+from mrsearch_jax.data.layouts import Layout, Source, is_tfds
+from mrsearch_jax.data.table_records import sheet_as_csv, table_records
 from mrsearch_jax.data.tfds_records import tfds_records
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import source_path
 
-Source = str | os.PathLike[str]
-
-DATA_SUFFIX = re.compile(r"\.(?:jsonl?|ndjson|csv|tsv|parquet|arrow)(?:\.(?:tar|tgz|gz|bz2|xz))*$", re.IGNORECASE)
+DATA_SUFFIX = re.compile(r"\.(?:jsonl?|ndjson|csv|tsv|parquet|arrow|xlsx)(?:\.(?:tar|tgz|gz|bz2|xz|zst|zip))*$", re.I)
 SHARD_NUMBER = re.compile(r"(?:^|[-_.])\d+-of-\d+(?:-[0-9a-f]+)?$")
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def is_tfds(source: Source) -> bool:
-    return os.fspath(source).startswith("tfds:")
-
-
-def read_records(source: Source, schema: Schema) -> Iterator[Located]:
-    if is_tfds(source):
-        yield from tfds_records(os.fspath(source))
-        return
-    path = source_path(source)
-    for file in _shards(path) if path.is_dir() else [path]:
-        yield from _file_records(file, schema)
-
-
-def _file_records(path: Path, schema: Schema) -> Iterator[Located]:
-    with open_content(path) as (head, stream):
-        if head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
-            yield from _arrow_records(path, head, stream)
-            return
-        blocks = text_blocks(path, head, stream)
-        first = next(blocks, "")
-        blocks = itertools.chain([first], blocks)
-        if re.match(r'[\s\ufeff]*(?:\{|\[\s*(?:[\[\]{"]|$)|$)', first):  # not a title such as "[draft]"
-            yield from json_records(str(path), blocks, schema)
+def read_records(source: Source, layout: Layout) -> Iterator[Located]:
+    """A record that holds others, as SQuAD's articles hold questions, gives way to them."""
+    path, has_inner = source_path(source), bool(layout.names("records"))
+    files = (_file_records(file, layout) for file in (_shards(path) if path.is_dir() else [path]))
+    for place, record in tfds_records(str(source)) if is_tfds(source) else itertools.chain.from_iterable(files):
+        inner = layout.get(with_field_names(record), "records") if has_inner else None
+        if isinstance(inner, list) and all(isinstance(item, dict) for item in inner):
+            yield from ((f"{place}, entry {number}", item) for number, item in enumerate(inner, 1))
         else:
-            yield from table_records(str(path), blocks, schema)
+            yield place, record
+
+
+def _file_records(path: Path, layout: Layout) -> Iterator[Located]:
+    with open_content(path) as (head, stream):
+        if head.startswith((PARQUET, ARROW_FILE, b"\xff\xff\xff\xff")):  # the last is an Arrow stream
+            yield from _arrow_records(path, head, stream)
+        elif head.startswith((ZIP, OLD_WORKBOOK)):
+            yield from table_records(str(path), sheet_as_csv(path, stream, layout), layout)
+        else:
+            first = next(blocks := text_blocks(path, head, stream), "")
+            reader = json_records if JSON_START.match(first) else table_records
+            yield from reader(str(path), itertools.chain([first], blocks), layout)
 
 
 def _arrow_records(path: Path, head: bytes, stream: BinaryIO) -> Iterator[Located]:
@@ -56,33 +50,21 @@ def _arrow_records(path: Path, head: bytes, stream: BinaryIO) -> Iterator[Locate
 
     row = 0
     try:
-        with stream if head.startswith(_ARROW_STREAM) else _seekable(path, head, stream) as file:
-            if head.startswith(_PARQUET):
-                batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024)
-            elif head.startswith(_ARROW_FILE):
-                reader = pa.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(file)
-            for batch in batches:
-                batch.validate(full=True)
-                for start in range(0, len(batch), 1024):
-                    for record in batch.slice(start, 1024).to_pylist():
-                        row += 1
-                        yield f"{path}, row {row}", record
+        if head.startswith(PARQUET):
+            batches = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024)
+        elif head.startswith(ARROW_FILE):
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(stream)
+        for batch in batches:
+            batch.validate(full=True)
+            for start in range(0, len(batch), 1024):
+                for record in batch.slice(start, 1024).to_pylist():
+                    row += 1
+                    yield f"{path}, row {row}", record
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}, row {row + 1}: the file is cut short or damaged ({error})") from None
-
-
-def _seekable(path: Path, head: bytes, stream: BinaryIO) -> BinaryIO:
-    """These formats keep their index at the end, so one that comes compressed or piped is held in memory."""
-    if isinstance(path, Path) and not path.is_file():
-        return io.BytesIO(stream.read())
-    file = path.open("rb")
-    if file.read(len(head)) == head:
-        return file
-    file.close()
-    return io.BytesIO(stream.read())
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -99,6 +81,7 @@ def _shards(folder: Path) -> list[Path]:
             return _shards(splits[0])
         raise UserError(f"{folder}: name the folder of one split: {', '.join(split.name for split in splits)}")
     files = [entry for entry in entries if DATA_SUFFIX.search(entry.name) and entry.name != "dataset_info.json"]
+    files = [file for file in files if file.suffix not in (".xlsx", ".zip", ".zst")] or files  # unpacked beside it
     if not files:
         if (folder / "data").is_dir():  # a clone of a Hub repository
             return _shards(folder / "data")

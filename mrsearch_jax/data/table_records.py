@@ -1,104 +1,129 @@
-"""CSV and TSV, as programs write them and as spreadsheets save them."""
+"""CSV, TSV and workbooks, as programs write them and as spreadsheets save them."""
 
 import csv
 import io
 import itertools
-import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
 
-from mrsearch_jax.data.fields import Located, Schema, field_name
+from mrsearch_jax.data.fields import Doubts, Located, as_text, field_name, warn
 from mrsearch_jax.data.files import MAX_RECORD_CHARS, TOO_LONG
+from mrsearch_jax.data.layouts import Layout
 from mrsearch_jax.errors import UserError
 
-_HEADER_WITHIN_LINES = 50
-_MAX_HEADER_CHARS = 1 << 16
-_SHORT_ROW = (
-    "%s: only %d of %d cells. Here and in later rows, missing ones count as empty; quote cells that hold a line break"
-)
+_HEADER_WITHIN_LINES, _MAX_HEADER_CHARS = 50, 1 << 16
 
 
 class NoHeader(UserError):
     """The text is not a table that we know."""
 
 
-def table_records(name: str, blocks: Iterator[str], schema: Schema) -> Iterator[Located]:
+def sheet_as_csv(path: Path, stream: BinaryIO, layout: Layout) -> Iterator[str]:
+    """The sheet that is named, or else the only one that holds a table of this layout."""
+    import python_calamine as calamine
+
+    try:
+        stream.seek(0)
+        book = calamine.CalamineWorkbook.from_filelike(stream)
+        shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible]
+        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in layout.named.get("sheet", shown)}
+    except calamine.CalamineError as error:
+        raise UserError(f"{path}: cannot read it as a workbook ({error!r}): save the sheet as CSV") from None
+    tops = {name: [*map(_as_csv, rows[:_HEADER_WITHIN_LINES])] for name, rows in sheets.items()}
+    if len(names := [name for name in sheets if _headers(tops[name], layout)]) > 1:
+        raise UserError(f"{path}: name one of the sheets {', '.join(names)} with FILE#sheet=NAME")
+    return map(_as_csv, sheets[names[0]] if names else next(filter(None, sheets.values()), []))
+
+
+def _as_csv(row: list[Any]) -> str:
+    return re.sub("\r\n?", "\n", ",".join('"' + as_text(cell, "cell").replace('"', '""') + '"' for cell in row)) + "\n"
+
+
+def table_records(name: str, blocks: Iterator[str], layout: Layout) -> Iterator[Located]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    lines = _lines(name, blocks)
+    lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
     top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    number, delimiter, header = _find_header(name, top, schema)
-    lines = itertools.chain(top[number:], lines)
+    if not (found := _headers(top, layout)):
+        raise NoHeader(
+            f"{name}, line 1: neither JSON nor a table whose header names {' and '.join(map(repr, layout.required))} "
+            f"in its first {_HEADER_WITHIN_LINES} lines; it begins {''.join(top).strip()[:60]!r}. Write FILE"
+            f"{''.join(f'#{role}=COLUMN' for role in layout.required)}, with headings or else with numbers from 1"
+        )
+    _, number, delimiter, header = max(found, key=lambda f: (f[0], -f[1], len(f[3]) if f[1] else 0))
+    if not (number or layout.named):
+        warn(f"{name} has no header, so its columns are read as {' and '.join(header)}")
     for column in header:
-        if schema.uses(column) and header.count(column) > 1:
+        if header.count(column) > 1 and any(layout.is_among(role, [column]) for role in layout.known):
             raise UserError(f"{name}, line {number}: several columns are named {column!r}")
-    width = max(index for index, column in enumerate(header) if column) + 1
-
-    row_lines: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for line in lines:
-            row_lines.append(line)
-            yield line
-
-    rows, warned = _reader(remembered(), delimiter), False
-    while True:
-        number += len(row_lines)
-        row_lines.clear()
-        place = f"{name}, line {number + 1}"
-        try:
-            cells = next(rows, None)
-        except csv.Error as error:
-            # Programs often write TSV with no quoting at all, so a cell may simply begin with a quotation.
-            cells = row_lines[0].rstrip("\n").split(delimiter)
-            if delimiter != "\t" or len(row_lines) > 1 or len(cells) != width or "expected after" not in str(error):
-                raise UserError(f"{place}: a quote is unclosed or misplaced ({error})") from None
-        if cells is None:
-            return
+    width, doubts = max(index for index, column in enumerate(header) if column) + 1, Doubts()
+    for place, cells in _rows(name, itertools.chain(top[number:], lines), number, delimiter, width):
         if any(cell.strip() for cell in cells[width:]):
             raise UserError(f"{place}: {len(cells)} cells under {width} headings: quote cells that hold {delimiter!r}")
-        if any(cell.strip() for cell in cells) and not _repeats(header, cells):
-            if len(cells) < width and not warned:  # programs drop empty last cells, but a split row looks the same
-                logging.getLogger(__name__).warning(_SHORT_ROW, place, len(cells), width)
-                warned = True
-            yield place, dict(zip(header, cells, strict=False))
+        is_header = len(cells) > 1 and len(cells[0]) < 200 and field_name(cells[0]) == header[0]  # files were joined
+        if "".join(cells).strip() in ("", "```") or (is_header and list(map(field_name, cells)) == header):
+            continue
+        if len(cells) < width:  # programs drop empty last cells, but a split row looks the same
+            doubts.warn(place, f"only {len(cells)} of {width} cells: the rest count as empty. Quote any line break")
+        yield place, dict(zip(header, cells, strict=False))
 
 
-def _lines(name: str, blocks: Iterator[str]) -> Iterator[str]:
-    lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
-    for number, line in enumerate(lines, 1):
-        if len(line) >= MAX_RECORD_CHARS:
-            raise UserError(f"{name}, line {number}: {TOO_LONG}")
-        yield line
+def _rows(name: str, lines: Iterator[str], number: int, delimiter: str, width: int) -> Iterator[tuple[str, list[str]]]:
+    lines, copy = itertools.tee(lines)
+    reader, skipped, doubts = _reader(lines, delimiter), number, Doubts()
+    while True:
+        place, fault, cells = f"{name}, line {number + 1}", None, list[str]()
+        try:
+            cells = next(reader, [])
+        except csv.Error as error:
+            fault = error
+        if not (written := list(itertools.islice(copy, skipped + reader.line_num - number))):
+            return
+        if max(map(len, written)) >= MAX_RECORD_CHARS:
+            raise UserError(f"{place}: {TOO_LONG}")
+        # Programs often write TSV with no quoting at all. A quote that swallows whole rows or cells is then text.
+        odd = delimiter == "\t" and (fault or 0 < len(cells) < width or (width > 1 and _begin_as_rows(written)))
+        if odd and all(line.count("\t") == width - 1 for line in written if line != "\n"):
+            doubts.warn(place, "a quote is read as text, since the tabs and lines after it make whole rows")
+            yield from ((f"{name}, line {number + k}", row.split("\t")) for k, row in enumerate(written, 1))
+        elif fault:
+            raise UserError(f"{place}: a quote is unclosed or misplaced ({fault})")
+        else:
+            if delimiter == "\t" and any(line.count("\t") == width - 1 > 0 for line in written[1:]):
+                doubts.warn(place, "a quoted cell holds lines that look like rows: if they are, a quote is stray")
+            yield place, cells
+        number += len(written)
 
 
-def _reader(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
+def _begin_as_rows(lines: list[str]) -> bool:
+    """Rather than as the lines of one quoted cell. Where the first begins with an id, all do."""
+    starts = r'[^\s"]*\d\S*\t|\n' if re.match(r"\S*\d\S*\t", lines[0]) else r"[^\t]"
+    return len(lines) > 1 and all(re.match(starts, line) and '""' not in line for line in lines)
 
 
-def _find_header(name: str, lines: list[str], schema: Schema) -> tuple[int, str, list[str]]:
-    """The line and delimiter that reveal the most known names. That passes over titles, notes and "sep=" lines."""
-    delimiters, headers = "\t,;|", []
-    for number, line in enumerate(lines, 1):
-        if line.lower().startswith("sep=") and line[4:5] not in ("", "\n", '"'):
-            delimiters = line[4] + delimiters
-        for delimiter in delimiters if len(line) <= _MAX_HEADER_CHARS else "":
-            try:
-                header = [field_name(cell) for cell in next(_reader(iter([line]), delimiter))]
-            except csv.Error:
-                continue
-            if schema.is_header(header):
-                headers.append((number, delimiter, header))
-    if headers:
-        return max(headers, key=lambda found: (sum(map(schema.uses, set(found[2]))), -found[0], len(found[2])))
-    first = next(filter(None, map(str.strip, lines)), "")
-    expected = " and ".join(repr(group[0]) for group in schema.required)
-    raise NoHeader(
-        f"{name}, line 1: neither JSON nor a table whose header names {expected} in its first "
-        f"{_HEADER_WITHIN_LINES} lines; it begins {first[:60]!r}"
-    )
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
 
 
-def _repeats(header: list[str], cells: list[str]) -> bool:
-    """Whether a row is the header again, as in files that were joined."""
-    return len(header) == len(cells) > 1 and all(
-        len(cell) < 200 and field_name(cell) == column for column, cell in zip(header, cells, strict=True)
-    )
+def _headers(lines: list[str], layout: Layout) -> list[tuple[float, int, str, list[str]]]:
+    """How likely each is, its line (0 for none), delimiter and names. Titles, notes and "sep=" lines may precede it."""
+    delimiters = "".join(re.findall(r'(?im)^sep=([^\n"])', "".join(lines))) + "\t,;|"
+    numbered = [int(n) for role in layout.known for n in layout.named.get(role, []) if re.fullmatch("[1-9][0-9]?", n)]
+    found: list[tuple[float, int, str, list[str]]] = []
+    for delimiter in delimiters:
+        table = [next(_reader([line[:_MAX_HEADER_CHARS]], delimiter, strict=False)) for line in lines]
+        for number, header in enumerate(([field_name(cell) for cell in cells] for cells in table), 1):
+            roles = {role for role in layout.known if layout.is_among(role, header)}
+            if not numbered and all(roles & set(group.split()) for group in layout.required):
+                found.append((len(roles), number, delimiter, header))
+        rows = [line.split("\t") for line in lines if line.strip()] if delimiter == "\t" else [*filter(any, table)]
+        if not rows or any(other == delimiter for _, _, other, _ in found):
+            continue
+        first, width, is_even = "\t".join(rows[0])[:2000], len(rows[0]), len(set(map(len, rows))) == 1
+        fits = is_even and not layout.named and first.count("\t") + 1 == width == len(layout.unheaded)
+        if numbered and width >= max(numbered):
+            found.append((2 * is_even + (width > 1), 0, delimiter, [str(k + 1) for k in range(width)]))
+        elif fits and re.match(layout.first_row, first):  # likelier than a header of one known word amid prose
+            found.append((1.5, 0, delimiter, list(layout.unheaded)))
+    return found

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mrsearch_jax.data.fields import Located
-from mrsearch_jax.data.files import source_path
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import source_path
 
 FEATURES_FILE = "features.json"  # TFDS, like this module, takes a version to exist once it has this file
 _VERSION = r"\d+\.\d+\.\d+"
@@ -37,13 +37,8 @@ def tfds_records(source: str) -> Iterator[Located]:
     # Not `tfds.builder`, which goes online for a name that it does not find.
     dataset = source_path(default_data_dir()) / spec["name"]
     entries = [entry for entry in dataset.iterdir() if not entry.name.startswith(".")] if dataset.is_dir() else []
-    versions = [
-        entry
-        for entry in entries
-        if re.fullmatch(_VERSION, entry.name)
-        and spec["version"] in (None, entry.name)
-        and (entry / FEATURES_FILE).exists()
-    ]
+    wanted = re.escape(spec["version"]) if spec["version"] else _VERSION
+    versions = [entry for entry in entries if re.fullmatch(wanted, entry.name) and (entry / FEATURES_FILE).exists()]
     if not versions:
         found = f" (it holds {', '.join(sorted(entry.name for entry in entries))})" if entries else ""
         raise UserError(f"{source}: not prepared in {dataset}{found}: run `mrsearch data prepare` or set TFDS_DATA_DIR")

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mrsearch_jax.data.fields import BadRecord, Record, Schema, as_text
-from mrsearch_jax.data.files import open_content, source_path, storage_errors, text_blocks
+from mrsearch_jax.data.fields import BadRecord, Record, as_text
+from mrsearch_jax.data.files import open_content, text_blocks
+from mrsearch_jax.data.layouts import Layout
 from mrsearch_jax.data.records import read_records
 from mrsearch_jax.envs.protocol import FIRST_HELD_OUT, belongs
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.paths import bucket_errors, source_path
 
 MAX_PRODUCTS, MAX_GOALS = 200_000, 2_000_000  # all are held in memory
 NO_PRICE, NO_CAP = 100.0, 1_000_000.0
-_SCHEMA = Schema((("asin",), ("name",)), (), wrappers=("data", "products"))
+_LAYOUT = Layout({"asin": "asin", "name": "name"}, required=("asin", "name"), wrappers=("data", "products"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Catalogue:
     def __init__(self, products: str, attributes: str = "") -> None:
         if not products:
             raise UserError("WebShop needs its product file: set --config.env.catalogue=FILE")
-        with storage_errors(products):
+        with bucket_errors(products):
             if not (path := source_path(products)).exists() or path.is_dir():
                 raise UserError(f"{path}: no such file; config.env.catalogue names WebShop's product file")
             notes_path = source_path(attributes) if attributes else _beside(path)
@@ -114,7 +116,7 @@ def _read_notes(path: Path) -> dict[str, Any]:
 def _read_products(path: Path, notes_path: Path) -> dict[str, Product]:
     notes = _read_notes(notes_path)
     products: dict[str, Product] = {}
-    for place, record in read_records(path, _SCHEMA):
+    for place, record in read_records(path, _LAYOUT):
         if isinstance(record.get("product"), Mapping):  # a processed file keeps the raw fields in here
             record = record["product"]
         try:

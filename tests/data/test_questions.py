@@ -105,10 +105,10 @@ def test_tsv_without_quoting_may_open_a_cell_with_a_quotation(write):
 
 def test_short_rows_are_read_and_the_first_is_named(write, caplog):
     header = "question,Answer 1,Answer 2\n"
-    read_questions(write("whole.csv", header + "q,a,\n\n,\n"))
+    read_questions(write("whole.csv", header + "q,x,\n\n,\n"))
     assert not caplog.messages
-    path = write("short.csv", header + "q,a,b\nq,c\nq,d\n")
-    assert [question.golden_answers for question in read_questions(path)] == [("a", "b"), ("c",), ("d",)]
+    path = write("short.csv", header + "q,x,b\nq,c\nq,d\n")
+    assert [question.golden_answers for question in read_questions(path)] == [("x", "b"), ("c",), ("d",)]
     (warning,) = caplog.messages
     assert warning.startswith(f"{path}, line 3: only 2 of 3 cells")
 
@@ -136,7 +136,8 @@ FAULTS = {
     "not valid utf-16": GOOD.encode("utf-16")[:-1],
     "cut short or damaged": gzip.compress(LINES.encode())[:-12],
     "row 1: the file is cut short": b"PAR1" + bytes(100),
-    "save the sheet as CSV": b"PK\x03\x04",
+    "save the sheet as CSV": b"\xd0\xcf\x11\xe0" + bytes(600),
+    "not a zip file": b"PK\x03\x04",
     "git lfs pull": "version https://git-lfs.github.com/spec/v1\n",
     "there are no questions": "question,answer\n",
 }

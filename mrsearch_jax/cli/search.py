@@ -113,8 +113,10 @@ def _queries_per_second(retriever: Retriever, queries: list[str], top_k: int) ->
 def _serve(args: argparse.Namespace) -> None:
     from mrsearch_jax.search.server import RetrieveServer
 
-    with closing(open_retriever(args.search, _options(args))) as retriever:
+    options = _options(args)
+    with closing(open_retriever(args.search, options)) as retriever:
         retriever.search([], args.top_k)  # refuses a bad default now, not at the first request
-        with RetrieveServer(retriever, args.host, args.port, args.top_k) as server:
+        turn = options.batch_size * options.concurrency
+        with RetrieveServer(retriever, args.host, args.port, args.top_k, turn) as server:
             print(f"Serving {args.search} ({retriever.kind}) at {server.url}", file=sys.stderr, flush=True)
             server.serve_forever()

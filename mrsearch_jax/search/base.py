@@ -25,6 +25,6 @@ class Retriever(Protocol):
         """How passages are ranked: "bm25", "dense-exact", "dense-approximate" or "unknown"."""
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
-        """The best passages for each query, best first, ties broken by id. Safe to call from several threads."""
+        """The best passages for each query, best first. Safe to call from several threads."""
 
     def close(self) -> None: ...

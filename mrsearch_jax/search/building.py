@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mrsearch_jax.data.layouts import split_source
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import expand_home
@@ -73,7 +74,7 @@ def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS
     A complete index of the same passages is left as it is. Any other index is an error, unless `overwrite` is set.
     """
     store = _store(spec, options)
-    source = expand_home(corpus)
+    source = expand_home(split_source(corpus)[0])
     if source.is_fifo() or source.is_char_device():  # each pass would begin where the last one stopped
         raise UserError(f"{corpus} is a pipe or device, and indexing reads it twice: name a file, compressed or not")
     if not _Reader(corpus).skip(1).count:

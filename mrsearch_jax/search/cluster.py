@@ -5,6 +5,7 @@ The stamp is a document in the index. Unlike a mapping, that can be read while t
 
 import hashlib
 import json
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,7 @@ from typing import Any
 
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.search.analysis import cluster_analysis
 from mrsearch_jax.search.base import Hit, SearchError
 from mrsearch_jax.search.connection import Connection, Transient
 from mrsearch_jax.search.encoder import encoder_of
@@ -26,25 +28,29 @@ KNN_CANDIDATES = 200
 _Json = dict[str, Any]
 
 
-def _definition(stamp: Stamp, shards: int) -> _Json:
+def _definition(stamp: Stamp, shards: int, serverless: bool) -> _Json:
     properties: _Json = {"id": {"type": "keyword"}, "row": {"type": "long"}}
+    mappings: _Json = {"_meta": {"mrsearch_format": FORMAT}, "dynamic": False, "properties": properties}
+    settings: _Json = {"refresh_interval": "-1"}  # only a commit needs a refresh
+    if not serverless:  # a replica as soon as there is a second node to hold it
+        settings |= {"number_of_shards": shards, "auto_expand_replicas": "0-1"}
     if stamp.encoder:
         properties["vector"] = {
             "type": "dense_vector",
             "dims": len(stamp.probe),
             "index": True,
             "similarity": "dot_product",
-            "index_options": {"type": "hnsw"},  # the default quantises
+            # The default type quantises. The numbers are the defaults, which 8.9 must be told.
+            "index_options": {"type": "hnsw", "m": 16, "ef_construction": 100},
         }
+        if not serverless:  # which refuses this, and leaves vectors out by itself
+            mappings["_source"] = {"excludes": ["vector"]}
     else:
         copied = {"type": "text", "index": False, "copy_to": "contents"}
-        searched = {"type": "text", "analyzer": "english", "index_options": "freqs"}
+        searched = {"type": "text", "analyzer": "passage", "search_analyzer": "query", "index_options": "freqs"}
         properties.update(title=copied, text=copied, contents=searched)
-    return {
-        # No timed refresh: only a commit needs one. A replica as soon as there is a second node to hold it.
-        "settings": {"number_of_shards": shards, "auto_expand_replicas": "0-1", "refresh_interval": "-1"},
-        "mappings": {"_meta": {"mrsearch_format": FORMAT}, "dynamic": False, "properties": properties},
-    }
+        settings["analysis"] = cluster_analysis()
+    return {"settings": settings, "mappings": mappings}
 
 
 def _whole(reply: _Json) -> _Json:
@@ -85,8 +91,11 @@ class ClusterIndex:
 
     @contextmanager
     def writer(self, stamp: Stamp) -> Iterator[Writer]:
-        definition = _definition(stamp, self.options.shards)
-        reply = self.connection.call("PUT", f"{self.path}?wait_for_active_shards=all", definition, accept=(400,))
+        for serverless in (False, True):  # told by its refusal: asking what it is needs a further privilege
+            definition = _definition(stamp, self.options.shards, serverless)
+            reply = self.connection.call("PUT", f"{self.path}?wait_for_active_shards=all", definition, accept=(400,))
+            if not re.search("in serverless mode|is not allowed in source", str(reply.get("error"))):
+                break
         if "error" in reply and "resource_already_exists_exception" not in str(reply["error"]):
             raise self.connection.failure(400, reply["error"])
         if ("vector" in (self._mappings() or {}).get("properties", {})) != bool(stamp.encoder):
@@ -136,10 +145,10 @@ class _Writer:
         if failures:
             raise failures[0]
 
-    def _count(self) -> int:
+    def _count(self, field: str = "row") -> int:
         if self.connection.request("POST", f"{self.index.path}/_refresh")["_shards"]["failed"]:
             raise Transient("a shard failed to refresh")
-        passages = {"query": {"exists": {"field": "row"}}}
+        passages = {"query": {"exists": {"field": field}}}
         return _whole(self.connection.request("POST", f"{self.index.path}/_count", passages))["count"]
 
     def commit(self, stamp: Stamp) -> None:
@@ -148,6 +157,11 @@ class _Writer:
             raise UserError(
                 f"{self.index.name} holds {count:,} passages, not {stamp.count:,}, so it was begun from a different "
                 "corpus: replace it with `mrsearch index --overwrite`"
+            )
+        # A vector that is not in `_source` has been seen to get lost (elastic/elasticsearch#137173).
+        if stamp.complete and stamp.encoder and (lost := count - self.connection.retry(lambda: self._count("vector"))):
+            raise UserError(
+                f"{self.index.name} lost {lost:,} vectors: build it again with `mrsearch index --overwrite`"
             )
         # The version only rises, so a slower builder cannot take back a faster one's progress.
         version = 2 * stamp.count + stamp.complete

@@ -17,6 +17,7 @@ from elasticsearch import Elasticsearch
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import expand_home
 from mrsearch_jax.search.base import SearchError
+from mrsearch_jax.search.node import Node, speaks_tls
 from mrsearch_jax.search.options import SearchOptions
 from mrsearch_jax.search.spec import CREDENTIALS, Address
 
@@ -51,6 +52,7 @@ class Connection:
         self._address, self._options = address, options
         self._headers, self._secrets = _authorization() if address.is_cluster else ({}, [])
         self._closed, self._jitter, self._warned = threading.Event(), random.Random(), 0.0
+        self._maybe_tls = address.nodes[0].startswith("http:")  # until a node has answered
         tls: dict[str, Any] = {}
         if address.nodes[0].startswith("https") and options.ca_file:
             tls["ca_certs"] = str(expand_home(options.ca_file))
@@ -61,6 +63,7 @@ class Connection:
         # The client class refuses any server but Elastic's own. Its transport talks to all of them.
         self._transport = Elasticsearch(
             list(address.nodes),
+            node_class=Node,
             connections_per_node=options.concurrency,
             # A silent node costs a whole time-out at each try, so tries become rare while another node answers.
             dead_node_backoff_factor=5,
@@ -87,7 +90,12 @@ class Connection:
             cause = self.quote(error.errors[0] if error.errors else error.message)
             if isinstance(error, TlsError) and re.search("CERTIFICATE|WRONG_VERSION|RECORD_LAYER|hostname", cause):
                 raise SearchError(f"TLS with {self._address.spec} failed (is ca_file right?): {cause}") from None
+            # A TLS port hangs up on plain HTTP without a word.
+            if self._maybe_tls and "aborted" in cause and any(map(speaks_tls, self._address.nodes)):
+                secure = self._address.spec.replace("http:", "https:", 1)
+                raise SearchError(f"{self._address.spec} expects TLS: write {secure}") from None
             raise Transient(f"{type(error).__name__}: {cause}") from None
+        self._maybe_tls = False
         if meta.status >= 300 and meta.status not in accept:
             raise self.failure(meta.status, reply.get("error", reply) if isinstance(reply, dict) else reply)
         if not isinstance(reply, dict):

@@ -11,9 +11,10 @@ from operator import itemgetter
 from typing import Any
 
 import tantivy
-from tantivy import Filter, Occur, Query
+from tantivy import Occur, Query
 
 from mrsearch_jax.data.types import Passage
+from mrsearch_jax.search.analysis import embedded_analyzer, prepared
 from mrsearch_jax.search.base import Hit, SearchError
 from mrsearch_jax.search.folder import NEXT_STAMP, Folder
 from mrsearch_jax.search.ranking import SPARE, best, contenders
@@ -22,14 +23,6 @@ from mrsearch_jax.search.store import Stamp, Writer, parse_stamp, serialise
 WRITER_HEAP_BYTES, WRITER_THREADS = 64_000_000, 2
 ID_FIELDS = ("id0", "id1")  # an id's first 16 bytes, as numbers that sort as it does and are quick to read
 WIDE_TIE = 200
-
-
-def _analyzer() -> tantivy.TextAnalyzer:
-    """Close to Elasticsearch's `english` analyzer."""
-    builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
-    for step in (Filter.remove_long(255), Filter.lowercase(), Filter.stopword("english"), Filter.stemmer("english")):
-        builder = builder.filter(step)
-    return builder.build()
 
 
 def _damaged(folder: Folder, cause: object) -> SearchError:
@@ -56,14 +49,15 @@ def recover_stamp(folder: Folder) -> None:
 
 
 class _Writer:
-    def __init__(self, folder: Folder, index: tantivy.Index) -> None:
-        index.register_tokenizer("passage", _analyzer())
+    def __init__(self, folder: Folder, index: tantivy.Index, index_format: int) -> None:
+        index.register_tokenizer("passage", embedded_analyzer(index_format))
+        self.format = index_format
         self.folder, self.writer = folder, index.writer(WRITER_HEAP_BYTES, WRITER_THREADS)
 
     def add(self, first_row: int, passages: list[Passage], vectors: Any) -> None:
         for passage in passages:
             document = tantivy.Document()
-            document.add_text("contents", f"{passage.title}\n{passage.text}")
+            document.add_text("contents", prepared(f"{passage.title}\n{passage.text}", self.format, is_query=False))
             document.add_bytes("passage", serialise(passage))
             for field, number in zip(
                 ID_FIELDS, struct.unpack(">2Q", struct.pack("16s", passage.id.encode())), strict=True
@@ -85,7 +79,7 @@ def embedded_writer(folder: Folder, stamp: Stamp) -> Iterator[Writer]:
         schema.add_unsigned_field(field, fast=True)
     try:
         index = _open(folder, stamp.count) if stamp.count else tantivy.Index(schema.build(), str(folder.data))
-        writer = _Writer(folder, index)
+        writer = _Writer(folder, index, stamp.format)
         try:
             yield writer
         finally:
@@ -100,9 +94,11 @@ class EmbeddedRetriever:
     def __init__(self, folder: Folder, stamp: Stamp) -> None:
         index = _open(folder, stamp.count)
         self._folder, self._schema, self._searcher = folder, index.schema, index.searcher()
+        self._format = stamp.format
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
-        analyzer = _analyzer()  # it has state, so threads cannot share one
+        analyzer = embedded_analyzer(self._format)  # it has state, so threads cannot share one
+        queries = [prepared(query, self._format, is_query=True) for query in queries]
         try:
             return [self._search(analyzer.analyze(query), top_k) for query in queries]
         except ValueError as error:

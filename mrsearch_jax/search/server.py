@@ -1,8 +1,10 @@
 """Serves any retriever by Search-R1's /retrieve protocol."""
 
 import json
+import select
 import socket
 import socketserver
+from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -19,8 +21,9 @@ class RetrieveServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 256  # every host of a pod connects at the same moment
 
-    def __init__(self, retriever: Retriever, host: str, port: int, top_k: int) -> None:
-        self.retriever, self.top_k = retriever, top_k
+    def __init__(self, retriever: Retriever, host: str, port: int, top_k: int, turn: int = 256) -> None:
+        """A request takes its `turn` of queries, and then waits behind the others."""
+        self.retriever, self.top_k, self.turn = retriever, top_k, turn
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
@@ -28,7 +31,7 @@ class RetrieveServer(socketserver.ThreadingTCPServer):
             raise UserError(f"cannot listen on {host}:{port}: {error}") from None
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/retrieve"
 
-    def answer(self, body: bytes) -> dict[str, Any]:
+    def answer(self, body: bytes, is_abandoned: Callable[[], bool]) -> dict[str, Any]:
         try:
             request = json.loads(body)
         except (ValueError, RecursionError):
@@ -41,7 +44,12 @@ class RetrieveServer(socketserver.ThreadingTCPServer):
         if len(queries) * top_k > MAX_PASSAGES:
             raise UserError(f"one request may ask for at most {MAX_PASSAGES:,} passages")
         item = _scored if request.get("return_scores") else _document
-        result = [[item(hit) for hit in hits] for hits in self.retriever.search(queries, top_k)]
+        result = []
+        for start in range(0, len(queries) or 1, self.turn):
+            if start and is_abandoned():
+                raise ConnectionAbortedError
+            found = self.retriever.search(queries[start : start + self.turn], top_k)
+            result += [[item(hit) for hit in hits] for hits in found]
         return {"result": result, "kind": self.retriever.kind}
 
 
@@ -73,9 +81,14 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path != "/retrieve":
             return self._reply(404, {"error": "the only endpoint is POST /retrieve"})
         try:
-            self._reply(200, self.server.answer(body))
+            self._reply(200, self.server.answer(body, self._has_hung_up))
         except UserError as error:
             self._reply(503 if isinstance(error, SearchError) else 400, {"error": str(error)})
+
+    def _has_hung_up(self) -> bool:
+        poll = select.poll()
+        poll.register(self.connection, select.POLLIN)
+        return bool(poll.poll(0)) and not self.connection.recv(1, socket.MSG_PEEK)
 
     def do_GET(self) -> None:
         self._reply(405, {"error": "the only endpoint is POST /retrieve"})

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.search.base import SearchError
 
-FORMAT = 1  # raise when the layout of any index, or the analysis of its text, changes
+FORMAT = 2  # raise when the layout of any index, or the analysis of its text, changes; keep reading the older ones
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Stamp:
 def parse_stamp(text: str | bytes, name: str) -> Stamp:
     try:
         fields = json.loads(text)
-        if fields["format"] != FORMAT:
+        if fields["format"] not in range(1, FORMAT + 1):
             raise SearchError(
-                f"the index at {name} has format {fields['format']}, and this version of mrsearch reads format "
-                f"{FORMAT}: use the version that built it, or rebuild it with `mrsearch index --overwrite`"
+                f"the index at {name} has format {fields['format']}, and this version of mrsearch reads formats 1 "
+                f"to {FORMAT}: use the version that built it, or rebuild it with `mrsearch index --overwrite`"
             )
         return Stamp(**fields)
     except (ValueError, KeyError, TypeError):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import mrsearch_jax.data
-from mrsearch_jax.search import SearchOptions, building, connection, open_retriever
+from mrsearch_jax.search import SearchOptions, build_index, building, connection, open_retriever
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +79,13 @@ def interrupted_after(monkeypatch):
     return interrupt
 
 
+TRICKLES = {
+    "slow headers": b"HTTP/1.1 200 OK\r\nServer: ",
+    "slow body": b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n",
+    "endless body": b"HTTP/1.0 200 OK\r\n\r\n",
+}
+
+
 class MockHandler(BaseHTTPRequestHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -88,7 +95,12 @@ class MockHandler(BaseHTTPRequestHandler):
         reply = self.server.answer(request)
         if reply == "hang":
             self.server.finished.wait()
-        if reply in ("hang", "drop"):
+        if isinstance(reply, str) and reply in TRICKLES:
+            with suppress(OSError):
+                self.wfile.write(TRICKLES[reply])
+                while not self.server.finished.wait(0.02):
+                    self.wfile.write(b" ")
+        if reply in ("hang", "drop", *TRICKLES):
             return
         status, body = reply if isinstance(reply, tuple) else (200, reply)
         content_type = "text/html" if isinstance(body, str) else "application/json"
@@ -108,7 +120,7 @@ class MockHandler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mock_server():
-    """Starts a server whose `answer(request)` gives a body, (status, body), "hang" or "drop"."""
+    """Starts a server whose `answer(request)` gives a body, (status, body), "hang", "drop" or one of TRICKLES."""
     with ExitStack() as stack:
 
         def start(answer, tls=None):
@@ -126,6 +138,30 @@ def mock_server():
 
 
 @pytest.fixture
+def check_languages(write_corpus, opened):
+    """Indexes passages at a spec, and asserts that each is the first hit of its queries."""
+    queries = {
+        "奥拉造纸厂由林安娜于1871年创办。": ["奥拉造纸厂是谁创办的", "1871"],
+        "布林桥是一座用花岗岩建成的三孔桥。": ["花岗岩", "桥"],
+        "東京タワーは港区にある電波塔です。": ["タワーはどこ", "電波塔"],
+        "กรุงเทพมหานครเป็นเมืองหลวงของประเทศไทย": ["เมืองหลวงคืออะไร"],
+        "แม่น้ำโขงไหลผ่านหกประเทศ": ["แม่น้ำ"],
+        "서울은 한국의 수도이다": ["서울"],
+        "Zoë Maréchal's lock": ["Zoe Marechal", "MARÉCHAL", "Mare\u0301chal"],
+        "Łódzewo and İzmir": ["Lodzewo", "izmir"],
+        "Sao Paulo": ["São"],
+    }
+
+    def check(spec):
+        build_index(write_corpus(list(queries)), spec)
+        wanted = {query: [text] for text, asked in queries.items() for query in asked}
+        found = opened(spec).search(list(wanted), 1)
+        assert {query: [hit.text for hit in hits] for query, hits in zip(wanted, found, strict=True)} == wanted
+
+    return check
+
+
+@pytest.fixture
 def awkward_queries():
     """Each must find a passage about a zebra, whatever else is in it."""
     return [
@@ -137,5 +173,6 @@ def awkward_queries():
         "zebra \x00 \ud83d 斑马 🦓",
         "zebra " + " ".join(f"word{i}" for i in range(2000)),
         "zebra " + "".join(chr(0x4E00 + i) for i in range(3000)),
+        "zebra " + "กข" * 1000,
         "zebra " + "x" * 1_000_000,
     ]

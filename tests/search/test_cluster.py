@@ -41,6 +41,10 @@ def test_any_query_is_only_text(cluster, write_corpus, opened, awkward_queries):
     assert hit == Hit(*rows[0], hit.score) and hit.score > 0
 
 
+def test_other_scripts_and_names_without_accents(cluster, check_languages):
+    check_languages(cluster.spec("languages"))
+
+
 def test_ties_at_the_boundary_break_by_id(cluster, write_corpus, opened):
     build_index(write_corpus([(f"{i:03}", "", "same words") for i in reversed(range(300))]), cluster.spec("ties"))
     assert ids(opened(cluster.spec("ties")).search(["same words"], 3)) == [["000", "001", "002"]]

@@ -173,13 +173,58 @@ def test_client_reads_the_replies_of_search_r1(mock_server, opened):
     retriever = opened(f"http://{server.host}/retrieve")
     [hits] = retriever.search(["a"], 3)
     assert hits == [
-        Hit("10", "", "no title", 0.5),
         Hit("7", 'A "B"', "line\nline", 0.5),
-        Hit(hits[2].id, "T", "x", 0.25),
+        Hit(hits[1].id, "T", "x", 0.25),
+        Hit("10", "", "no title", 0.5),
     ]
     assert server.requests[-1].lines == [{"queries": ["a"], "topk": 3, "return_scores": True}]
     assert retriever.kind == "unknown"
     assert opened(f"http://{server.host}/retrieve", remote_kind="dense-exact").kind == "dense-exact"
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda k: {"document": {"contents": f'"T"\n{k}'}, "score": 1 / (k + 1)},
+        lambda k: {"document": {"contents": f'"T"\n{k}'}, "score": k},
+        lambda k: {"document": {"id": -k, "contents": f'"T"\n{k}'}, "score": None},
+        lambda k: {"document": f'"T"\n{k}'},
+        lambda k: {"title": "T", "text": str(k)},
+    ],
+    ids=["similarity", "distance", "null score", "no score", "bare"],
+)
+def test_client_keeps_the_servers_order(item, mock_server, opened):
+    server = mock_server(lambda request: {"result": [[item(k) for k in range(4)]]})
+    [hits] = opened(f"http://{server.host}/retrieve", patience=0).search(["a"], 3)
+    assert [(hit.title, hit.text) for hit in hits] == [("T", "0"), ("T", "1"), ("T", "2")]
+
+
+def test_passages_of_an_unknown_shape_are_no_outage(mock_server, opened):
+    server = mock_server(lambda request: {"result": [[{"snippet": "x"}]]})
+    with pytest.raises(SearchError, match=r'"contents" or "text".*snippet'):
+        opened(f"http://{server.host}/retrieve", patience=1)
+    assert len(server.requests) == 1
+
+
+def test_a_huge_request_takes_turns_and_ends_when_its_client_leaves(server, monkeypatch):
+    back_end, asked, begun, ended = server.retriever._back_end, [], threading.Event(), threading.Event()
+    search, shutdown_request, hung_up = back_end.search, server.shutdown_request, threading.Event()
+
+    def slow_search(queries, top_k):
+        asked.extend(queries)
+        begun.set()
+        hung_up.wait(60)
+        return search(queries, top_k)
+
+    monkeypatch.setattr(back_end, "search", slow_search)
+    monkeypatch.setattr(server, "shutdown_request", lambda request: (shutdown_request(request), ended.set()))
+    with closing(http.client.HTTPConnection(*server.server_address)) as connection:
+        connection.request("POST", "/retrieve", json.dumps({"queries": [f"q{k}" for k in range(30_000)]}))
+        assert begun.wait(60)
+    hung_up.set()
+    assert ended.wait(60) and len(asked) == 256
+    queries = [*(f"r{k}" for k in range(600)), "dog"]
+    assert [len(hits) for hits in post(server, {"queries": queries})[1]["result"]] == [0] * 600 + [1]
 
 
 @pytest.mark.parametrize("argument", ["--port=0", "--port=1; id", "--heap=lots", "--what"])

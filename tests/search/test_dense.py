@@ -210,8 +210,9 @@ def test_knn_against_a_mock_of_the_documented_api(mock_server, write_corpus, ope
         "dims": 384,
         "index": True,
         "similarity": "dot_product",
-        "index_options": {"type": "hnsw"},
+        "index_options": {"type": "hnsw", "m": 16, "ef_construction": 100},
     }
+    assert index["mappings"]["_source"] == {"excludes": ["vector"]}
 
 
 @pytest.mark.skipif(

@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict
 
 import pytest
@@ -13,6 +14,8 @@ from servers import free_ports
 
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.search import SearchError, SearchOptions, build_index
+from mrsearch_jax.search.cluster import ClusterIndex
+from mrsearch_jax.search.spec import parse_spec
 from mrsearch_jax.search.store import Stamp
 
 SHARDS = {"total": 2, "successful": 2, "skipped": 0, "failed": 0}
@@ -52,6 +55,9 @@ def spec(request):
     ("fault", "cause"),
     [
         ("hang", "Timeout"),
+        ("slow headers", "Timeout"),
+        ("slow body", "Timeout"),
+        ("endless body", "Timeout"),
         ("drop", "ConnectionError"),
         ((429, REJECTED), "429.*queue is full"),
         ((500, "Internal Server Error"), "500"),
@@ -62,11 +68,25 @@ def spec(request):
         ((200, {}), "wrong shape|not one list"),
         ((200, {"result": [], "responses": [found(STAMP)]}), "wrong shape|not one list"),
     ],
-    ids=["hang", "drop", "429", "500", "502", "html", "cut", "nested", "empty", "short"],
+    ids=[
+        "hang",
+        "slow headers",
+        "slow body",
+        "endless body",
+        "drop",
+        "429",
+        "500",
+        "502",
+        "html",
+        "cut",
+        "nested",
+        "empty",
+        "short",
+    ],
 )
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_an_error(spec, fault, cause, mock_server, opened):
     server = mock_server(healthy)
-    timeout = 0.3 if fault == "hang" else 60
+    timeout = 0.3 if cause == "Timeout" else 60
     patient, impatient = opened(spec(server.host), timeout=timeout), opened(spec(server.host), patience=0.05)
     faults = [fault, fault]
     server.answer = lambda request: faults.pop() if faults else healthy(request)
@@ -209,3 +229,64 @@ def test_tls_is_verified_against_the_ca_file(form, mock_server, opened, tmp_path
             opened(target, ca_file=ca_file, patience=5)
     with pytest.raises(UserError, match=r"CA file .*absent"):
         opened(spec, ca_file=str(tmp_path / "absent"))
+
+
+@pytest.fixture
+def tls_server(mock_server, tmp_path):
+    """A server for 127.0.0.1 and its authority, which has no key usage, like those of older Elasticsearch."""
+    (tmp_path / "empty.cnf").write_text("[req]\ndistinguished_name=name\n[name]\n")
+    for name, arguments in {
+        "ca": ["-addext", "basicConstraints=critical,CA:TRUE"],
+        "node": ["-addext", "subjectAltName=IP:127.0.0.1", "-CA", "ca.pem", "-CAkey", "ca.key"],
+    }.items():
+        command = ["openssl", "req", "-x509", "-config", "empty.cnf", "-newkey", "rsa:2048", "-nodes"]
+        command += ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem", *arguments]
+        subprocess.run(command, check=True, capture_output=True, cwd=tmp_path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "node.pem", tmp_path / "node.key")
+    return mock_server(healthy, context), str(tmp_path / "ca.pem")
+
+
+def test_an_authority_without_key_usage_is_accepted_by_a_strict_python(tls_server, opened, monkeypatch):
+    (server, ca_file), create = tls_server, ssl.create_default_context
+
+    def as_in_python_3_13(*args, **kwargs):
+        context = create(*args, **kwargs)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    assert ids(opened(f"es+https://{server.host}/wiki", ca_file=ca_file).search(["a"], 3)) == ["a"]
+    with pytest.raises(SearchError, match=r"TLS with .* failed.*mismatch"):
+        opened(f"es+https://localhost:{server.server_port}/wiki", ca_file=ca_file)
+
+
+def test_a_trickle_over_tls_is_cut_off(tls_server, opened):
+    server, ca_file = tls_server
+    server.answer = lambda request: "slow body"
+    with pytest.raises(SearchError, match=r"unavailable.*Timeout"):
+        opened(f"https://{server.host}/retrieve", ca_file=ca_file, timeout=0.3, patience=0)
+
+
+def test_plain_http_to_a_tls_port_is_told_at_once(spec, tls_server, opened):
+    with pytest.raises(SearchError, match=r"expects TLS: write (es\+)?https://"):
+        opened(spec(tls_server[0].host), patience=5)
+
+
+@pytest.mark.parametrize("vectors_kept", [1, 0])
+def test_serverless_gets_no_setting_that_it_refuses_and_lost_vectors_are_noticed(vectors_kept, mock_server):
+    def answer(request):
+        body = json.dumps(request.lines)
+        if "number_of_shards" in body or "auto_expand_replicas" in body:
+            reason = "Settings [index.number_of_shards] are not available when running in serverless mode"
+            return 400, {"error": {"type": "illegal_argument_exception", "reason": reason}}
+        if "excludes" in body:
+            return 400, {"error": {"type": "mapper_parsing_exception", "reason": "[excludes] is not allowed in source"}}
+        mappings = {"_meta": {"mrsearch_format": 2}, "properties": {"vector": {}}}
+        return {"wiki": {"mappings": mappings}, "_shards": SHARDS, "count": vectors_kept if "vector" in body else 1}
+
+    server, stamp = mock_server(answer), Stamp(complete=True, count=1, encoder="e5", probe=(1.0,))
+    index = ClusterIndex(parse_spec(f"es+http://{server.host}/wiki"), SearchOptions())
+    with nullcontext() if vectors_kept else pytest.raises(UserError, match="lost 1 vectors"), index.writer(stamp) as w:
+        w.commit(stamp)
+    assert ("stamp" in server.requests[-1].path) == vectors_kept

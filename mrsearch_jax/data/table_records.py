@@ -31,7 +31,7 @@ def sheet_as_csv(path: Path, stream: BinaryIO, layout: Layout) -> Iterator[str]:
         sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in layout.named.get("sheet", shown)}
     except calamine.CalamineError as error:
         raise UserError(f"{path}: cannot read it as a workbook ({error!r}): save the sheet as CSV") from None
-    tops = {name: [*map(_as_csv, rows[:_HEADER_WITHIN_LINES])] for name, rows in sheets.items()}
+    tops = {name: "".join(map(_as_csv, rows[:_HEADER_WITHIN_LINES])).split("\n") for name, rows in sheets.items()}
     if len(names := [name for name in sheets if _headers(tops[name], layout)]) > 1:
         raise UserError(f"{path}: name one of the sheets {', '.join(names)} with FILE#sheet=NAME")
     return map(_as_csv, sheets[names[0]] if names else next(filter(None, sheets.values()), []))

@@ -218,7 +218,7 @@ def workbook(**sheets):
 SHEET = [["My quiz"], ["Question", "Answer"], ['When, "exactly"?', 1988]]
 TABLE = b'question,answer\n"When, ""exactly""?",1988\n'
 PACKED = {
-    "xlsx": workbook(empty=[], notes=[["Read me"]] * 5, quiz=SHEET),
+    "xlsx": workbook(empty=[], notes=[["Read\nme"]] * 5, quiz=SHEET),
     "gzipped xlsx": gzip.compress(workbook(quiz=SHEET)),
     "zip": zipped({"set/": "", "set/q.csv": TABLE, "__MACOSX/set/._q.csv": "x"}),
     "zst of two frames": b"".join(pa.compress(part, "zstd", asbytes=True) for part in (TABLE[:20], TABLE[20:])),

@@ -1,6 +1,7 @@
 """Notes and progress bars on standard error."""
 
 import re
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
+_QUIET_SECONDS = 60  # without a terminal, a bar writes a line so often: silence would pass for a hang
 _bars = progress.Progress(
     progress.TextColumn("{task.description}", markup=False),
     progress.BarColumn(),
@@ -50,12 +52,22 @@ def warn(message: str) -> None:
 
 @contextmanager
 def bar(description: str, total: int | None, completed: int = 0, stride: int = 1) -> Iterator[Callable[[], None]]:
-    """Yields the function that advances it by `stride`. Bars nest, and show only on a terminal."""
+    """Yields the function that advances it by `stride`. Bars nest."""
     task = _bars.add_task(description, total=total, completed=completed)
     if visible := _bars.console.is_terminal and not _bars.console.quiet:
         _bars.start()
+    said = time.monotonic()
+
+    def advance() -> None:
+        nonlocal said, completed
+        _bars.advance(task, stride)
+        completed += stride
+        if not visible and time.monotonic() - said > _QUIET_SECONDS:
+            said = time.monotonic()
+            note(f"{description}: {completed}/{total}")
+
     try:
-        yield lambda: _bars.advance(task, stride)
+        yield advance
     finally:
         _bars.remove_task(task)
         if visible and not _bars.tasks:

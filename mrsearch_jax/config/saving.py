@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.config.fields import SEAMS, flatten, is_own_retriever, is_traces, listed
 from mrsearch_jax.config.loading import Overrides, make_config
+from mrsearch_jax.data.layouts import absolute_source
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.paths import expand_home
 from mrsearch_jax.plugins import resolver
@@ -16,7 +17,7 @@ from mrsearch_jax.templates import escape_unknown
 
 TINY = "tiny"
 _FILES = (
-    *("model", "reference_model", "data.corpus", "env.catalogue", "env.attributes"),
+    *("model", "reference_model", "env.catalogue", "env.attributes"),
     *("search_options.ca_file", "search_options.encoder"),
 )
 
@@ -28,12 +29,16 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
         path = expand_home(name)
         return str(path.absolute()) if name and name != TINY and path.exists() else name
 
+    def source(name: str) -> str:
+        return absolute_source(name) if name and not name.startswith("world:") else name
+
     def part(spec: Any) -> Any:
         return resolver.absolute(spec) if isinstance(spec, str) else spec
 
     changes = {field: absolute(config[field]) for field in _FILES} | {field: part(config[field]) for field in SEAMS}
     for field in ("data.train", "data.eval"):
-        changes[field] = ",".join(absolute(source.strip()) for source in config[field].split(","))
+        changes[field] = ",".join(map(source, listed(config[field])))
+    changes["data.corpus"] = source(config.data.corpus)
     if is_traces(config.warm_start.teacher):
         changes["warm_start.teacher"] = absolute(config.warm_start.teacher)
     tools = [part(spec) for spec in listed(config.agent.tools)]

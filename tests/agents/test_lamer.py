@@ -133,7 +133,9 @@ def test_a_small_context_drops_old_turns_first_and_then_ends_the_rollout(chat):
     assert "b" * 20 in prompts[2] and "aa" not in prompts[2] and calls[2].request.max_tokens == 90
     assert trajectory.episodes[0].success and not trajectory.overflowed
 
-    wordy = dataclasses.replace(agent, env=EnvOptions(**env | {"prompt_turn": "{observation}" * 9}))
+    wordy = dataclasses.replace(
+        make_agent(chat, env=env | {"prompt_turn": "{observation}" * 9}), settings=agent.settings
+    )
     trajectory, calls, _ = play(wordy, ["a" * 20])
     assert trajectory.overflowed and [(len(e.turns), e.success) for e in trajectory.episodes] == [
         (1, False),

@@ -70,11 +70,16 @@ def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
 
 
 def print_comparison(comparison: Mapping[str, Any]) -> None:
-    table = Table("data set", "count", "first EM %", "second EM %", "difference", "95% interval", box=None)
-    for name, row in [*comparison["datasets"].items(), ("mean", comparison["mean"])]:
-        figures = (_percent(row[key]) for key in ("first", "second", "difference", "interval"))
-        table.add_row(plain(name), str(row["count"]), *figures)
-    Console().print(table)
+    columns = {"difference": "difference", "interval": "95% interval"}
+    if "seed_interval" in comparison["mean"]:
+        columns |= {"interval": "95%, questions", "seed_interval": "95%, seeds"}
+    for score, figures in (("EM", comparison), ("F1", comparison["f1"])):
+        table = Table("data set", "count", f"first {score} %", f"second {score} %", *columns.values(), box=None)
+        for name, row in [*figures["datasets"].items(), ("mean", figures["mean"])]:
+            table.add_row(
+                plain(name), str(row["count"]), *(_percent(row[key]) for key in ("first", "second", *columns))
+            )
+        Console().print(table)
     Console(soft_wrap=True).print(
         plain(f"Settings that differ: {', '.join(comparison['different_settings']) or 'none'}")
     )

@@ -22,17 +22,19 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--jobs", type=int, default=1, help="processes at once, on a CPU")
     parser.add_argument("--dry-run", action="store_true", help="print every command, and run none")
 
-    summary = "the paired difference in EM between two evaluations"
+    summary = "the paired difference in EM and F1 between two methods"
     parser = commands.add_parser("compare", help=summary, description=summary)
     parser.set_defaults(run=_compare)
-    parser.add_argument("first", help="the --out folder of `mrsearch eval`")
-    parser.add_argument("second")
+    parser.usage = "%(prog)s [--json] FIRST SECOND\n       %(prog)s [--json] FIRST... --against SECOND..."
+    parser.add_argument("folders", nargs="+", help="workdirs, checkpoints, or the --out folders of `mrsearch eval`")
+    parser.add_argument("--against", nargs="+", metavar="SECOND", help="the second method's, one for each seed")
     parser.add_argument("--json", action="store_true")
 
 
 def _table(args: argparse.Namespace) -> None:
     from mrsearch_jax.config.loading import parse_flags
-    from mrsearch_jax.experiments.runner import Crash, commands, run_all
+    from mrsearch_jax.experiments.jobs import Crash
+    from mrsearch_jax.experiments.runner import commands, run_all
     from mrsearch_jax.experiments.tables import Table
     from mrsearch_jax.paths import as_path, write_atomically
 
@@ -70,7 +72,9 @@ def _compare(args: argparse.Namespace) -> None:
     from mrsearch_jax.cli.display import print_comparison
     from mrsearch_jax.experiments.comparison import compare
 
-    comparison = compare(args.first, args.second)
+    if not args.against and len(args.folders) != 2:
+        raise UserError("name two folders, or one method's seeds and then the other's after --against")
+    comparison = compare(args.folders, args.against) if args.against else compare(*args.folders)
     if args.json:
         print(json.dumps(comparison))
     else:

@@ -39,6 +39,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = command("train", "train with MR-Search, or resume the run in the workdir", _train)
     parser.add_argument("--config", required=True, help=_CONFIG)
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints and logs, local or gs://")
+    parser.add_argument("--continue-from", default="", metavar="WORKDIR", help="begin a new workdir as a copy of that")
     parser.add_argument("--profile", metavar="FOLDER", type=_local_folder, help=_PROFILE)
 
     parser = command("eval", "score a model on the config's data.eval", _evaluate)
@@ -81,17 +82,10 @@ def _train(args: argparse.Namespace) -> None:
     from mrsearch_jax.cli.display import print_conclusion
     from mrsearch_jax.hosts import together
     from mrsearch_jax.perf.profiling import trace_folder, tracing
-    from mrsearch_jax.trainer.trainer import Trainer, finished_rows  # slow, so only once the config has passed
+    from mrsearch_jax.trainer.commands import train  # slow, so only once the config has passed
 
-    profile, evaluated = trace_folder(args.profile), []
-    if (rows := finished_rows(config, args.workdir)) is None:
-        with Trainer(config, args.workdir, verbose=True) as trainer:
-            if profile and trainer.steps_done < config.steps:
-                trainer.train(until=trainer.steps_done)  # the evaluation and the compiler stay out of the trace
-                with tracing(profile):
-                    trainer.step()
-            rows = trainer.train()
-        evaluated = trainer.evaluated
+    first_step = tracing(trace_folder(args.profile)) if args.profile else None
+    rows, evaluated = train(config, args.workdir, args.continue_from, first_step)
     if together.is_first():
         print_conclusion(args.workdir, rows, evaluated)
 

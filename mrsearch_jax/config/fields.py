@@ -37,6 +37,7 @@ def default_config() -> ConfigDict:
         "model": "",  # a hub id, a Hugging Face folder, a workdir, or "tiny" (random weights, for the generated world)
         "reference_model": "",  # a frozen model with the same tokenizer; empty means the policy as RL found it
         "search": "",  # an index folder or a server's URL; empty builds an index of data.corpus in the workdir
+        "search_name": "",  # stands for a server's address in the names of a sweep's runs, so that it may move
         "seed": 0,
         "steps": 300,
         "questions_per_step": 8,

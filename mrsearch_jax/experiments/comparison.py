@@ -1,52 +1,119 @@
-"""The paired comparison of two evaluations."""
+"""The paired comparison of two methods, each on one seed or several."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mrsearch_jax import progress
+from mrsearch_jax.environment import prepare_jax
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import PathLike, as_path
+from mrsearch_jax.experiments.results import Result
+from mrsearch_jax.paths import PathLike, as_path, reachable
 from mrsearch_jax.workdir.formats import read_results, read_trajectories
 from mrsearch_jax.workdir.scores import bootstrap_interval, final_scores
 
+Side = PathLike | Result | Sequence[PathLike | Result]
 
-def _em_by_question(folder: PathLike) -> dict[str, dict[tuple, float]]:
-    """For each data set. A question that a data set repeats counts each time."""
+
+def compare(first: Side, second: Side) -> dict[str, Any]:
+    """The EM of `second` less that of `first`, question by question, with 95% intervals; under "f1", the same for F1.
+
+    A side is an evaluation's folder, a workdir or a sweep's result, or a list of them with one for each seed.
+    `interval` covers the choice of questions. `seed_interval`, with several on each side, covers that of seeds: in
+    pairs if the two sides have the same seeds. Also names the settings in which the sides differ.
+    """
+    sides = [
+        [_evaluation(each) for each in (side if isinstance(side, list | tuple) else [side])] for side in (first, second)
+    ]
+    if not all(sides):
+        raise UserError("each side of a comparison needs at least one evaluation")
+    if repeated := [folder for side in sides for folder, count in Counter(side).items() if count > 1]:
+        raise UserError(f"{repeated[0]} is named twice, and would count as two seeds")
+    settings = {folder: read_results(folder)["settings"] for side in sides for folder in side}
+    seeds = [[settings[folder].get("seed") for folder in side] for side in sides]
+    if paired := set(seeds[0]) == set(seeds[1]) and all(len(set(each)) == len(each) for each in seeds):
+        sides[1] = [sides[1][seeds[1].index(seed)] for seed in seeds[0]]
+    folders, scores = [*sides[0], *sides[1]], {folder: _by_question(folder) for folder in settings}
+    tables = {}  # by data set, [folder, question, EM or F1]
+    for name, questions in scores[folders[0]].items():
+        if all(name in each for each in scores.values()):
+            if odd := [folder for folder in folders if scores[folder][name].keys() != questions.keys()]:
+                raise UserError(
+                    f"{folders[0]} and {odd[0]} scored different questions of {name}, so they cannot be paired"
+                )
+            tables[name] = np.array([[scores[folder][name][key] for key in questions] for folder in folders])
+    if not tables:
+        raise UserError(f"{' and '.join(folders)} have no data set in common")
+
+    def figures(score: int) -> dict[str, Any]:
+        split = {name: np.split(table[..., score], [len(sides[0])]) for name, table in tables.items()}
+        datasets = {name: _summary([pair], paired) for name, pair in split.items()}
+        return {"datasets": datasets, "mean": _summary(list(split.values()), paired)}
+
+    before, after = (settings[side[0]] for side in sides)
+    different = [name for name in before | after if before.get(name) != after.get(name)]
+    return figures(0) | {
+        "f1": figures(1),
+        "seeds": list(map(len, sides)),
+        "paired_seeds": paired,
+        "different_settings": different,
+    }
+
+
+def _summary(datasets: Sequence[Sequence[np.ndarray]], paired: bool) -> dict[str, Any]:
+    """Each data set has an array [seed, question] for each side."""
+    before, after = (np.mean([pair[side].mean(axis=1) for pair in datasets], axis=0) for side in (0, 1))
+    summary = {
+        "count": sum(pair[0].shape[1] for pair in datasets),
+        "first": float(before.mean()),
+        "second": float(after.mean()),
+        "difference": float(after.mean() - before.mean()),
+        "interval": bootstrap_interval(*(second.mean(axis=0) - first.mean(axis=0) for first, second in datasets)),
+    }
+    if min(len(before), len(after)) > 1:
+        summary["seed_interval"] = t_interval(after - before) if paired else t_interval(after, -before)
+    return summary
+
+
+def t_interval(*samples: Any) -> list[float]:
+    """Student's 95% interval of a sample's mean; of the sum of several independent samples' means, Welch's."""
+    from scipy import stats
+
+    variances = np.array([np.var(sample, ddof=1) / len(sample) for sample in samples])
+    spread = sum(variance**2 / (len(sample) - 1) for variance, sample in zip(variances, samples, strict=True))
+    half = stats.t.ppf(0.975, variances.sum() ** 2 / spread) * variances.sum() ** 0.5 if spread else 0
+    return [float(sum(map(np.mean, samples)) + sign * half) for sign in (-1, 1)]
+
+
+def _by_question(folder: PathLike) -> dict[str, dict[tuple, np.ndarray]]:
+    """EM and F1, for each data set. A question that a data set repeats counts each time."""
     samples = read_results(folder)["settings"]["samples"]
-    scores: dict[str, dict[tuple, float]] = defaultdict(lambda: defaultdict(float))
+    scores: dict[str, dict[tuple, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
     seen: Counter[tuple] = Counter()
     for name, trajectory in read_trajectories(as_path(folder) / "trajectories.jsonl"):
-        scores[name][trajectory.question, seen[name, trajectory.question] // samples] += (
-            final_scores(trajectory)[0] / samples
-        )
-        seen[name, trajectory.question] += 1
+        key = (name, trajectory.question)
+        scores[name][trajectory.question, seen[key] // samples] += np.array(final_scores(trajectory)) / samples
+        seen[key] += 1
     return scores
 
 
-def compare(first: PathLike, second: PathLike) -> dict[str, Any]:
-    """The EM of the evaluation in `second` less that in `first`, question by question, with 95% bootstrap intervals.
+def _evaluation(source: Any) -> str:
+    """Of a workdir or a checkpoint, it is `eval-step-STEP` in the workdir, which is made if it is not there."""
+    if isinstance(source, Result):
+        return source.evaluation
+    path = reachable(source)
+    if (path / "results.json").exists() or not any((p / "run.json").exists() for p in (path, path.parent.parent)):
+        return str(source)
+    prepare_jax()
+    from mrsearch_jax.trainer.evaluate import evaluate
+    from mrsearch_jax.trainer.policy import config_for
+    from mrsearch_jax.workdir.folder import Workdir
 
-    Also names the settings in which the two differ.
-    """
-    ours, theirs = _em_by_question(first), _em_by_question(second)
-    pairs = {}
-    for name in (name for name in ours if name in theirs):
-        if ours[name].keys() != theirs[name].keys():
-            raise UserError(f"{first} and {second} scored different questions of {name}, so they cannot be paired")
-        pairs[name] = np.array([(score, theirs[name][key]) for key, score in ours[name].items()])
-    if not pairs:
-        raise UserError(f"{first} and {second} have no data set in common")
-
-    def summary(*datasets: np.ndarray) -> dict[str, Any]:
-        before, after = np.mean([pair.mean(axis=0) for pair in datasets], axis=0).tolist()
-        interval = bootstrap_interval(*(pair[:, 1] - pair[:, 0] for pair in datasets))
-        count = sum(map(len, datasets))
-        return {"count": count, "first": before, "second": after, "difference": after - before, "interval": interval}
-
-    before, after = (read_results(folder)["settings"] for folder in (first, second))
-    return {
-        "datasets": {name: summary(pair) for name, pair in pairs.items()},
-        "mean": summary(*pairs.values()),
-        "different_settings": [name for name in before | after if before.get(name) != after.get(name)],
-    }
+    checkpoint = Workdir.find_checkpoint(str(path))
+    assert checkpoint
+    if not ((out := checkpoint[0].path / f"eval-step-{checkpoint[1]}") / "results.json").exists():
+        progress.note(f"Evaluating {source} into {out}.")
+        evaluate(config_for(str(path), None), str(path), out)
+    return str(out)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.experiments.runner import Result
+from mrsearch_jax.experiments.results import Result
 from mrsearch_jax.paths import as_path
 
 if TYPE_CHECKING:

@@ -1,79 +1,23 @@
-"""Trains and evaluates runs by calling `mrsearch`, once each: a run's folder is named after what it learns from."""
+"""Trains and evaluates runs, once each: a run's folder is named after all that can change its result."""
 
-import functools
-import hashlib
 import itertools
-import json
 import re
-import shlex
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
-from mrsearch_jax.config import default_config, load_config
-from mrsearch_jax.config.fields import check_trainable, flatten
+from mrsearch_jax.config import load_config
+from mrsearch_jax.config.fields import check_trainable
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.experiments import legacy, naming
+from mrsearch_jax.experiments.jobs import Job, executor, run_chains
+from mrsearch_jax.experiments.live import showing
+from mrsearch_jax.experiments.results import Fields, Result, Run
 from mrsearch_jax.paths import PathLike, as_path, reachable
-from mrsearch_jax.workdir.formats import read_metrics, read_results
 
-Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
+Stage = list[list[Job]]  # chains of jobs, which do not depend on one another
 
-# These do not name a run, so it is found again when its search server has moved or it has another slice.
-_PLACE = ("search", "search_options", "engine", "mesh", "checkpoint_every", "keep_checkpoints", "logged_trajectories")
-# A warm start does not depend on these, so runs that differ only in them share one. Both lists hold prefixes.
-_AFTER_WARM_START = (
-    *("steps", "gamma", "group_size", "questions_per_step", "credit", "critic", "lora", "ppo", "sampling"),
-    *("optimizer.learning_rate", "data.eval", "env.eval_tasks"),
-    *("eval_every", "eval_sampling", "eval_samples", "eval_agreement"),
-)
-
-
-class Crash(UserError):
-    """A command died or lost a host, so starting again may help."""
-
-
-@dataclass(frozen=True)
-class Run:
-    config: str  # as --config takes it
-    changes: Fields = field(default_factory=dict)
-    eval_changes: Fields = field(default_factory=dict)  # for the final evaluation alone
-
-
-@dataclass(frozen=True)
-class Result:
-    run: Run
-    workdir: str
-    evaluation: str  # the folder of results.json
-
-    @functools.cached_property
-    def datasets(self) -> dict[str, dict[str, Any]]:
-        return read_results(self.evaluation)["datasets"]
-
-    @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl; none if the run has no steps."""
-        return read_metrics(self.workdir)[0]
-
-    def rollouts(self, step: int) -> list[dict[str, Any]]:
-        """The trajectories that a training step logged, as they are stored."""
-        path = as_path(self.workdir) / "trajectories" / f"{step:06d}.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()]
-
-    def score(self, name: str = "em") -> Any:
-        """A figure of the final evaluation, as the mean over data sets."""
-        return np.mean([scores[name] for scores in self.datasets.values()], axis=0).tolist()
-
-
-@dataclass(frozen=True)
-class _Job:
-    arguments: tuple[str, ...]
-    last_file: str  # exists once the job has finished
+_WARM_START_ALONE = {"steps": 0, "lora.rank": 0, "data.eval": "", "env.eval_tasks": 0}
 
 
 def sweep(
@@ -92,107 +36,78 @@ def sweep(
 
 
 def run_all(runs: Iterable[Run], folder: PathLike, *, jobs: int = 1, verbose: bool = False) -> list[Result]:
-    """Skips what has finished in `folder`, and resumes what has not. `jobs` processes run at once, on a CPU."""
-    results, stages = _plan(runs, reachable(folder))
+    """Skips what has finished in `folder`, and resumes what has not.
+
+    The runs take place in this process, or on a CPU in `jobs` others, and each process compiles once for each shape.
+    """
+    if jobs < 1:
+        raise UserError(f"jobs must be at least 1, not {jobs}")
+    results, stages = _plan(runs, reachable(folder), look=True)
     # Decided before anything runs, so that all the hosts of a slice decide alike.
     stages = [[[job for job in chain if not as_path(job.last_file).exists()] for chain in stage] for stage in stages]
-    for stage in stages:
-        _run_chains(stage, jobs, verbose)
+    due = [job for stage in stages for chain in stage for job in chain]
+    workdirs = [job.folder for chain in stages[-1] for job in chain if job.command == "train"]
+    with executor(jobs, verbose) as execute, showing(workdirs, len(due)) as advance:
+
+        def run(job: Job) -> None:
+            if verbose:
+                print(job, file=sys.stderr, flush=True)
+            execute(job)
+            advance()
+
+        for stage in stages:
+            run_chains(stage, run, jobs)
     return results
 
 
 def commands(runs: Iterable[Run], folder: PathLike) -> list[str]:
     """What `run_all` would run in an empty folder. It does not look at the folder."""
-    return [_command(job) for stage in _plan(runs, folder)[1] for chain in stage for job in chain]
+    return [str(job) for stage in _plan(runs, folder, look=False)[1] for chain in stage for job in chain]
 
 
-def _plan(runs: Iterable[Run], place: PathLike) -> tuple[list[Result], list[list[list[_Job]]]]:
-    """The jobs come in stages, each a list of chains that do not depend on one another."""
-    folder, results = str(as_path(place)).rstrip("/"), []
-    warm_starts: dict[str, list[_Job]] = {}
-    chains: dict[str, dict[str, _Job]] = {}
-    for run in runs:
-        config = load_config(run.config, _flags(run.changes))
+def _plan(runs: Iterable[Run], place: PathLike, look: bool) -> tuple[list[Result], list[Stage]]:
+    folder, runs = str(as_path(place)).rstrip("/"), list(runs)
+    configs = [load_config(run.config, run.changes) for run in runs]
+    stored = [path.name for path in as_path(folder).iterdir()] if look and as_path(folder).exists() else []
+    finished = [f"{folder}/{name}" for name in stored if (as_path(folder) / name / "curve.png").exists()]
+    results: dict[int, Result] = {}
+    warm_starts: dict[str, list[Job]] = {}
+    chains: dict[str, dict[str, Job]] = {}  # by digest: runs that differ only in their steps continue one another
+    known: dict[str, str] = {}  # the workdir for each digest and steps, whatever its label
+
+    def claim(parent: str, name: str, ending: str, listing: Iterable[str]) -> str:
+        same = (f"{parent}/{other}" for other in listing if other.endswith(ending))
+        return known.setdefault(ending, next(same, f"{parent}/{name}"))
+
+    for index, (run, config) in sorted(enumerate(zip(runs, configs, strict=True)), key=lambda pair: pair[1][1].steps):
         check_trainable(config)
-        load_config(run.config, _flags({**run.changes, **run.eval_changes}))  # a mistake shows before anything trains
-        workdir, model = f"{folder}/{_name(run, _PLACE)}", config.model
-        chain = chains.setdefault(workdir, {})
-
-        def add_training(workdir: str, changes: Fields, run: Run = run) -> _Job:
-            arguments = ("train", f"--config={run.config}", f"--workdir={workdir}", *_flags({**run.changes, **changes}))
-            return _Job(arguments, f"{workdir}/curve.png")
-
-        start = {}
+        tested = load_config(run.config, {**run.changes, **run.eval_changes})  # a mistake shows before anything trains
+        name, model, start = naming.run_name(run.config, config), config.model, {}
+        digest = name.split("-")[-2]
+        old = legacy.find(folder, run.config, config) if stored else None
+        workdir, chain = old or claim(folder, name, f"-{digest}-{config.steps}", stored), chains.setdefault(digest, {})
         if config.warm_start.steps:
-            warm = f"{folder}/warm-starts/{_name(run, _PLACE + _AFTER_WARM_START)}"
-            alone = {"steps": 0, "lora.rank": 0, "data.eval": "", "env.eval_tasks": 0}
-            warm_starts.setdefault(warm, [add_training(warm, alone)])
-            start = {"model": (model := warm), "warm_start.steps": 0}
+            home, name = f"{folder}/warm-starts", naming.warm_start_name(run.config, config)
+            listing = [path.name for path in as_path(home).iterdir()] if "warm-starts" in stored else []
+            model = listing and legacy.find(home, run.config, config, warm_start=True)
+            model = model or claim(home, name, "-" + name.split("-")[-1], listing)
+            warm_starts.setdefault(model, [Job("train", run.config, {**run.changes, **_WARM_START_ALONE}, model)])
+            start = {"model": model, "warm_start.steps": 0}
         if config.steps:
-            chain.setdefault(workdir, add_training(workdir, start))
+            source = _longest_shorter([*finished, *chain], digest, config.steps)
+            chain.setdefault(workdir, Job("train", run.config, {**run.changes, **start}, workdir, source))
             model = workdir
-        out = f"{workdir}/eval-{_digest(run.eval_changes)}" if run.eval_changes else f"{workdir}/eval"
-        flags = _flags({**run.changes, **run.eval_changes})
-        arguments = ("eval", f"--config={run.config}", f"--model={model}", f"--out={out}", *flags)
-        chain.setdefault(out, _Job(arguments, f"{out}/results.json"))
-        results.append(Result(run, workdir, out))
-    return results, [list(warm_starts.values()), [list(chain.values()) for chain in chains.values()]]
+        out = f"{workdir}/eval"
+        if (identity := naming.identity(tested)) != naming.identity(config):
+            before = f"{out}-{legacy.digest(run.eval_changes)}"
+            reused = old and as_path(before).exists() and legacy.is_unchanged(tested, as_path(before) / "results.json")
+            out = before if reused else f"{out}-{naming.digest(identity)}"
+        chain.setdefault(out, Job("eval", run.config, {**run.changes, **run.eval_changes}, out, model))
+        results[index] = Result(run, workdir, out)
+    stages = [list(warm_starts.values()), [list(chain.values()) for chain in chains.values()]]
+    return [results[index] for index in range(len(runs))], stages
 
 
-def _name(run: Run, ignored: tuple[str, ...]) -> str:
-    """What it changes in its config, and a digest of all that it changes in the defaults."""
-    base = re.sub(r":\w+$", "", run.config)
-    fields = dict(flatten(load_config(run.config, _flags(run.changes)).to_dict()))
-
-    def changed_from(config: Any) -> dict[str, Any]:
-        before = dict(flatten(config.to_dict()))
-        return {name: value for name, value in fields.items() if value != before[name] and not name.startswith(ignored)}
-
-    words = [f"{name.rpartition('.')[2]}={value}" for name, value in changed_from(load_config(base)).items()]
-    label = "-".join([PurePath(base).stem, *(word for word in words if re.fullmatch(r"[\w=.+-]{1,30}", word))])
-    return f"{label[:120]}-{_digest(changed_from(default_config()))}"
-
-
-def _digest(fields: Fields) -> str:
-    return hashlib.sha256(" ".join(sorted(_flags(fields))).encode()).hexdigest()[:8]
-
-
-def _flags(fields: Fields) -> list[str]:
-    return [f"--config.{name}={value}" for name, value in fields.items()]
-
-
-def _command(job: _Job) -> str:
-    return shlex.join(["mrsearch", *job.arguments])
-
-
-def _run_chains(chains: Sequence[Sequence[_Job]], jobs: int, verbose: bool) -> None:
-    """After a failure or an interruption it starts nothing more, and waits for what is running."""
-    stopped = False
-
-    def run_chain(chain: Sequence[_Job]) -> None:
-        nonlocal stopped
-        for job in chain:
-            if stopped:
-                return
-            if verbose:
-                print(_command(job), file=sys.stderr, flush=True)
-            shown = verbose and jobs == 1
-            process = subprocess.run(
-                [sys.executable, "-m", "mrsearch_jax", *job.arguments],
-                stdout=sys.__stderr__ if shown else subprocess.DEVNULL,
-                stderr=None if shown else subprocess.PIPE,
-            )
-            if process.returncode:
-                stopped = True
-                if process.returncode == 130:
-                    raise KeyboardInterrupt
-                cause = (process.stderr or b"").decode(errors="replace").rpartition("mrsearch: error: ")[2][-2000:]
-                failure = UserError if process.returncode in (1, 2) else Crash
-                raise failure(f"`{_command(job)}` ended with status {process.returncode}. {cause}".strip())
-
-    with ThreadPoolExecutor(jobs) as pool:
-        try:
-            for future in wait([pool.submit(run_chain, chain) for chain in chains], return_when=FIRST_EXCEPTION).done:
-                future.result()
-        finally:
-            stopped = True
+def _longest_shorter(folders: Iterable[str], digest: str, steps: int) -> str:
+    found = (re.search(rf"-{digest}-(\d+)$", folder) for folder in folders)
+    return max(((int(each[1]), each.string) for each in found if each and int(each[1]) < steps), default=(0, ""))[1]

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mrsearch_jax.config import load_config
+from mrsearch_jax.config.variants import apply_variant
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.experiments.formats import Cell, as_csv, as_latex, as_markdown, pivot
-from mrsearch_jax.experiments.runner import Fields, Result, Run
+from mrsearch_jax.experiments.naming import changed
+from mrsearch_jax.experiments.results import Fields, Result, Run
 from mrsearch_jax.workdir.formats import read_results
 
 _TABLES = tomllib.loads(Path(__file__).with_name("published.toml").read_text())
@@ -47,7 +50,7 @@ class Table:
             f"Ours: {'desk' if self.at_desk else 'paper'} scale, seeds {', '.join(map(str, self.seeds))}"
             f"{' (mean ± standard deviation)' * (len(self.seeds) > 1)}"
             f"{', retrieval ' * bool(kinds)}{', '.join(kinds)}. "
-            "Published figures are the paper's, second-hand; quoted rows are not run here."
+            "Published figures are the paper's; quoted rows are not run here."
         )
         return {"md": as_markdown(grid, caption), "csv": as_csv(cells), "tex": as_latex(grid, caption)}
 
@@ -57,9 +60,18 @@ class Table:
             configs = block["configs"] if not self.at_desk else [table["desk"]] * (block is table["blocks"][0])
             for row in block["rows"]:
                 wanted = "variant" in row and row["variant"] in (self.variants or [row["variant"]])
-                changes = {**self.changes, **({"steps": 0} if row.get("untrained") else {})}
                 pairs = [(config, seed) for config in configs for seed in self.seeds] * wanted
-                yield block["model"], row, [Run(f"{c}:{row['variant']}", changes | {"seed": s}) for c, s in pairs]
+                yield block["model"], row, [self._run(config, row, seed) for config, seed in pairs]
+
+    def _run(self, base: str, row: dict[str, Any], seed: int) -> Run:
+        """The table's changes come before the row's variant, so they change its base and never what defines it."""
+        name, config = (
+            f"{base}:{row['variant']}",
+            load_config(base, [f"--config.{k}={v}" for k, v in self.changes.items()]),
+        )
+        apply_variant(config, row["variant"])
+        config.steps *= not row.get("untrained")
+        return Run(name, changed(config, load_config(name), ()) | {"seed": seed})
 
     def _cells(self, results: Iterator[Result]) -> list[Cell]:
         cells = []

@@ -220,7 +220,8 @@ class Trainer:
             except BaseException as error:
                 self._save_after(error)
                 raise
-        self._journal.plot()
+        if self.steps_done >= self._config.steps:  # a sweep knows a finished run by its picture
+            self._journal.plot()
         return self.metrics
 
     @_public

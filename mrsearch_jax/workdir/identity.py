@@ -17,7 +17,7 @@ from mrsearch_jax.workdir.formats import Row
 _FREE = (
     *("steps", "deterministic", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
     *("max_futile_steps", "code_timeout", "allow_code_change"),
-    *("data", "search", "search_options", "engine", "mesh"),
+    *("data", "search", "search_name", "search_options", "engine", "mesh"),
 )
 _EVALUATION_ONLY = ("eval", "env.eval", "env.harder")  # prefixes
 _SCORING = ("eval_sampling", "eval_episodes", "eval_samples", "eval_agreement")  # change what eval/em means

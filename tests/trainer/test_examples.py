@@ -12,7 +12,9 @@ from toys import torch_model
 from trainer.test_python import QUESTIONS
 
 from mrsearch_jax import Trainer, declare, load_config
+from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.cli import main
+from mrsearch_jax.engine.requests import Call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -68,14 +70,14 @@ def test_calculator():
 
 
 def test_repeated_queries(example):
-    trajectories, costs = flat(example("repeated_queries", {"sampling.temperature": 0.2}).rollout(QUESTIONS)), []
-    for trajectory in trajectories:
-        queries = [call.argument.lower() for call in trajectory.turns() if call.action == "search"]
-        costs.append(sum(call.signals.get("repeats", 0) for call in trajectory.turns()))
-        assert costs[-1] == -0.25 * (len(queries) - len(set(queries)))
-        right = sum(episode.answer in trajectory.question.golden_answers for episode in trajectory.episodes)
-        assert sum(episode.reward for episode in trajectory.episodes) <= right + costs[-1]
-    assert min(costs) < 0
+    trainer = example("repeated_queries", {"ppo.entropy_weight": 0.01})
+    cast, (answer,) = trainer._cast, QUESTIONS[0].golden_answers
+    queries = iter(["<search>a b</search>", "<search>The A, b!</search>", f"<answer>{answer}</answer>"] * 2)
+    trajectory = scripted(cast, QUESTIONS[0], lambda _, request: Call.of(request, cast.chat.encode(next(queries))))
+    assert [episode.reward for episode in trajectory.episodes] == [0.75, 0.5]
+    assert trajectory.episodes[1].turns[-1].signals == {"right": 1, "repeats": -0.5}
+    row = trainer.step()
+    assert row["signal/repeats"] == pytest.approx(-0.25 * row["repeated_share"] * row["searches"] / 2)
 
 
 def test_summary_agent(example):

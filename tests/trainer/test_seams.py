@@ -1,5 +1,6 @@
 """A user's own parts: what each is given, and what it is told when it breaks its contract."""
 
+import itertools
 import json
 import threading
 import time
@@ -12,6 +13,8 @@ import pytest
 from trainer.test_python import QUESTIONS, weights
 
 from mrsearch_jax import Tool, Trainer, UserError, attempt, declare, load_config
+from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.rewards import f1
 from mrsearch_jax.search import Hit
 
@@ -73,14 +76,14 @@ def test_rewards_run_side_by_side_and_only_when_they_count(warm_config):
 
 
 def test_placeholders_are_filled_in_every_prompt(base):
-    prompts = {"reflection": "{answer}|{question}|{episode}/{episodes}|{{x}}{ }", "observation": "{episode}:{passages}"}
-    fork = base.fork({"prompts": prompts})
-    trajectory = next(
-        t for group in fork.rollout(QUESTIONS) for t in group if t.episodes[0].answer and t.episodes[0].turns[0].hits
+    prompts = {"reflection": "{answer}|{question}|{episode}/{episodes}|{{x}}{ }", "passage": "{episode}:{text}"}
+    cast, script = (
+        base.fork({"prompts": prompts})._cast,
+        itertools.cycle(["<search>rival</search>", "<answer>A</answer>"]),
     )
-    first, second = trajectory.episodes
-    context = fork._setup.chat.decode(second.turns[0].context)
-    assert f"{first.answer}|{trajectory.question.question}|2/2|{{x}}{{ }}" in context and "</search>1: The" in context
+    trajectory = scripted(cast, QUESTIONS[0], lambda _, request: Call.of(request, cast.chat.encode(next(script))))
+    context = cast.chat.decode(trajectory.episodes[1].turns[0].context)
+    assert f"A|{QUESTIONS[0].question}|2/2|{{x}}{{ }}" in context and "<information>1:The rival" in context
     for field in ("prompts.reflection", "prompts.invalid", "env.prompt_retry"):
         with pytest.raises(UserError, match=rf"config\.{field} has the unknown placeholder \{{anwser\}}"):
             base.fork({field: "{anwser}"})

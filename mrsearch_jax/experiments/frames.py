@@ -1,0 +1,68 @@
+"""Results as pandas frames. Each function takes a sweep's results, or folders."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from mrsearch_jax.experiments.results import Result
+from mrsearch_jax.paths import PathLike, as_path
+from mrsearch_jax.workdir.formats import read_metrics, read_results, read_trajectories
+from mrsearch_jax.workdir.scores import episode_scores, final_scores
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Sources = Result | PathLike | Iterable[Result | PathLike]
+
+
+def scores_frame(evaluations: Sources) -> "DataFrame":
+    """A row for each final evaluation and data set. A list becomes columns, such as `em_episode_1` and `em_low`."""
+    rows = []
+    for about, folder in _folders(evaluations, "evaluation"):
+        for dataset, scores in read_results(folder)["datasets"].items():
+            rows.append(row := about | {"dataset": dataset})
+            for name, value in scores.items():
+                if name.endswith("_interval"):
+                    row |= {name.replace("interval", end): x for end, x in zip(("low", "high"), value, strict=True)}
+                elif isinstance(value, list):
+                    row |= {f"{name.replace('_by_', '_')}_{n}": x for n, x in enumerate(value, 1)}
+                else:
+                    row[f"{name}_played" if name == "episodes" else name] = value
+    return _frame(rows)
+
+
+def metrics_frame(runs: Sources) -> "DataFrame":
+    """A row for each run and step. The metric `episodes` is named `episodes_played`, beside the config's field."""
+    return _frame(
+        about | {f"{name}_played" if name == "episodes" else name: value for name, value in row.items()}
+        for about, folder in _folders(runs, "workdir")
+        for row in read_metrics(folder)[0]
+    )
+
+
+def questions_frame(evaluations: Sources) -> "DataFrame":
+    """A row for each evaluated trajectory."""
+    rows = []
+    for about, folder in _folders(evaluations, "evaluation"):
+        read_results(folder)  # which says so if this is no evaluation
+        for dataset, trajectory in read_trajectories(as_path(folder) / "trajectories.jsonl"):
+            em, f1 = final_scores(trajectory)
+            row = {"dataset": dataset, **vars(trajectory.question), "answer": trajectory.answer, "em": em, "f1": f1}
+            row |= {f"em_episode_{n}": episode_scores(trajectory, e)[0] for n, e in enumerate(trajectory.episodes, 1)}
+            rows.append(about | row | {"searches": sum(call.action == "search" for call in trajectory.turns())})
+    return _frame(rows)
+
+
+def _folders(sources: Any, attribute: str) -> Iterable[tuple[dict[str, Any], str]]:
+    """Each folder, with the columns that say whose it is."""
+    for each in sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]:
+        if isinstance(each, Result):
+            run, folder = each.run, getattr(each, attribute)
+            yield {"config": run.config, **run.changes, **run.eval_changes, "folder": folder}, folder
+        else:
+            yield {"folder": str(each)}, str(each)
+
+
+def _frame(rows: Iterable[dict[str, Any]]) -> "DataFrame":
+    import pandas
+
+    return pandas.DataFrame(list(rows))

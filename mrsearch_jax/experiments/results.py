@@ -1,0 +1,46 @@
+"""A run as it is asked for, and as it has ended."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mrsearch_jax.paths import as_path
+from mrsearch_jax.workdir.formats import read_metrics, read_results
+
+Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}
+
+
+@dataclass(frozen=True)
+class Run:
+    config: str  # as --config takes it
+    changes: Fields = field(default_factory=dict)
+    eval_changes: Fields = field(default_factory=dict)  # for the final evaluation alone
+
+
+@dataclass(frozen=True)
+class Result:
+    run: Run
+    workdir: str
+    evaluation: str  # the folder of results.json
+
+    @functools.cached_property
+    def datasets(self) -> dict[str, dict[str, Any]]:
+        return read_results(self.evaluation)["datasets"]
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl; none if the run has no steps."""
+        return read_metrics(self.workdir)[0]
+
+    def rollouts(self, step: int) -> list[dict[str, Any]]:
+        """The trajectories that a training step logged, as they are stored."""
+        path = as_path(self.workdir) / "trajectories" / f"{step:06d}.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()]
+
+    def score(self, name: str = "em") -> Any:
+        """A figure of the final evaluation, as the mean over data sets."""
+        return np.mean([scores[name] for scores in self.datasets.values()], axis=0).tolist()

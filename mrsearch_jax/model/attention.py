@@ -23,6 +23,7 @@ from mrsearch_jax.model.sharding import HEADS
 
 BLOCK_TOKENS = 128  # row lengths should be multiples of this
 MASKED = -1e30
+_NARROW_HEAD = 16
 _LONG_ROW = 1536  # its blocks are twice as long: more masked work, but a quarter as many products to start
 
 
@@ -38,7 +39,8 @@ def packed_attention(
         _, T, K, E = k.shape
         if backend.fuses_rows(q):
             return fused_row_attention(backend, positions[0], q[0] * E**-0.5, k[0], v[0])[None]
-        size = math.gcd(T, BLOCK_TOKENS * (2 if T >= _LONG_ROW else 1))
+        # With narrow heads the softmax outweighs the products, so short blocks pay: they skip more of what is masked.
+        size = math.gcd(T, (BLOCK_TOKENS if E > _NARROW_HEAD else 32) * (2 if T >= _LONG_ROW else 1))
 
         def blocked(x: jax.Array) -> jax.Array:
             """[block, K, tokens x heads that share a key head, E]"""

@@ -1,8 +1,7 @@
-"""Which commands a table or sweep runs, and what it prints. `mrsearch` itself is a stand-in here."""
+"""Which commands a table runs, and what it prints. The runs themselves are stand-ins here."""
 
 import csv
 import io
-import json
 import shlex
 import subprocess
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.fields import check_trainable
-from mrsearch_jax.experiments import Result, Run, runner, sweep
+from mrsearch_jax.experiments import Result, Run, sweep
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 
@@ -20,32 +19,6 @@ LAUNCH = Path(__file__).parents[2] / "launch"
 def parsed(arguments):
     options = dict(word[2:].split("=", 1) for word in arguments[1:] if not word.startswith("--config."))
     return options, load_config(options["config"], [word for word in arguments if word.startswith("--config.")])
-
-
-class Mrsearch:
-    """Scores a run by its gamma and seed."""
-
-    def __init__(self):
-        self.calls, self.fail_at = [], None
-
-    def __call__(self, command, **_):
-        self.calls.append(command[3])
-        if len(self.calls) == self.fail_at:
-            return subprocess.CompletedProcess(command, 1, stderr=b"step 1\nmrsearch: error: no route")
-        options, config = parsed(command[3:])
-        names = ["world"] if config.model.startswith(("tiny", "/")) else config.data.eval.split(",")
-        score = {"em": 0.1 + 0.5 * config.gamma + 0.02 * config.seed}
-        datasets = {name.removeprefix("tfds:mrsearch_").removesuffix(":test"): score for name in names}
-        file = Path(options["workdir"], "curve.png") if command[3] == "train" else Path(options["out"], "results.json")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"format": 1, "datasets": datasets, "settings": {"retrieval": "bm25"}}))
-        return subprocess.CompletedProcess(command, 0)
-
-
-@pytest.fixture
-def mrsearch(monkeypatch):
-    monkeypatch.setattr(runner.subprocess, "run", stand_in := Mrsearch())
-    return stand_in
 
 
 @pytest.mark.parametrize(
@@ -70,7 +43,7 @@ def test_a_dry_run_at_paper_scale_prints_complete_commands(script, trained, scor
 def test_a_broken_table_resumes_and_shares_its_runs_with_a_sweep(mrsearch, tmp_path, capsys):
     command, mrsearch.fail_at = ["table", "table2", f"--folder={tmp_path}", "--seeds=0,1"], 8
     assert main(command) == 1
-    assert capsys.readouterr().err.endswith("ended with status 1. no route\n")
+    assert capsys.readouterr().err.endswith("error: no route\n")
     assert len(mrsearch.calls) == 8
     assert main(command) == 0
     assert len(mrsearch.calls) == 1 + 2 * (2 + 5 + 5)  # for each seed: two warm starts, five runs, five evaluations
@@ -84,7 +57,7 @@ def test_a_broken_table_resumes_and_shares_its_runs_with_a_sweep(mrsearch, tmp_p
     mrsearch.calls.clear()
     results = sweep("desk", {"gamma": [0, 0.5, 1]}, tmp_path, seeds=[1], changes={"engine.slots": 4})
     assert [result.score() for result in results] == pytest.approx([0.12, 0.37, 0.62])
-    assert mrsearch.calls == ["train", "eval"]
+    assert [job.command for job in mrsearch.calls] == ["train", "eval"]
 
 
 def test_a_result_leaves_out_half_a_last_line_of_metrics(tmp_path):
@@ -107,3 +80,32 @@ def test_at_paper_scale_ours_stands_above_the_published_row(mrsearch, tmp_path, 
 def test_a_mistake_runs_nothing(mrsearch, tmp_path, capsys, flag):
     assert main(["table", "table1", f"--folder={tmp_path}", flag]) == 1
     assert (mrsearch.calls, len(capsys.readouterr().err.splitlines())) == ([], 1)
+
+
+def rows_of(capsys, *flags):
+    """By variant: the config of the row's evaluation, and whether its model was trained by RL."""
+    assert main(["table", *flags, "--folder=runs", "--seeds=0", "--dry-run"]) == 0
+    commands = [parsed(shlex.split(line)[1:]) for line in capsys.readouterr().out.splitlines()]
+    trained = {options["workdir"] for options, config in commands if "workdir" in options and config.steps}
+    return {
+        options["config"].partition(":")[2]: (config, options["model"] in trained)
+        for options, config in commands
+        if "out" in options
+    }
+
+
+def test_a_flag_changes_the_base_and_never_what_defines_a_row(capsys):
+    rows = rows_of(capsys, "table2", "--config.gamma=0.9")
+    assert [rows[name][0].gamma for name in ("gamma_0", "mr_search", "mt_grpo")] == [0, 0.9, 0.9]
+
+
+def test_a_rows_budget_follows_the_changed_base(capsys):
+    rows = rows_of(capsys, "table1", "--config.agent.max_turns=4")
+    calls = {name: config.agent.max_turns * config.episodes for name, (config, _) in rows.items()}
+    assert calls == {"direct": 1, "search_r1": 4, "search_r1_matched": 12, "mr_search": 12}
+
+
+def test_untrained_rows_stay_untrained(capsys):
+    rows = rows_of(capsys, "lamer", "--config.steps=7")
+    assert {name for name, (_, trained) in rows.items() if not trained} == {"react", "reflexion"}
+    assert {config.steps for config, trained in rows.values() if trained} == {7}

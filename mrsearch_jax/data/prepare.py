@@ -12,6 +12,7 @@ from mrsearch_jax.data.records import DATA_SUFFIX
 from mrsearch_jax.data.tfds_records import FEATURES_FILE, default_data_dir, import_tfds, split_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.hub import download_data
 from mrsearch_jax.paths import bucket_errors, source_path, write_atomically
 
 FORMAT_VERSION = "1.0.0"
@@ -51,7 +52,7 @@ def _gather(name: str, folder: Path | None) -> Splits:
     if name != "asearcher":
         return {"test": read_questions(_file(name, _TEST_SPLITS[name], folder))}
     if folder is None or (folder / _ASEARCHER_POOL).exists():
-        pool = folder / _ASEARCHER_POOL if folder else _download(_ASEARCHER, _ASEARCHER_POOL)
+        pool = folder / _ASEARCHER_POOL if folder else download_data(_ASEARCHER, _ASEARCHER_POOL)
         return _split_pool(read_questions(pool))
     train = _find(folder, name, "train")
     return ({"train": read_questions(train)} if train else {}) | {"test": read_questions(_file(name, "test", folder))}
@@ -70,7 +71,7 @@ def _split_pool(pool: list[Question]) -> Splits:
 
 def _file(name: str, split: str, folder: Path | None) -> Path:
     if folder is None:
-        return _download(_FLASHRAG, f"{name}/{split}.jsonl")
+        return download_data(_FLASHRAG, f"{name}/{split}.jsonl")
     if path := _find(folder, name, split):
         return path
     other = f"{'train' if split == 'train' else 'test'}/{name}.jsonl"
@@ -84,16 +85,6 @@ def _find(folder: Path, name: str, split: str) -> Path | None:
     places = [place for s in splits for n in names for place in ((folder / n, s), (folder / s, n))]
     files = ((path, stem) for parent, stem in places if parent.is_dir() for path in sorted(parent.iterdir(), key=str))
     return next((path for path, stem in files if DATA_SUFFIX.sub("", path.name) == stem), None)
-
-
-def _download(repository: str, filename: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, filename, repo_type="dataset"))
-    except Exception as error:  # the Hub client lets those of its HTTP library through
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot download {filename} from {repository} ({reason}); --from takes a copy") from error
 
 
 def _is_stored(target: Path, splits: Splits) -> bool:

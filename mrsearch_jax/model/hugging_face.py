@@ -13,8 +13,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from mrsearch_jax import hub
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model import hub
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import leaf_name

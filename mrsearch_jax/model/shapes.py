@@ -2,8 +2,8 @@
 
 import json
 
+from mrsearch_jax import hub
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model import hub
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.paths import expand_home
 

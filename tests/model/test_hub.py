@@ -10,28 +10,30 @@ import pytest
 from huggingface_hub import constants
 from servers import free_ports
 
+from mrsearch_jax import hub
 from mrsearch_jax.cli import main
+from mrsearch_jax.data import read_questions
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.hosts import job
-from mrsearch_jax.model import hub
 from mrsearch_jax.model.hugging_face import find_folder
 from mrsearch_jax.model.shapes import read_shapes
 
 MODEL, COMMIT = "owner/model", "a" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights"}
+DATA = {"test.jsonl": b'{"question": "who?", "golden_answers": ["me"]}\n'}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, status, headers = self.path.partition("?")[0], 200, {}
         if "/resolve/" in path:
-            body = FILES[path.rpartition("/")[2]]
+            body = (FILES | DATA)[path.rpartition("/")[2]]
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
         elif "/tree/" in path:
             body = json.dumps([{"type": "file", "path": n, "size": len(c), "oid": COMMIT} for n, c in FILES.items()])
         else:
             body = json.dumps({"id": MODEL, "sha": COMMIT})
-        if MODEL in path and self.server.failing in path and self.server.failures:
+        if (MODEL in path or "/datasets/" in path) and self.server.failing in path and self.server.failures:
             (status, headers), body = self.server.failures.pop(0), b""
         body = body.encode() if isinstance(body, str) else body
         self.send_response(status)
@@ -130,3 +132,21 @@ def test_an_unreachable_hub_is_an_outage(server, monkeypatch):
     point_at(monkeypatch, *free_ports(1))
     with pytest.raises(Outage, match="cannot be reached"):
         find_folder(MODEL, weights=False)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_preparing_data_waits_for_a_busy_hub_and_then_calls_it_an_outage(server, tmp_path, monkeypatch, capsys, status):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    server.failures = [(status, {})] * 1000
+    assert main(["data", "prepare", "nq"]) == 3
+    assert f"error: the hub answered {status} for nq/test.jsonl" in capsys.readouterr().err
+    server.failures, server.waits[:] = [(status, {})] * 10, []
+    assert main(["data", "prepare", "nq"]) == 0
+    assert server.waits and [question.question for question in read_questions("tfds:mrsearch_nq:test")] == ["who?"]
+
+
+def test_a_data_file_that_the_hub_lacks_is_no_outage(server):
+    server.failures = [(404, {"X-Error-Code": "EntryNotFound"})] * 100
+    with pytest.raises(UserError, match=r"cannot download nq/test\.jsonl.*--from takes a copy"):
+        hub.download_data("owner/data", "nq/test.jsonl")
+    assert not server.waits

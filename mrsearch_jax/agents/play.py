@@ -137,7 +137,7 @@ class Play:
         call = yield Generate(context, allowed, tuple(f"</{tag}>" for tag in tags), self.episode, reflection)
         call.text = self.chat.decode(written := self.chat.written(call.ids))
         call.action, call.argument = parse_action(call.text, tags)
-        call.cut = len(written) == allowed and not any(stop in call.text for stop in call.request.stops)
+        call.cut |= len(written) == allowed and not any(stop in call.text for stop in call.request.stops)
         self.trajectory.overflowed |= call.invalid and call.tokens == room
         call.action = "reflect" if reflection else call.action
         episode.turns.append(call)

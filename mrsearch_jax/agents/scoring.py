@@ -18,7 +18,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 def score_episode(reward: Part, play: Any) -> Agent[tuple[float, dict[str, float]]]:
     """The reward of the trajectory's last episode, and the named components that it is the sum of, if any."""
     answer, golden = play.trajectory.episodes[-1].answer, play.question.golden_answers
-    if reward.built_in:  # quicker than handing it to a thread
+    if reward.built_in and "trajectory" not in reward.parameters:  # quicker than a thread, unlike the judge
         return reward.value(answer, golden), {}
     if {"trajectory", "play"} & set(reward.parameters):
         offered = {"question": play.question, "trajectory": play.trajectory, "options": play.options, "play": play}

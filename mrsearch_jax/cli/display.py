@@ -60,9 +60,12 @@ def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
     if "pass_at" in first:
         columns = {"em": "solved %", "em_interval": "95% interval", "pass_at": "pass@1, 2, ... %"}
     columns |= {"majority_em": "majority EM %"} if "majority_em" in first else {}
-    table = Table("data set", "count", *columns.values(), box=None)
+    columns |= {"judge": "judge %"} if "judge" in first else {}
+    own_reward = "reward" in first and "judge" not in first
+    table = Table("data set", "count", *columns.values(), *["reward"] * own_reward, box=None)
     for name, scores in datasets.items():
-        table.add_row(plain(name), str(scores["count"]), *(_percent(scores[key]) for key in columns))
+        figures = [_percent(scores[key]) for key in columns] + ([f"{scores['reward']:.3f}"] if own_reward else [])
+        table.add_row(plain(name), str(scores["count"]), *figures)
     Console().print(table)
     for name, scores in datasets.items():
         if scores["overflow_share"]:

@@ -11,7 +11,7 @@ from mrsearch_jax.paths import Scratch, expand_home
 from mrsearch_jax.threads import stopping_on_signals
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
-_MODEL = "a workdir, one of its checkpoints, a Hugging Face folder or a hub id"
+_MODEL = "a workdir, one of its checkpoints, a Hugging Face folder, a hub id, or a hosted http(s)://HOST/v1#NAME"
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
 _PROFILE = "write a profiler trace of the first step there, for XProf or TensorBoard"
 _JOBS = ("train", "eval", "bench")  # the commands that several hosts can share

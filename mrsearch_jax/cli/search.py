@@ -6,14 +6,18 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import asdict, fields, replace
+from pathlib import PurePath
 from typing import Any
 
+from mrsearch_jax.environment import prepare_jax
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.search import Retriever, SearchOptions, build_index, open_retriever
 from mrsearch_jax.search.spec import FORMS
+from mrsearch_jax.threads import stopping_on_signals
 
 TOP_K = 3
 PATIENCE_AT_A_TERMINAL = 10.0  # a person who asks a stopped server would rather hear so than wait for it
+_WAVES = 4  # a served batch fills every slot at most so many times, since all its answers leave together
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -33,13 +37,17 @@ def register(commands: argparse._SubParsersAction) -> None:
     _add_options(search, omit=("shards",), patience=PATIENCE_AT_A_TERMINAL)
     search.set_defaults(run=_search, overrides=[])
 
-    serve = commands.add_parser("serve", help="serve an index by Search-R1's /retrieve protocol")
-    serve.add_argument("--search", metavar="SPEC", required=True, help=FORMS)
+    serve = commands.add_parser(
+        "serve", help="serve an index by Search-R1's /retrieve protocol, or an agent by OpenAI's chat completions"
+    )
+    serve.add_argument("--search", metavar="SPEC", help=FORMS)
+    serve.add_argument("--model", help="serve the agent of this workdir or model; --search is then where it searches")
+    serve.add_argument("--config", help="with --model; by default, the workdir's own. --config.NAME=VALUE sets a field")
     serve.add_argument("--host", default="127.0.0.1", help="there is no authentication (default: %(default)s)")
     serve.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    serve.add_argument("--top-k", type=int, default=TOP_K, help="if a request does not say (default: %(default)s)")
+    serve.add_argument("--top-k", type=int, help=f"if a request does not say (default: {TOP_K}, or the config's)")
     _add_options(serve, omit=("shards",))
-    serve.set_defaults(run=_serve)
+    serve.set_defaults(run=lambda args: _serve_agent(args) if args.model else _serve(args, serve), overrides=[])
 
 
 def _add_options(parser: argparse.ArgumentParser, omit: tuple[str, ...], **defaults: Any) -> None:
@@ -52,8 +60,12 @@ def _add_options(parser: argparse.ArgumentParser, omit: tuple[str, ...], **defau
 
 
 def _options(args: argparse.Namespace, **defaults: Any) -> SearchOptions:
+    return SearchOptions(**defaults | _given_options(args))
+
+
+def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     given = {field.name: getattr(args, field.name, None) for field in fields(SearchOptions)}
-    return SearchOptions(**defaults | {name: value for name, value in given.items() if value is not None})
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _index(args: argparse.Namespace) -> None:
@@ -110,13 +122,35 @@ def _queries_per_second(retriever: Retriever, queries: list[str], top_k: int) ->
     return len(queries) / (time.perf_counter() - started)
 
 
-def _serve(args: argparse.Namespace) -> None:
+def _serve(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     from mrsearch_jax.search.server import RetrieveServer
 
-    options = _options(args)
+    if args.search is None:
+        parser.error("give --search=SPEC to serve an index, or --model=WORKDIR to serve an agent")
+    if unknown := args.overrides + ["--config"] * bool(args.config):
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options, top_k = _options(args), TOP_K if args.top_k is None else args.top_k
     with closing(open_retriever(args.search, options)) as retriever:
-        retriever.search([], args.top_k)  # refuses a bad default now, not at the first request
+        retriever.search([], top_k)  # refuses a bad default now, not at the first request
         turn = options.batch_size * options.concurrency
-        with RetrieveServer(retriever, args.host, args.port, args.top_k, turn) as server:
+        with RetrieveServer(retriever, args.host, args.port, top_k, turn) as server:
             print(f"Serving {args.search} ({retriever.kind}) at {server.url}", file=sys.stderr, flush=True)
             server.serve_forever()
+
+
+def _serve_agent(args: argparse.Namespace) -> None:
+    prepare_jax()
+    from mrsearch_jax.hosted.server import AgentServer
+    from mrsearch_jax.trainer.policy import load_policy
+
+    changes = {f"search_options.{name}": value for name, value in _given_options(args).items()}
+    changes |= {"data.corpus": "", "search": args.search} if args.search else {}
+    changes |= {} if args.top_k is None else {"agent.top_k": args.top_k}
+    flags = [*(f"--config.{name}={value}" for name, value in changes.items()), *args.overrides]
+    with (
+        stopping_on_signals(),
+        AgentServer(PurePath(args.model).name or "agent", args.host, args.port) as server,  # a taken port shows first
+        load_policy(args.model, flags, config=args.config, verbose=True) as policy,
+    ):
+        print(f"Serving {args.model} at {server.url}", file=sys.stderr, flush=True)
+        server.answer_with(policy.ask, _WAVES * policy.config.engine.slots)

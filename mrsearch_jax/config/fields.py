@@ -8,8 +8,10 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.data.records import DATA_SUFFIX
 from mrsearch_jax.envs.options import GAMES, EnvOptions
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.hosted.options import HostedOptions, JudgeOptions, is_hosted, parse_address
 from mrsearch_jax.paths import expand_home
 from mrsearch_jax.plugins.resolver import check_name, is_import_path
 from mrsearch_jax.search import SearchOptions, check_spec
@@ -19,7 +21,7 @@ from mrsearch_jax.search.retriever import MAX_TOP_K
 SEAMS = {
     "agent.name": ("",),
     "agent.tools": ("", "search"),
-    "reward": ("em", "f1"),
+    "reward": ("em", "f1", "judge"),
     "search": (),
     "world": ("relations", "fork", "doors"),
     "env.name": ("", *GAMES),
@@ -44,7 +46,7 @@ def default_config() -> ConfigDict:
         "group_size": 5,  # G: meta-episodes per question
         "episodes": 3,  # N: attempts in a meta-episode
         "gamma": 1.0,  # how much of a later episode's advantage an earlier one shares
-        "reward": "em",  # or "f1"
+        "reward": "em",  # or "f1", or "judge"
         "silence_may_pay": False,  # let an episode without an answer earn more than its group's worst answer
         "resample": 0,  # a group whose rewards all agree gives way to a fresh question, at most so many times
         "context_tokens": 8192,
@@ -85,7 +87,7 @@ def default_config() -> ConfigDict:
         "eval_episodes": 0,  # 0 means as many as in training
         "eval_samples": 1,  # rollouts of each question, for a majority vote; give eval_sampling a temperature
         "eval_agreement": 0,  # stop once so many answers in a row agree; 0 plays every episode
-        "eval_reward": False,  # call a reward of your own in evaluations too, and report it
+        "eval_reward": False,  # call the judge, or a reward of your own, in evaluations too, and report it
         "env": dataclasses.asdict(EnvOptions()),
         # docs/equations.md defines these.
         "credit": {
@@ -122,7 +124,7 @@ def default_config() -> ConfigDict:
         },
         "warm_start": {
             **{"steps": 0, "batch_size": 8, "learning_rate": 1e-5},
-            "teacher": "",  # empty means the task's own; or a .jsonl file of traces
+            "teacher": "",  # empty means the task's own; or a file of traces
             "min_reward": 1.0,  # of a trace's last episode
             "episodes": 0,  # that a teacher demonstrates; 0 means as many as RL plays
         },
@@ -137,6 +139,8 @@ def default_config() -> ConfigDict:
             "drop_zero_advantage": True,
             "kernels": True,  # fused attention on TPU and GPU; False uses the plain implementation everywhere
         },
+        "hosted": dataclasses.asdict(HostedOptions()),
+        "judge": dataclasses.asdict(JudgeOptions()),
         "search_options": dataclasses.asdict(SearchOptions()),
     }
     for seam in SEAMS:
@@ -203,6 +207,12 @@ def check_values(config: ConfigDict) -> None:
     Prompts(**config.prompts)
     EnvOptions(**config.env)
     SearchOptions(**config.search_options)
+    HostedOptions(**config.hosted)
+    JudgeOptions(**config.judge)
+    if is_hosted(config.reference_model):
+        raise UserError("config.reference_model cannot be a hosted model, which gives no log-probabilities of a text")
+    if is_hosted(config.model):
+        parse_address(config.model, "config.model")
     if config.search and not is_own_retriever(config.search):
         check_spec(config.search)
 
@@ -219,7 +229,7 @@ def is_own_retriever(search: Any) -> bool:
 
 
 def is_traces(teacher: Any) -> bool:
-    return isinstance(teacher, str) and teacher.lower().endswith(".jsonl")
+    return isinstance(teacher, str) and bool(DATA_SUFFIX.search(teacher))
 
 
 def flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -234,6 +244,11 @@ def check_trainable(config: ConfigDict) -> None:
     """What training needs beyond what evaluation does."""
     if not config.model:
         raise UserError("config.model is empty: name a hub id or a folder with --config.model=NAME")
+    if is_hosted(config.model):
+        raise UserError(
+            "config.model is hosted, and training needs weights. To learn from it, `mrsearch eval --out=FOLDER` it, "
+            "and train another model with --config.warm_start.teacher=FOLDER/trajectories.jsonl"
+        )
     if not (config.data.train or config.env.name):
         raise UserError("config.data.train is empty: name your questions with --config.data.train=FILE")
     if config.group_size < 2 and config.credit.estimator in ("rloo", "grpo", "mt_grpo", "gigpo"):

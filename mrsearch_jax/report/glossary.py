@@ -55,6 +55,7 @@ _LINES = {
     "eval/em": "Exact match of the final answers to held-out questions, averaged over data sets. In a game, wins.",
     "eval/f1": "F1 of the final answers to held-out questions, averaged over data sets.",
     "eval/reward": "The mean reward on held-out questions.",
+    "eval/judge": "The share of final answers to held-out questions that the judge called correct.",
     "eval/em_episode_K": "Exact match of episode {}'s own answers to held-out questions.",
     "eval/signal/NAME": "The mean of the signal {} on held-out questions.",
     "eval/NAME/em": "Exact match of the final answers on the data set {}.",

@@ -17,6 +17,8 @@ from mrsearch_jax.config.fields import is_own_retriever, listed
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Question, dataset_name, read_questions
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.hosted.judge import JUDGE, Judge
+from mrsearch_jax.hosted.options import HostedOptions, JudgeOptions
 from mrsearch_jax.plugins.resolver import Part, resolve
 from mrsearch_jax.search import Hit, Retriever
 from mrsearch_jax.tasks import doors, fork, relations
@@ -80,6 +82,8 @@ class SearchTask(Task):
 
     @functools.cached_property
     def _reward(self) -> Part:
+        if self.config.reward == JUDGE:
+            return Part(Judge(JudgeOptions(**self.config.judge), HostedOptions(**self.config.hosted)), JUDGE)
         return self._resolve("reward", _REWARDS)
 
     @functools.cached_property

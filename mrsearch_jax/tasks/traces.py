@@ -2,48 +2,72 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mrsearch_jax.agents.play import Cast, Play
 from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.tools import Batched
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.data.fields import BadRecord, Record, with_field_names
+from mrsearch_jax.data.layouts import Layout
+from mrsearch_jax.data.messages import read_messages
+from mrsearch_jax.data.records import read_records
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import reachable
+from mrsearch_jax.paths import bucket_errors
 from mrsearch_jax.plugins.resolver import Part
 from mrsearch_jax.progress import note
+from mrsearch_jax.templates import fill
+
+_TRACES = Layout({"messages": "messages conversations conversation", "reward": "reward"}, ("messages",), ("data",))
+_BLANKS = dict.fromkeys(Prompts.placeholders("question"), "")
 
 
 def read_traces(source: str, cast: Cast, min_reward: float) -> list[list[Call]]:
     """Those whose last episode earned `min_reward`. Messages are all taken, unless they come with a lower `reward`."""
-    lessons, count = [], 0
-    with reachable(source).open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
+    lessons, count, rewarded = list[list[Call]](), 0, 0
+    with bucket_errors(source):
+        for place, record in read_records(source, _TRACES):
+            reward, calls = _read(place, record, cast)
             count += 1
-            try:
-                row = json.loads(line)
-                if "messages" in row:
-                    reward, calls = row.get("reward", min_reward), _from_messages(cast, row["messages"])
-                else:
-                    trace = Trajectory.from_json(row)
-                    reward, calls = trace.episodes[-1].reward, _replayed(cast, trace)
-                if reward >= min_reward and (lesson := list(calls)):
-                    lessons.append(lesson)
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-                raise UserError(
-                    f"{source}, line {number}: this is neither a trajectory nor chat messages: {error!r:.200}"
-                ) from error
+            if reward is None or reward >= min_reward:
+                rewarded += 1
+                lessons += filter(None, [list(calls)])
+    if not count:
+        raise UserError(f"{source}: there are no traces in it")
+    if not rewarded:
+        raise UserError(f"none of the {count} traces in {source} reaches config.warm_start.min_reward, {min_reward:g}")
     if not lessons:
         raise UserError(
-            f"none of the {count} traces in {source} both reaches config.warm_start.min_reward, {min_reward:g}, "
-            "and fits config.context_tokens and config.agent.turn_tokens"
+            f"no trace in {source} has a valid call that fits config.context_tokens and config.agent.turn_tokens"
         )
-    note(f"The warm start learns from {len(lessons)} of the {count} traces in {source}.")
+    note(
+        f"The warm start learns from {len(lessons)} of the {count} traces in {source}: "
+        f"{count - rewarded} earned too little, and {rewarded - len(lessons)} have no valid call that fits."
+    )
     return lessons
+
+
+def _read(place: str, record: Record, cast: Cast) -> tuple[float | None, Iterator[Call]]:
+    """A trace's reward, and its calls, which cost nothing until they are asked for."""
+    try:
+        if "episodes" in record:
+            trace = Trajectory.from_json(record)
+            if not all(isinstance(call.text, str) for call in trace.turns()):
+                raise BadRecord("a turn's text must be text")
+            return float(trace.episodes[-1].reward), _replayed(cast, trace)
+        messages, reward = (_TRACES.get(with_field_names(record), role) for role in ("messages", "reward"))
+        if messages is None:
+            raise BadRecord(f"a trace needs `episodes` or `messages`, and this has {', '.join(record)[:200]}")
+        pairs = read_messages(json.loads(messages) if isinstance(messages, str) else messages)  # a table's cell
+        return None if reward is None else float(reward), _from_messages(cast, pairs)
+    except BadRecord as error:
+        raise UserError(f"{place}: {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{place}: this is neither a trajectory nor chat messages: {error!r:.200}") from None
 
 
 def _replayed(cast: Cast, trace: Trajectory) -> Iterator[Call]:
@@ -61,9 +85,10 @@ def _replayed(cast: Cast, trace: Trajectory) -> Iterator[Call]:
         ids = cast.chat.encode(call.text)
         if (episode, call.action == "reflect") != (request.episode, request.reflection):
             return None
-        if not 0 < len(ids) <= request.max_tokens:
+        if len(ids) > request.max_tokens:
             return None
-        written.append(Call.of(request, ids))
+        ids = ids if call.cut or any(stop in call.text for stop in request.stops) else (*ids, _end_token(cast))
+        written.append(Call.of(request, ids[: request.max_tokens] or (_end_token(cast),)))
         return written[-1]
 
     def reply(_: list[str]) -> list[Any]:
@@ -75,24 +100,51 @@ def _replayed(cast: Cast, trace: Trajectory) -> Iterator[Call]:
         for name, tool in cast.tools.items()
     }
     scripted(dataclasses.replace(cast, tools=tools), trace.question, write)
-    yield from (call for call in written if not call.invalid)
+    yield from (ours for ours, (_, theirs) in zip(written, turns, strict=False) if not (ours.invalid or theirs.invalid))
 
 
-def _from_messages(cast: Cast, messages: Sequence[Mapping[str, str]]) -> Iterator[Call]:
-    """The assistant's are learnt. Whatever comes between two of them is one user message."""
-    chat, context, waiting = cast.chat, tuple[int, ...](), []
-    for message in messages:
-        if not isinstance(text := message["content"], str):
-            raise TypeError("a message's content must be text")
-        if message["role"] != "assistant":
+def _end_token(cast: Cast) -> int:
+    """The one that the chat template closes a turn with, if it has one."""
+    ends = cast.chat.end_tokens
+    return next((token for token in cast.chat.follow_up("") if token in ends), min(ends))
+
+
+def _from_messages(cast: Cast, messages: Sequence[tuple[str, str]]) -> Iterator[Call]:
+    """The assistant's words are learnt. A tool's reply joins its turn, as in RL; the rest makes one user message."""
+    chat, context, waiting = cast.chat, tuple[int, ...](), list[str]()
+    for role, text in _with_replies_apart(cast, messages):
+        if role in cast.tools:
+            context += cast.tools[role].observer(text, _BLANKS).tokens
+        elif role != "assistant":
             waiting.append(text)
-            continue
-        if waiting or not context:
-            context += (chat.follow_up if context else chat.opening)("\n\n".join(waiting))
-        ids, waiting = chat.encode(text), []
-        ends_itself = text.endswith(tuple(f"</{tag}>" for tag in cast.tags))
-        target = ids if ends_itself else (*ids, min(chat.end_tokens))
-        if len(context + target) > cast.settings.context_tokens:
-            return
-        yield Call.of(Generate(context, len(target)), target)
-        context += ids
+        else:
+            if waiting or not context:
+                context += (chat.follow_up if context else chat.opening)("\n\n".join(waiting))
+            ids, waiting = chat.encode(text), []
+            target = ids if text.endswith(tuple(f"</{tag}>" for tag in cast.tags)) else (*ids, _end_token(cast))
+            if len(context + target) > cast.settings.context_tokens:
+                return
+            yield Call.of(Generate(context, len(target)), target)
+            context += ids
+
+
+def _with_replies_apart(cast: Cast, messages: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """A tool's reply gets the tool's name for a role. It may be the next message, or stand within the assistant's."""
+    opening, closing = (
+        re.escape(fill(part, **_BLANKS, passages="").strip())
+        for part in cast.prompts.observation.partition("{passages}")[::2]
+    )
+    wrapped = re.compile(rf"{opening}(.*?){closing}" if opening and closing else "(?!)", re.DOTALL)
+    tool = ""  # whose reply is due
+    for role, text in messages:
+        while text := text.strip():
+            if tool and (block := wrapped.match(text)):
+                speaker, part, text = tool, block[1].strip(), text[block.end() :]
+            elif role == "assistant":
+                ends = [text.index(f"</{name}>") + len(name) + 3 for name in cast.tools if f"</{name}>" in text]
+                end = min(ends, default=len(text))
+                speaker, part, text = role, text[:end], text[end:]
+            else:
+                speaker, part, text = tool or ("user" if role == "tool" else role), text, ""
+            tool = next((name for name in cast.tools if speaker == "assistant" and part.endswith(f"</{name}>")), "")
+            yield speaker, part

@@ -3,12 +3,11 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -21,20 +20,22 @@ from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.config.saving import as_json, from_json
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.hosted.judge import JUDGE, Judge, final_verdict
+from mrsearch_jax.hosted.options import is_hosted, parse_address
 from mrsearch_jax.hosts import together
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.paths import PathLike, index_home, reachable, write_atomically
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.tasks.task import Task
 from mrsearch_jax.tasks.world import CORPUS
-from mrsearch_jax.trainer.sampler import Sampler
-from mrsearch_jax.trainer.setup import Setup
+from mrsearch_jax.trainer.examinee import Examinee, make_examinee
+from mrsearch_jax.trainer.sampler import Groups, Sampler
 from mrsearch_jax.workdir.diagnostics import signal_means
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import RESULTS_FORMAT, json_lines, questions_digest, read_trajectories
-from mrsearch_jax.workdir.scores import evaluation_scores
+from mrsearch_jax.workdir.scores import bootstrap_interval, evaluation_scores
 
-_FOLLOWED = ("em", "f1", "searches", "invalid_share", "overflow_share", "reward", "signal")  # during training
+_FOLLOWED = ("em", "f1", "searches", "invalid_share", "overflow_share", "reward", "signal", JUDGE)  # during training
 _WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
 # A host may have its own copy of a file, and its own search server: questions are compared by content.
 _FREE_AMONG_HOSTS = (
@@ -65,9 +66,17 @@ def as_questions(given: Any) -> list[Question]:
     return questions
 
 
+def find_run(model: str) -> tuple[Workdir, int] | None:
+    """The workdir and the step that `model` names, if it does. A malformed address of a hosted model is refused."""
+    if is_hosted(model):
+        parse_address(model)
+        return None
+    return Workdir.find_checkpoint(model)
+
+
 def own_index(config: ConfigDict, model: str) -> tuple[ConfigDict, Path | None]:
     """If the model's run has indexed the config's corpus already: the config without it, and that index's home."""
-    if checkpoint := Workdir.find_checkpoint(model):
+    if checkpoint := find_run(model):
         trained, home = from_json(checkpoint[0].read()["config"]), index_home(checkpoint[0].path)
         same = config.data.corpus in ("", trained.data.corpus) and not config.search
         if config.data.corpus == CORPUS:
@@ -77,33 +86,22 @@ def own_index(config: ConfigDict, model: str) -> tuple[ConfigDict, Path | None]:
     return config, None
 
 
-def testing_models(setup: Setup, cast: Cast) -> dict[str, Decoder]:
-    """The policy and, if the agent or the reward scores with one, the reference that it was trained beside."""
-    models, model = {"policy": setup.model.load()}, setup.model
-    if "reference" in cast.scores:
-        start = f"{model.checkpoint[0].path}/checkpoints/0" if model.checkpoint else model.name
-        models["reference"] = setup.load_reference(setup.config.reference_model or start)
-    return models
+def _rollouts(cast: Cast, questions: Sequence[Question], samples: int) -> Groups:
+    return [[rollout(cast, question) for _ in range(samples)] for question in questions]
 
 
-def play(
-    cast: Cast,
-    sampler: Sampler,
-    models: Mapping[str, Decoder],
-    questions: Sequence[Question],
-    advance: Callable[[], None],
-    first: int = 0,
-) -> list[Trajectory]:
-    """`eval_samples` rollouts of each question, from all hosts. `first` is the first one's place in its data set."""
-    samples = sampler.config.eval_samples
-    groups = [[rollout(cast, question) for _ in range(samples)] for question in questions]
-    return together.all_results(sampler.run(models, groups, advance, first * samples))
+def _is_judged(cast: Cast) -> bool:
+    return cast.reward is not None and isinstance(cast.reward.value, Judge)
 
 
 def _scores(task: Task, cast: Cast, played: Sequence[Trajectory], intervals: bool) -> dict[str, Any]:
     scores = evaluation_scores(played, cast.settings.episodes, task.config.eval_samples, intervals)
     if task.reports_reward():
         scores |= {"reward": sum(t.episodes[-1].reward for t in played) / len(played), **signal_means(played)}
+    if _is_judged(cast):
+        verdicts_Q = np.reshape([final_verdict(t) for t in played], (-1, task.config.eval_samples)).mean(axis=1)
+        scores[JUDGE] = float(verdicts_Q.mean())
+        scores |= {f"{JUDGE}_interval": bootstrap_interval(verdicts_Q)} if intervals else {}
     return scores
 
 
@@ -115,7 +113,8 @@ def held_out_metrics(
     for name, questions in datasets.items():
         total = len(questions) * task.config.eval_samples
         with progress.bar(f"evaluating {name}", total, stride=together.count()) as advance:
-            trajectories += (played := play(cast, sampler, models, questions, advance))
+            groups = _rollouts(cast, questions, task.config.eval_samples)
+            trajectories += (played := together.all_results(sampler.run(models, groups, advance)))
         scores = _scores(task, cast, played, intervals=False)
         figures = {key: value for key, value in scores.items() if key.partition("/")[0] in _FOLLOWED}
         figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
@@ -137,21 +136,16 @@ def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -
     check_same_job(config, datasets)
     together.on_first(lambda: _check_writable(out))
     with task.opened(home or index_home(out)) as retrieval:
-        setup = Setup(task, model)
-        cast, sampler = setup.stage("evaluation")
-        step = setup.model.checkpoint and setup.model.checkpoint[1]
-        together.check_same({"model": model, "checkpoint": step, "retrieval": retrieval})
-        setup.check_room([question for questions in datasets.values() for question in questions], most_too_long=1)
-        models = testing_models(setup, cast)
-        settings = _settings(setup, cast, models["policy"], model) | {
-            "retrieval": retrieval,
-            "corpus": corpus,
-            "limit": limit,
-        }
-        meaning = repr((settings, config.search_options.to_dict(), datasets))
+        examinee = make_examinee(task, model)
+        together.check_same({"model": model, "checkpoint": examinee.step, "retrieval": retrieval})
+        if config.reward == JUDGE and not task.reports_reward():
+            progress.note("The judge is not asked: to report it beside EM, add --config.eval_reward=true.")
+        examinee.load([question for questions in datasets.values() for question in questions])
+        settings = _settings(task, examinee, model) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
+        meaning = repr((settings, task.reports_reward(), config.search_options.to_dict(), datasets))
         parts = out / f"unfinished-{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
-        trajectories = dict(_play_in_parts(functools.partial(play, cast, sampler, models), sampler, datasets, parts))
-    scores = {name: _scores(task, cast, played, intervals=True) for name, played in trajectories.items()}
+        trajectories = dict(_play_in_parts(examinee, config.eval_samples, datasets, parts))
+    scores = {name: _scores(task, examinee.cast, played, intervals=True) for name, played in trajectories.items()}
     results = {"format": RESULTS_FORMAT, "datasets": scores, "settings": settings}
 
     def write() -> None:
@@ -171,19 +165,16 @@ def _check_writable(folder: epath.Path) -> None:
 
 
 def _play_in_parts(
-    play: Callable[..., list[Trajectory]],
-    sampler: Sampler,
-    datasets: Mapping[str, Sequence[Question]],
-    folder: epath.Path,
+    examinee: Examinee, samples: int, datasets: Mapping[str, Sequence[Question]], folder: epath.Path
 ) -> Iterator[tuple[str, list[Trajectory]]]:
-    samples = sampler.config.eval_samples
-    size = -(-_WAVES * sampler.layout.slots * sampler.mesh.shape["data"] // samples)
+    size = -(-_WAVES * examinee.at_once // samples)
     for number, (name, questions) in enumerate(datasets.items()):
         if done := together.on_first(functools.partial(_read_parts, folder, number)):
             progress.note(f"{name}: resuming after {len(done) // samples} questions.")
         with progress.bar(f"evaluating {name}", len(questions) * samples, len(done), together.count()) as advance:
             for first in range(len(done) // samples, len(questions), size):
-                played = play(questions[first : first + size], advance, first)
+                groups = _rollouts(examinee.cast, questions[first : first + size], samples)
+                played = examinee.run(groups, advance, first * samples)
                 if together.is_first():
                     write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))
                 done += played
@@ -198,15 +189,15 @@ def _read_parts(folder: epath.Path, dataset: int) -> list[Trajectory]:
     return done
 
 
-def _settings(setup: Setup, cast: Cast, policy: Decoder, name: str) -> dict[str, Any]:
+def _settings(task: Task, examinee: Examinee, name: str) -> dict[str, Any]:
     """What a score depends on."""
-    config, model = as_json(setup.config), setup.model
+    config, cast = as_json(task.config), examinee.cast
     parts = {"agent": cast.agent, "reward": cast.reward} | {name: tool.part for name, tool in cast.tools.items()}
-    return setup.task.settings() | {
+    return task.settings() | {
         "model": name,
-        "checkpoint": model.checkpoint and model.checkpoint[1],
-        "weights": hashlib.sha256(jax.device_get(_checksums(jax.tree.leaves(policy))).tobytes()).hexdigest()[:16],
-        "dtype": model.abstract.dtype,
+        "checkpoint": examinee.step,
+        **examinee.settings(),
+        **({JUDGE: config[JUDGE]} if _is_judged(cast) else {}),
         "episodes": cast.settings.episodes,
         "samples": config["eval_samples"],
         "agreement": config["eval_agreement"],
@@ -217,8 +208,3 @@ def _settings(setup: Setup, cast: Cast, policy: Decoder, name: str) -> dict[str,
             for name in ("agent", "chat", "options", "context_tokens", "seed", "deterministic", "reward")
         },
     }
-
-
-@jax.jit
-def _checksums(leaves: list[jax.Array]) -> jax.Array:
-    return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves])

@@ -18,9 +18,8 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts import together
 from mrsearch_jax.paths import PathLike, Scratch
 from mrsearch_jax.tasks import make_task
-from mrsearch_jax.trainer.evaluate import as_questions, own_index, testing_models
-from mrsearch_jax.trainer.setup import Setup
-from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.trainer.evaluate import as_questions, find_run, own_index
+from mrsearch_jax.trainer.examinee import make_examinee
 
 _SLOTS = 16  # at most, unless more are asked for: every slot costs memory and time, even for a single question
 _WITHOUT_GOLD = {"reward": "em", "eval_reward": False, "agent.reveal_outcome": False, "agent.stop_on_success": False}
@@ -32,14 +31,14 @@ def config_for(model: str, config: ConfigDict | str | None, overrides: Overrides
         return make_config(config.to_dict(), overrides)
     if config:
         return load_config(config, overrides)
-    checkpoint = Workdir.find_checkpoint(model)
+    checkpoint = find_run(model)
     return from_json((checkpoint[0].read()["config"] if checkpoint else {}) | {"mesh": {}}, overrides)
 
 
 def load_policy(
     model: PathLike, changes: Overrides = (), *, config: ConfigDict | str | None = None, verbose: bool = False
 ) -> "Policy":
-    """`model` is a workdir, one of its checkpoints, a Hugging Face folder or a hub id. See docs/python.md."""
+    """`model` is a workdir, one of its checkpoints, a Hugging Face folder, a hub id or URL#NAME. See docs/python.md."""
     base = config_for(name := str(model), config)
     fitted = _WITHOUT_GOLD | {"engine.slots": min(base.engine.slots, _SLOTS)}
     fitted |= {"mesh.data": 1} if together.count() == 1 else {}
@@ -56,9 +55,9 @@ class Policy:
         with ExitStack() as stack:
             task = make_task(config)
             stack.enter_context(task.opened(home or self._scratch.path))
-            setup = Setup(task, model)
-            self._cast, self._sampler = setup.stage("evaluation")
-            self._models = testing_models(setup, self._cast)
+            self._examinee = make_examinee(task, model)
+            self._examinee.load()
+            self._cast = self._examinee.cast
             self._close = weakref.finalize(self, stack.pop_all().close)
 
     @overload
@@ -78,12 +77,12 @@ class Policy:
         with self._lock:
             first, self._asked = self._asked, self._asked + len(questions)  # so that a sampled answer is drawn anew
             groups = [[rollout(self._cast, each, watch)] for each in questions]
-            answers = together.all_results(self._sampler.run(self._models, groups, first=first)) if groups else []
+            answers = self._examinee.run(groups, lambda: None, first) if groups else []
         return answers[0] if single else answers
 
     def close(self) -> None:
         self._close()
-        self._models = {}
+        vars(self).pop("_examinee", None)  # and with it the weights
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mrsearch_jax.config.fields import SEAMS, flatten
+from mrsearch_jax.config.fields import SEAMS, flatten, is_traces
 from mrsearch_jax.config.saving import as_json, from_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.workdir.formats import Row
@@ -17,7 +17,7 @@ from mrsearch_jax.workdir.formats import Row
 _FREE = (
     *("steps", "deterministic", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
     *("max_futile_steps", "code_timeout", "allow_code_change"),
-    *("data", "search", "search_name", "search_options", "engine", "mesh"),
+    *("data", "search", "search_name", "search_options", "hosted", "engine", "mesh"),
 )
 _EVALUATION_ONLY = ("eval", "env.eval", "env.harder")  # prefixes
 _SCORING = ("eval_sampling", "eval_episodes", "eval_samples", "eval_agreement")  # change what eval/em means
@@ -64,6 +64,12 @@ class Identity:
             return self.config["optimizer"]["schedule"] not in ("linear", "cosine")
         if name.partition(".")[0] in _FREE or name.startswith(_EVALUATION_ONLY):
             return True
+        if name == "judge.max_tokens":  # a judge that runs out of them stops the run, and asks for more
+            return True
+        if name == "judge.model":  # the same model, at any address
+            return before.partition("#")[2] == now.partition("#")[2]
+        if name == "warm_start.teacher" and is_traces(before):
+            return _has_moved(Path(before), Path(now))
         if name in SEAMS:
             if "code" in stored and ":" in before and ":" in now:  # its digest decides
                 return [spec.rpartition(":")[2] for spec in before.split(",")] == [

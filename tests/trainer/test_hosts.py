@@ -24,7 +24,7 @@ from trainer.bucket import running_bucket
 from trainer.whole_runs import checkpoint, json_lines, metrics, train_command
 
 from mrsearch_jax.cli import main
-from mrsearch_jax.trainer import evaluate
+from mrsearch_jax.trainer import evaluate, examinee
 
 pytestmark = pytest.mark.slow
 PATIENCE = 600  # seconds, before a launch counts as hanging
@@ -202,7 +202,7 @@ def test_an_evaluation_is_the_same_on_two_hosts_and_after_an_interruption(killed
     starts = []
 
     def run(step, *fields, parts):
-        def play(*arguments, real=evaluate.play):
+        def play(*arguments, real=examinee._InEngine.run):
             starts.append(arguments[-1])
             if len(starts) > parts:
                 raise KeyboardInterrupt
@@ -210,7 +210,7 @@ def test_an_evaluation_is_the_same_on_two_hosts_and_after_an_interruption(killed
 
         starts.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(evaluate, "play", play)
+            patch.setattr(examinee._InEngine, "run", play)
             flags = [f"--config.{field}" for field in ("mesh.data=1", "engine.slots=8", *fields)]
             return main(["eval", f"--model={model}/checkpoints/{step}", f"--out={out}", "--limit=21", *flags])
 

@@ -1,0 +1,116 @@
+"""Files of traces become the very contexts and targets that RL would have had."""
+
+import gzip
+import json
+
+import pytest
+
+from mrsearch_jax import UserError, load_config
+from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.config.saving import as_json
+from mrsearch_jax.engine.requests import Call
+from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.tasks import make_task, relations
+from mrsearch_jax.tasks.traces import read_traces
+from mrsearch_jax.workdir.formats import json_lines
+from mrsearch_jax.workdir.identity import Identity
+
+QUESTION = next(question for question in relations.generate()[1] if question.question.count("'s") == 1)
+SEARCH, ANSWER = f"<search> {QUESTION.id.replace('-', ' ')}</search>", f"<answer> {QUESTION.golden_answers[0]}</answer>"
+
+
+@pytest.fixture(scope="module")
+def cast(tmp_path_factory):
+    task = make_task(load_config("demo", {"episodes": 2, "agent.top_k": 1, "prompts.passage": "{text}"}))
+    card = tiny_card(task.vocabulary())
+    with task.opened(tmp_path_factory.mktemp("index")):
+        yield task.cast(Chat(card.tokenizer, card.end_tokens), "warm start")
+
+
+@pytest.fixture
+def read(cast, tmp_path):
+    def read(*rows, min_reward=1.0):
+        lines = (row if isinstance(row, str) else json.dumps(row) + "\n" for row in rows)
+        (path := tmp_path / "traces.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
+        return [tokens(calls) for calls in read_traces(str(path), cast, min_reward)]
+
+    return read
+
+
+def play(cast, *texts):
+    script = iter(texts)
+    return scripted(cast, QUESTION, lambda _, request: Call.of(request, cast.chat.encode(next(script))))
+
+
+def tokens(calls):
+    return [(call.context, call.ids) for call in calls]
+
+
+def test_trajectories_are_filtered_by_their_last_reward_and_replayed_without_searching(cast, read, monkeypatch):
+    fixed = play(cast, SEARCH, "<answer> Barak</answer>", ANSWER)
+    broken = play(cast, ANSWER, "<answer> Barak</answer>")
+    monkeypatch.setattr(type(cast.tools["search"].part.value.function.__self__._retriever), "search", None)
+    assert read(json_lines([broken, fixed])) == [tokens(fixed.turns())]
+    assert read(json_lines([broken, fixed]), min_reward=0) == [tokens(broken.turns()), tokens(fixed.turns())]
+
+
+def test_an_invalid_turn_is_seen_but_not_learnt(cast, read):
+    trajectory = play(cast, "hm", ANSWER, ANSWER)
+    assert read(json_lines([trajectory])) == [tokens(trajectory.turns())[1:]]
+
+
+def test_a_trace_ends_where_a_turn_does_not_fit(cast, read):
+    trajectory = play(cast, SEARCH, ANSWER, "a long preamble " + ANSWER)
+    assert read(json_lines([trajectory])) == [tokens(trajectory.turns())[:2]]
+
+
+@pytest.mark.parametrize("layout", ["user", "tool", "inline", "sharegpt"])
+def test_chat_messages_give_the_same_tokens(cast, read, layout):
+    trajectory = play(cast, SEARCH, ANSWER, ANSWER)
+    found = next(trajectory.turns()).hits[0].text
+    wrapped = f"<information>{found}</information>"
+    middle = {
+        "user": [("assistant", SEARCH), ("user", wrapped), ("assistant", ANSWER)],
+        "inline": [("assistant", f"{SEARCH}\n{wrapped}\n{ANSWER}")],
+    }.get(layout, [("assistant", SEARCH), ("tool", found), ("assistant", ANSWER)])
+    pairs = [("user", QUESTION.question), *middle, ("user", "?"), ("assistant", ANSWER)]
+    row = {"messages": [{"role": role, "content": text} for role, text in pairs]}
+    if layout == "sharegpt":
+        names = {"user": "human", "assistant": "gpt", "tool": "observation"}
+        row = {"conversations": [{"from": names[role], "value": text} for role, text in pairs]}
+    assert read(row, row | {"reward": 0}) == [tokens(trajectory.turns())]
+
+
+def test_a_message_without_a_closing_tag_ends_with_the_end_token(cast, read):
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    [[(context, ids)]] = read({"messages": messages})
+    assert context == cast.chat.opening("Hello") and ids[:-1] == cast.chat.encode("Hi")
+    assert ids[-1] in cast.chat.end_tokens
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        ({"question": "a"}, "line 1: a trace needs `episodes` or `messages`"),
+        ({"episodes": 3}, "line 1: this is neither a trajectory nor chat messages"),
+        ({"messages": [{"role": "pilot", "content": "a"}]}, "line 1: a message's role must be"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "line 1: a message has tool_calls"),
+        ({"messages": [{"role": "assistant", "content": "a"}], "reward": 0.5}, "none of the 1 traces .* reaches"),
+        ({"messages": [{"role": "assistant", "content": "a" * 300}]}, "no trace .* fits config.context_tokens"),
+        ("", "no traces in it"),
+    ],
+)
+def test_a_bad_file_is_one_message(read, row, named):
+    with pytest.raises(UserError, match=named):
+        read(row)
+
+
+def test_a_run_resumes_after_its_traces_have_moved(tmp_path):
+    def config(path):
+        return as_json(load_config("demo", {"warm_start.teacher": str(tmp_path / path)}))
+
+    stored = {"config": config("old/traces.jsonl"), "inputs": {}}
+    Identity(config("new/traces.jsonl"), {}).check(stored, "there")
+    with pytest.raises(UserError, match=r"holds another run: warm_start\.teacher"):
+        Identity(config("old/other.jsonl"), {}).check(stored, "there")

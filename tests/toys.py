@@ -73,8 +73,9 @@ def toy_agent(prompt, rewards, seed, rebuild=False, tool=echo):
     for episode, reward in enumerate(rewards):
         context = prompt + attempt if rebuild else context
         start = len(context)
-        for _ in range(rng.integers(1, 3)):
+        for turn in range(rng.integers(1, 3)):
             call = yield Generate(context, int(rng.choice([1, 9, 14])), episode=episode)
+            call.anchor = str(turn)
             context += call.ids[: -1 if rng.random() < 0.3 else None]
             context += yield UseTool(tool, tuple(rng.integers(256, size=rng.integers(1, 20)).tolist()))
         call.reward = reward

@@ -4,6 +4,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from slow_gigpo import slow_gigpo
 
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.rl import grpo_advantages, mt_grpo_advantages, turn_advantages
@@ -118,6 +119,29 @@ def test_golden_gigpo_advantages(case):
     advantages = np.array(gigpo_advantages(make_records(**columns), 3, case["gamma_traj"], credit(**settings)))
     np.testing.assert_allclose([advantages[place] for place in places], case["advantage"], atol=1e-4)
     assert not advantages[columns["tokens"] == 0].any()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gigpo_equals_its_equations_on_random_trials(seed):
+    rng, group = np.random.default_rng(seed), []
+    settings = credit(returns=("code", "paper")[seed % 2], normalize=seed % 4 > 1, invalid_penalty=0.3, step_weight=0.6)
+    for _ in range(4):
+        # Every episode but the first begins with a reflection.
+        places = [(n, turn) for n in range(rng.integers(1, 4)) for turn in range(-(n > 0), rng.integers(1, 4))]
+        group.append(
+            [
+                {"episode": n, "reflection": turn < 0, "tokens": 1, "invalid": rng.random() < 0.2}
+                | {"reward": rng.normal(), "anchor": 0 if turn < 0 else rng.integers(1, 9)}
+                for n, turn in places
+            ]
+        )
+
+    def padded(rollouts):
+        return [[[*values, *[0] * (11 - len(values))] for values in rollouts]]
+
+    records = make_records(**{name: padded([[c[name] for c in calls] for calls in group]) for name in group[0][0]})
+    expected = padded(slow_gigpo(group, 0.6, settings))
+    np.testing.assert_allclose(gigpo_advantages(records, 3, 0.6, settings), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("average", "expected"), [("token", [1 / 10, 1 / 10]), ("rollout", [1 / 18, 1 / 2])])

@@ -1,11 +1,14 @@
 """The compiled step against a naive one in PyTorch: no cache, no packing, one call at a time."""
 
 import copy
+import itertools
+import math
 
 import jax
 import numpy as np
 import pytest
 import torch
+from slow_gigpo import slow_gigpo
 from toys import make_config_for, make_trainer, save_random_model, torch_model, toy_groups
 
 from mrsearch_jax.engine.requests import Generate
@@ -25,27 +28,50 @@ BASE = {
 }
 
 
+def naive_advantages(rollouts, config):
+    """For each rollout, those of its calls."""
+    for group, rewards in enumerate(REWARDS):
+        members = [rollout.calls for rollout in rollouts if rollout.group == group]
+        if config.credit.estimator == "gigpo":
+            blank = {"reflection": False, "invalid": False}
+            calls = [[blank | vars(call) | {"episode": call.request.episode} for call in each] for each in members]
+            yield from slow_gigpo(calls, config.gamma, config.credit)
+            continue
+        for own, calls in enumerate(members):
+            relative = rewards[own] - np.delete(rewards, own, axis=0).mean(axis=0)
+            starts = [call.request.episode for call in calls]
+            yield [sum(config.gamma ** (k - start) * relative[k] for k in range(start, 3)) for start in starts]
+
+
+def naive_mini_batches(rollouts, ppo):
+    """Each is a list of (rollout, call)."""
+    pairs = [(rollout, call) for rollout in rollouts for call in rollout.calls]
+    if ppo.mini_batch_calls:
+        count = math.ceil(len(pairs) / ppo.mini_batch_calls)
+        return [pairs[first::count] for first in range(count)]
+    return [[pair for pair in pairs if pair[0].group % ppo.mini_batches == m] for m in range(ppo.mini_batches)]
+
+
 def naive_step(model, reference, optimizer, rollouts, config, known):
     def score(model, call):
         logits = model(torch.tensor([call.request.context + call.ids])).logits[0, -len(call.ids) - 1 : -1]
         log_probs = (logits[:, :known] / config.sampling.temperature).log_softmax(-1)
         return log_probs[range(len(call.ids)), call.ids], -(log_probs.exp() * log_probs).sum(-1)
 
-    def advantage(rollout, episode):
-        group, own = REWARDS[rollout.group], rollout.index % 3
-        relative = group[own] - np.delete(group, own, axis=0).mean(axis=0)
-        return sum(config.gamma ** (k - episode) * relative[k] for k in range(episode, 3))
-
+    calls = [call for rollout in rollouts for call in rollout.calls]
+    advantages = [a for own in naive_advantages(rollouts, config) for a in own]
+    np.testing.assert_allclose([call.advantage for call in calls], advantages, atol=1e-5)
+    advantage = dict(zip(map(id, calls), advantages, strict=True))
     with torch.no_grad():
         old = {id(call): score(model, call) for rollout in rollouts for call in rollout.calls}
     ppo, losses, norms = config.ppo, [], []
-    for mini_batch in range(ppo.mini_batches):
+    for mini_batch in naive_mini_batches(rollouts, ppo):
         by_rollout = []
-        for rollout in (r for r in rollouts if r.group % ppo.mini_batches == mini_batch):
+        for _, pairs in itertools.groupby(mini_batch, lambda pair: pair[0].index):
             terms = []
-            for call in rollout.calls:
+            for _, call in pairs:
                 log_prob, entropy = score(model, call)
-                ratio, a = (log_prob - old[id(call)][0]).exp(), advantage(rollout, call.request.episode)
+                ratio, a = (log_prob - old[id(call)][0]).exp(), advantage[id(call)]
                 loss = torch.maximum(-a * ratio, -a * ratio.clamp(0.8, 1.2))
                 loss = loss.clamp(max=-3 * a) if a < 0 else loss
                 d = score(reference, call)[0].detach() - log_prob
@@ -58,7 +84,8 @@ def naive_step(model, reference, optimizer, rollouts, config, known):
         losses.append(loss.item())
         optimizer.step()
     log_probs, entropies = (torch.cat(column).numpy() for column in zip(*old.values(), strict=True))
-    return log_probs, {"loss": np.mean(losses), "grad_norm": np.mean(norms), "entropy": entropies.mean()}
+    expected = {"loss": np.mean(losses), "grad_norm": np.mean(norms), "entropy": entropies.mean()}
+    return log_probs, expected | {"updates": len(losses)}
 
 
 def assert_same_change(actual, expected, start):
@@ -108,7 +135,7 @@ def check_against_naive(trainer, model, config, out, rebuild):
         np.testing.assert_allclose(sampled, log_probs, atol=1e-4 if step == 1 else 2e-3)
         assert 0 < metrics["log_prob_gap_max"] < 1e-4  # the ratio is 1 before the first update
         assert metrics["clip_share"] > 0
-        assert metrics["zero_advantage_share"] == 0.25
+        assert metrics["zero_advantage_share"] == 0.25 or config.credit.estimator == "gigpo"  # it compares calls
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     write_model(out, model.card, trainer.state["policy"].weights)
     assert_same_change(torch_weights(torch_model(out)), torch_weights(theirs), start)
@@ -129,6 +156,12 @@ def test_every_option_at_once_equals_the_naive_step(tmp_path):
     }
     config = make_config_for(folder, **BASE | options)
     check_against_naive(*make_trainer(config), config, tmp_path / "out", rebuild=True)
+
+
+def test_gigpo_in_mini_batches_of_calls_equals_the_naive_step(folder, tmp_path):
+    options = {"credit": {"estimator": "gigpo", "step_gamma": 0.8, "step_weight": 0.5}, "ppo": {"mini_batch_calls": 18}}
+    config = make_config_for(folder, **BASE | options)
+    check_against_naive(*make_trainer(config), config, tmp_path, rebuild=True)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,6 @@ def get_config() -> ConfigDict:
     config.world = "doors"  # tasks/doors.py has the derivation
     del config.options.rumour
     config.agent.memory = "last"  # so that a sixth episode looks like a second, and can be played without practice
-    config.warm_start.episodes = 2  # one warm start for every N
-    config.steps = 30
+    config.warm_start.episodes = 3  # one warm start for every N
+    config.steps = 40
     return config

@@ -102,7 +102,7 @@ def _retriever(config: ConfigDict) -> dict[str, Any]:
     if is_own_retriever(config.search):
         return {"retriever code": _code("search", config.search)}
     encoder, place = config.search_options.encoder, config.search and parse_spec(config.search)
-    found = {"encoder": encoder and _source(encoder), "shards": config.search_options.shards - 1}
+    found: dict[str, Any] = {"encoder": encoder and _source(encoder), "shards": config.search_options.shards - 1}
     if config.search_name:
         found["server"] = config.search_name
     elif place and not isinstance(place, Path):

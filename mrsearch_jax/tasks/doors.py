@@ -2,7 +2,8 @@
 
 A question's answer is behind one of K doors, each as likely, and an episode has one search, which opens one door. So
 N episodes find it with probability min(N, K) / K at best, by never opening a door twice. A lucky guess adds 1 / 64 of
-the rest. The teacher starts anywhere, and after an empty door tries the next only with probability `MOVES_ON`.
+the rest. The teacher starts anywhere, and keeps an answer once it has one. After an empty door it tries the next only
+with probability `MOVES_ON`, and otherwise the same again.
 """
 
 import random
@@ -15,20 +16,16 @@ from mrsearch_jax.tasks.lookups import make_questions, words
 from mrsearch_jax.tasks.world import World
 
 DOORS = ("red", "green", "blue", "white", "black", "grey")
-MOVES_ON = 0.3
+MOVES_ON = 0.4
 
 
 def make(options: Any) -> World:
-    splits = make_questions(random.Random(0))
-    passages = [
-        Passage(
-            f"{question.id} {door}", f"{question.id} {door}", answer if door == DOORS[place % len(DOORS)] else "empty"
-        )
-        for questions in splits
-        for place, question in enumerate(questions)
-        for answer in question.golden_answers
-        for door in DOORS
-    ]
+    splits, passages = make_questions(random.Random(0)), []
+    for questions in splits:
+        for place, question in enumerate(questions):
+            for door in DOORS:
+                title, is_right = f"{question.id} {door}", door == DOORS[place % len(DOORS)]
+                passages.append(Passage(title, title, question.golden_answers[0] if is_right else "empty"))
     return World(passages, *splits, _teacher, words(*DOORS, "empty"))
 
 
@@ -36,10 +33,10 @@ def _teacher(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
     if "answer" not in tags:
         return recall_last_action(play, tags)
     searches = [call for call in play.trajectory.turns() if call.hits]
-    if actions_now(play):
-        return f"<answer> {searches[-1].hits[0].text if searches else 'empty'}</answer>"
+    seen = searches[-1].hits[0].text if searches else "empty"
+    if actions_now(play) or seen != "empty":
+        return f"<answer> {seen}</answer>"
     door = rng.randrange(len(DOORS))
     if searches:
-        moves_on = searches[-1].hits[0].text == "empty" and rng.random() < MOVES_ON
-        door = (DOORS.index(searches[-1].argument.split()[-1]) + moves_on) % len(DOORS)
+        door = (DOORS.index(searches[-1].argument.split()[-1]) + (rng.random() < MOVES_ON)) % len(DOORS)
     return f"<search> {play.question.id} {DOORS[door]}</search>"

@@ -109,10 +109,11 @@ class Stepper:
         on_finish: Callable[[], None] = lambda: None,
         on_group: OnGroup = lambda _: None,
         learn: bool = True,
+        part: int = 0,
     ) -> tuple[list[Rollout], dict[str, float]]:
-        """Returns this host's rollouts, and the metrics of all hosts."""
+        """Returns this host's rollouts, and the metrics of all hosts. A `part` above 0 has draws that no step has."""
         _ = self.program.compiled  # so that a part that cannot be traced costs no state
-        arguments = (self.state, self.frozen, *self.sampler.arguments(step), np.int32(learn))
+        arguments = (self.state, self.frozen, *self.sampler.arguments(-part or step), np.int32(learn))
         self.steps_done = None
         rollouts, (self.state, results), error = self.sampler.serve(
             self.program, arguments, groups, on_finish, on_group

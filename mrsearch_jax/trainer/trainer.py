@@ -132,13 +132,12 @@ class Trainer:
 
         By default the questions are the next step's. A plain string has no gold answer.
         """
-        asked, size = (
-            self._next_questions() if questions is None else as_questions(questions),
-            self._config.questions_per_step,
-        )
-        batch = batches.Batch(self._config, self._cast, self.steps_done + 1)
-        parts = [asked[start : start + size] for start in range(0, len(asked), size)]
-        return [group for part in parts for group in shielded(functools.partial(self._play, batch, part, False))[0]]
+        asked = self._next_questions() if questions is None else as_questions(questions)
+        batch, size = batches.Batch(self._config, self._cast, self.steps_done + 1), self._config.questions_per_step
+        groups = []
+        for part, start in enumerate(range(0, len(asked), size)):
+            groups += shielded(functools.partial(self._play, batch, asked[start : start + size], False, part))[0]
+        return groups
 
     @_public
     def step(self) -> Row:
@@ -168,12 +167,12 @@ class Trainer:
         return [questions[index] for index in indices]
 
     def _play(
-        self, batch: batches.Batch, questions: Sequence[Question], learn: bool
+        self, batch: batches.Batch, questions: Sequence[Question], learn: bool, part: int = 0
     ) -> tuple[list[list[Trajectory]], dict[str, float]]:
         size, groups = self._config.group_size, [batch.agents(question) for question in questions]
         groups += [[]] * (self._config.questions_per_step - len(groups))
         with progress.bar("rollouts", len(questions) * size, stride=together.count()) as advance:
-            rollouts, metrics = self._stepper(self.steps_done + 1, groups, advance, batch.on_group, learn)
+            rollouts, metrics = self._stepper(self.steps_done + 1, groups, advance, batch.on_group, learn, part)
         trajectories = together.all_results(rollouts)
         return [trajectories[start : start + size] for start in range(0, len(trajectories), size)], metrics
 

@@ -1,4 +1,4 @@
-"""The notebooks and a table's script, really run at a reduced size. They share one folder, as they do for a user."""
+"""The notebooks and a table's script, really run at a reduced size."""
 
 import json
 import subprocess
@@ -10,16 +10,17 @@ from nbclient import NotebookClient
 
 from mrsearch_jax.tasks import relations as world
 
-pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 CHANGES = {
     **{"steps": 2, "questions_per_step": 2, "mesh.data": 1, "engine.slots": 32, "data.eval_limit": 8},
     **{"warm_start.steps": 60, "warm_start.batch_size": 4, "warm_start.learning_rate": 1e-2},
 }
 REDUCED = {
-    "tour": "",
-    "ablations": "GRID = {'gamma': [1.0], 'group_size': [5], 'episodes': [3]}\nMETHODS = ('search_r1', 'mr_search')",
-    "test_time_scaling": "ATTEMPTS, VOTERS = 4, (2,)",
+    "tour": "CHANGES['group_size'] = 3",
+    "ablations": """
+GAMMAS, PHASE_GAMMAS, PHASE_RUMOURS, EPISODES, TEST_EPISODES = [0.5], [0.0, 1.0], [0.1, 0.5], [2], 2
+GROUP_SIZES, ROLLOUTS, PROBED_ROLLOUTS = [5], 10, 20""",
+    "test_time_scaling": "EPISODES, TEST_EPISODES, VOTERS = 1, 3, (2,)",
 }
 
 
@@ -38,18 +39,27 @@ def folder(tmp_path_factory):
 
 
 def pictures(notebook):
+    """The sweep's live curves are cleared when it ends."""
     return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
-@pytest.mark.parametrize("name", REDUCED)
-def test_a_notebook_draws_the_plots_that_it_was_committed_with(name, folder, changes):
-    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
-    committed = pictures(notebook)
-    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    parameters.source += f"\nFOLDER, CHANGES, SEEDS = {folder!r}, {changes!r}, (0,)\n{REDUCED[name]}"
-    assert pictures(NotebookClient(notebook, timeout=900).execute()) == committed > 0
+@pytest.mark.slow
+def test_the_notebooks_draw_the_plots_that_they_were_committed_with(folder, changes):
+    """One after another in one kernel, which saves its imports and compilations. Each starts without variables."""
+    cells, committed = [], 0
+    for name, reduced in REDUCED.items():
+        notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+        assert pictures(notebook) > 0
+        (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+        parameters.source += f"\nFOLDER, CHANGES, SEEDS, JOBS = {folder!r}, {changes!r}, (0,), 1\n{reduced}"
+        cells += [nbformat.v4.new_code_cell("%reset -f"), *notebook.cells]
+        committed += pictures(notebook)
+    for number, cell in enumerate(cells):
+        cell.id = str(number)
+    assert pictures(NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=900).execute()) == committed
 
 
+@pytest.mark.slow
 def test_a_table_trains_what_it_lacks_and_prints_what_was_scored(folder, changes):
     flags = [f"--config.{name}={value}" for name, value in changes.items()]
     command = [ROOT / "launch/table2.sh", f"--folder={folder}", "--seeds=0", "--rows=ppo", *flags]

@@ -102,6 +102,20 @@ def test_best_of_rest(example, warm_config):
             assert group[g].episodes[n].turns[0].advantage == pytest.approx(expected, abs=1e-5)
 
 
+def test_hypercorrection(example, warm_config):
+    def centred(x_GN):
+        return x_GN - (x_GN.sum(axis=0) - x_GN) / 4
+
+    bonuses = []
+    for group in example("hypercorrection", {"reward": warm_config().reward, "options.boost": 30.0}).rollout():
+        rewards = np.array([[episode.reward for episode in t.episodes] for t in group])
+        anchors = np.array([t.episodes[1].turns[0].signals.get("anchor", 0) for t in group])
+        bonuses.append(30 * centred(anchors * (rewards[:, 1] - rewards[:, 0])))
+        expected = np.transpose([centred(rewards).sum(axis=1), centred(rewards)[:, 1] + bonuses[-1]])
+        np.testing.assert_allclose([[e.turns[-1].advantage for e in t.episodes] for t in group], expected, atol=1e-5)
+    assert np.abs(bonuses).max() > 0.01
+
+
 def gspo(log_prob, old, advantage):
     ratio = (log_prob - old).mean().exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(0.97, 1.04) * advantage).expand(len(old))

@@ -84,6 +84,11 @@ def test_a_rollout_has_rewards_and_advantages_and_changes_nothing(trainer, small
     assert row["reward"] == pytest.approx(np.mean(rewards))
 
 
+def test_a_question_that_is_asked_in_several_batches_is_drawn_anew_in_each(trainer):
+    groups = trainer.rollout(QUESTIONS[:1] * 12)
+    assert len({tuple(call.ids for t in group for call in t.turns()) for group in groups}) == 12
+
+
 def test_forks_with_other_numbers_compile_nothing_and_leave_their_parent_alone(trainer, small_runs):
     trainer.step(), trainer.evaluate()
     before = weights(trainer)

@@ -153,6 +153,10 @@ def forgets_yield_from(play):
     play.finish("x")
 
 
+def adds_an_attempt(play):
+    yield from play.generate(play.opening() + attempt(play, play.opening()))
+
+
 def never_finishes(play):
     yield from play.generate(play.opening())
 
@@ -182,6 +186,7 @@ def hangs(prediction, golden):
     [
         ({"agent.name": too_many_episodes}, "too_many_episodes broke .* episode index 2, but config.episodes is 2"),
         ({"agent.name": forgets_yield_from}, r"play\.finish\(\.\.\.\) does nothing without `yield from`"),
+        ({"agent.name": adds_an_attempt}, "Write `yield from` before `attempt`"),
         ({"agent.name": never_finishes}, "must end each episode"),
         ({"agent.name": bare_yield}, "must write `yield from"),
         ({"agent.name": undeclared_tag}, r"needs @declare\(tags=\['plan'\]\)"),

@@ -1,17 +1,18 @@
 """Paths as people type them, local or in a bucket (gs://). No other module knows how a bucket is named."""
 
+import errno
 import hashlib
 import os
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import NoRoom, UserError
 
 if TYPE_CHECKING:
     from etils import epath
@@ -115,13 +116,46 @@ def _cached(key: str) -> Path:
     return cache / "mrsearch" / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Reports a full disk. Libraries that are not written in Python pass on only the system's words for it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            if cause in str(error):
+                advice = "What was saved before is intact: make room, and run the same command again"
+                raise NoRoom(f"cannot write {path}: {cause}. {advice}") from error
+        raise
+
+
 def write_atomically(place: PathLike, content: str | bytes) -> None:
-    path, data = as_path(place), content.encode() if isinstance(content, str) else content
-    if is_remote(path):  # an object appears whole or not at all
-        with bucket_errors(path):
-            path.write_bytes(data)
+    write_together({place: content})
+
+
+def write_together(files: Mapping[PathLike, str | bytes]) -> None:
+    """The last file never stands beside older versions of the others. On a disk, a failure leaves all as they were."""
+    contents = {as_path(place): data.encode() if isinstance(data, str) else data for place, data in files.items()}
+    *others, last = contents
+    if is_remote(last):  # an object appears whole or not at all
+        with bucket_errors(last):
+            if others:
+                last.unlink(missing_ok=True)
+            for path, data in contents.items():
+                path.write_bytes(data)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    partials = {path: Path(f"{path}.partial") for path in contents}
+    try:
+        for path, data in contents.items():
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                partials[path].write_bytes(data)
+        if others:
+            last.unlink(missing_ok=True)
+        for path, partial in partials.items():
+            partial.replace(path)
+    finally:
+        for partial in filter(os.path.lexists, partials.values()):
+            partial.unlink()

@@ -55,6 +55,8 @@ def default_config() -> ConfigDict:
         "eval_every": 50,  # the first and last steps are evaluated too; 0 means only those
         "checkpoint_every": 10,
         "keep_checkpoints": 3,
+        "keep_best": "",  # such as "eval/em": also keep the checkpoint where that is highest; after a "-", lowest
+        "wandb_project": "",  # also log the metrics to this project of Weights & Biases
         "logged_trajectories": 8,  # per step
         "max_futile_steps": 10,  # stop after so many steps in a row that cannot have taught anything; 0 never does
         "code_timeout": 300.0,  # the seconds that one call of your own code may take; 0 is no limit
@@ -256,6 +258,10 @@ def check_trainable(config: ConfigDict) -> None:
     if 0 < config.engine.micro_batch_tokens < config.context_tokens:
         raise UserError(
             f"config.engine.micro_batch_tokens must be 0 or at least context_tokens, {config.context_tokens}"
+        )
+    if config.keep_best and not config.keep_best.startswith(("eval/", "-eval/")):
+        raise UserError(
+            f"config.keep_best must name a score of the evaluation, such as eval/em, not {config.keep_best!r}"
         )
     if config.resample and config.group_size < 2:
         raise UserError("config.resample needs groups of at least 2, whose rewards can differ")

@@ -27,7 +27,8 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
 
     def absolute(name: str) -> str:
         path = expand_home(name)
-        return str(path.absolute()) if name and name != TINY and path.exists() else name
+        exists = path.exists() or (path.parts[-2:] == ("checkpoints", "best") and path.parent.exists())
+        return str(path.absolute()) if name and name != TINY and exists else name
 
     def source(name: str) -> str:
         return absolute_source(name) if name and not name.startswith("world:") else name

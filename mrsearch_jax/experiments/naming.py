@@ -27,7 +27,7 @@ from mrsearch_jax.search.spec import parse_spec
 # All three hold prefixes of fields.
 PLACE = (
     *("search", "engine", "mesh", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
-    *("max_futile_steps", "code_timeout", "allow_code_change", "hosted"),
+    *("max_futile_steps", "code_timeout", "allow_code_change", "hosted", "keep_best", "wandb_project"),
 )
 AFTER_WARM_START = (
     *("steps", "gamma", "group_size", "questions_per_step", "credit", "critic", "lora", "ppo", "sampling"),

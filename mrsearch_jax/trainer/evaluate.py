@@ -24,7 +24,7 @@ from mrsearch_jax.hosted.judge import JUDGE, Judge, final_verdict
 from mrsearch_jax.hosted.options import is_hosted, parse_address
 from mrsearch_jax.hosts import together
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.paths import PathLike, index_home, reachable, write_atomically
+from mrsearch_jax.paths import PathLike, index_home, reachable, write_atomically, write_together
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.tasks.task import Task
 from mrsearch_jax.tasks.world import CORPUS
@@ -149,9 +149,8 @@ def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -
     results = {"format": RESULTS_FORMAT, "datasets": scores, "settings": settings}
 
     def write() -> None:
-        (out / "results.json").unlink(missing_ok=True)  # so that it never stands beside another model's trajectories
-        write_atomically(out / "trajectories.jsonl", "".join(json_lines(t, dataset=n) for n, t in trajectories.items()))
-        write_atomically(out / "results.json", json.dumps(results, indent=2) + "\n")
+        lines = "".join(json_lines(played, dataset=name) for name, played in trajectories.items())
+        write_together({out / "trajectories.jsonl": lines, out / "results.json": json.dumps(results, indent=2) + "\n"})
         parts.rmtree()
 
     together.on_first(write)

@@ -8,13 +8,15 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax import progress
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts import together
 from mrsearch_jax.paths import PathLike
-from mrsearch_jax.workdir import curve
+from mrsearch_jax.workdir import best, curve
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import Row, read_metrics
 from mrsearch_jax.workdir.identity import Identity, keep_evaluations_apart
-from mrsearch_jax.workdir.logs import Logs, StoredLogs
+from mrsearch_jax.workdir.logs import Logs, StoredLogs, numbers_from
+from mrsearch_jax.workdir.tracker import Tracker
 
 
 class Journal:
@@ -24,22 +26,30 @@ class Journal:
         self.workdir = None if folder is None else Workdir(folder)
         self.saved: int | None = None  # the step of the last checkpoint
         self._logs, self._renamed = Logs([]), False
+        self._tracker: Tracker | None = None
+        if config.keep_best and config.steps and not identity.held_out:  # a sweep's warm start has no steps
+            raise UserError("config.keep_best needs an evaluation: name your questions in config.data.eval")
         if workdir := self.workdir:
             together.check_same({"workdir": str(workdir.path)})
             stack.enter_context(workdir.claim())
-            self.saved, rows, self._renamed = together.on_first(lambda: self._read(workdir))
-            self._logs = Logs(rows)
+            if together.on_first(workdir.latest_step) is not None:
+                together.on_first(lambda: identity.check(workdir.read(), workdir.path))
+                self.saved = workdir.checkpoints.resume()
+            if (done := self.saved) is not None:
+                rows, self._renamed = together.on_first(lambda: self._read(workdir, done))
+                self._logs = Logs(rows)
 
-    def _read(self, workdir: Workdir) -> tuple[int | None, list[Row], bool]:
+    def _read(self, workdir: Workdir, done: int) -> tuple[list[Row], bool]:
         """Steps after the checkpoint are about to run again."""
-        if (done := workdir.latest_step()) is None:
-            return None, [], False
-        self._identity.check(workdir.read(), workdir.path)
-        rows = [row for row in read_metrics(workdir.path)[0] if row["step"] <= done]
+        stored, is_cut_short = read_metrics(workdir.path)
+        rows, last = [row for row in stored if row["step"] <= done], stored[-1]["step"] if stored else 0
+        if is_cut_short or last < done:
+            lost = f"The rows after step {last}, up to step {done}, are lost" if last < done else "Its step runs again"
+            progress.warn(f"{workdir.path / 'metrics.jsonl'} was cut short{' in its last row' * is_cut_short}. {lost}")
         if renamed := self._identity.evaluates_otherwise(workdir.read()):
             rows = keep_evaluations_apart(rows, done)
             progress.warn(f"the evaluation has changed, so the earlier scores are now named eval-until-{done}/...")
-        return done, rows, renamed
+        return rows, renamed
 
     @property
     def rows(self) -> list[Row]:
@@ -49,24 +59,44 @@ class Journal:
         """Records the run. A fork brings the `rows` of its parent."""
         together.check_same({"retrieval": retrieval})
         self._logs = Logs([*self.rows, *map(dict, rows)])
+        first_new = 0 if self.saved is None or self._renamed else self.saved + 1
         if workdir := self.workdir:
             identity = self._identity.opened(retrieval, stops)
             together.on_first(lambda: workdir.begin(identity, self.saved))
             if together.is_first():
-                first_new = 0 if self.saved is None or self._renamed else self.saved + 1
                 logs = StoredLogs(self.rows, workdir.path, first_new, workdir.check_claim)
                 self._logs = self._stack.enter_context(closing(logs))
+        if self._config.wandb_project and together.is_first():
+            self._tracker = self._stack.enter_context(closing(Tracker(self._identity.config, workdir)))
+            for step, metrics in numbers_from(self.rows, first_new if self._tracker.is_resumed else 0):
+                self._tracker.write(step, metrics)
 
     def log(self, step: int, metrics: Mapping[str, float], trajectories: Sequence[Trajectory] = ()) -> Row:
         self._logs.write(step, dict(metrics), trajectories[: self._config.logged_trajectories])
+        if self._tracker:
+            self._tracker.write(step, metrics)
         shown = [name for name in ("reward", "searches", "grad_norm", "seconds", "eval/em") if name in metrics]
         progress.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
         return dict(self.rows[-1])
 
     def save(self, step: int, state: Any) -> None:
         if self.workdir and self.saved != step:
-            self.workdir.save(step, state, self._config.keep_checkpoints)
+            self._logs.flush()  # a resumed run would never write the rows up to its checkpoint
+            self.workdir.save(step, state, self._config.keep_checkpoints, self._best(self.workdir, step))
             self.saved = step
+
+    def keep_if_best(self, step: int, state: Any) -> None:
+        """Follows an evaluation."""
+        if self._config.keep_best:
+            best.check_reported(self.rows, self._config.keep_best)
+            if self.workdir and step in (steps := self._best(self.workdir, step)):
+                self.save(step, state)
+                self.workdir.prune(self._config.keep_checkpoints, steps)
+
+    def _best(self, workdir: Workdir, step: int) -> set[int]:
+        if not self._config.keep_best:
+            return set()
+        return best.best_steps(self.rows, self._config.keep_best, {step, *together.on_first(workdir.checkpoints.steps)})
 
     def evaluation_is_due(self, step: int) -> bool:
         config = self._config

@@ -18,7 +18,7 @@ from mrsearch_jax.config.fields import check_trainable, flatten
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.config.saving import as_json, with_absolute_paths
 from mrsearch_jax.data import Question
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.hosts import job, together
 from mrsearch_jax.paths import PathLike, Scratch, index_home
 from mrsearch_jax.threads import shielded
@@ -190,6 +190,7 @@ class Trainer:
         models = self._stepper.models
         metrics, self.evaluated = held_out_metrics(*self._testing, self._inputs.task, models, self._inputs.held_out)
         shielded(lambda: self._journal.log(self.steps_done, metrics))
+        shielded(lambda: self._journal.keep_if_best(self.steps_done, self._stepper.state))
         return metrics
 
     @functools.cached_property
@@ -239,7 +240,8 @@ class Trainer:
         shielded(lambda: self._journal.save(self.steps_done, self._stepper.state))
 
     def _save_after(self, error: BaseException | None) -> None:
-        if self._stepper.steps_done is not None and (error is None or together.all_have(error)):
+        can_save = error is None or (together.all_have(error) and not isinstance(error, NoRoom))
+        if self._stepper.steps_done is not None and can_save:
             self._save()
 
     def close(self, error: BaseException | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.paths import PathLike, as_path, reachable
 from mrsearch_jax.workdir.scores import final_scores
 
-RUN_FORMAT = 1  # of run.json and the workdir around it
+RUN_FORMAT = 2  # of run.json and the workdir around it
 RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
 
 Row = dict[str, Any]  # one step's metrics
@@ -21,7 +22,8 @@ Row = dict[str, Any]  # one step's metrics
 
 def read_run(workdir: PathLike) -> dict[str, Any]:
     """The run's `config`, and its `inputs`: what the config's files and servers held. Other keys may be absent."""
-    return _read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
+    run = _read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
+    return {"checksums_from": math.inf if run["format"] == 1 else 0} | run
 
 
 def read_results(folder: PathLike) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def read_results(folder: PathLike) -> dict[str, Any]:
 def _read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] != known_format:
+        if stored["format"] not in range(1, known_format + 1):
             raise UserError(f"{path} has format {stored['format']}, and this release reads {known_format}: upgrade")
         return stored | {name: dict(stored[name]) for name in names}
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:

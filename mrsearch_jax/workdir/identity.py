@@ -16,7 +16,7 @@ from mrsearch_jax.workdir.formats import Row
 # the questions are compared by content, and the retriever by its kind.
 _FREE = (
     *("steps", "deterministic", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
-    *("max_futile_steps", "code_timeout", "allow_code_change"),
+    *("max_futile_steps", "code_timeout", "allow_code_change", "keep_best", "wandb_project"),
     *("data", "search", "search_name", "search_options", "hosted", "engine", "mesh"),
 )
 _EVALUATION_ONLY = ("eval", "env.eval", "env.harder")  # prefixes

@@ -83,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             if not found or found[1] != NAME:
                 status, content, headers = (401 if found and found[1] == "private" else 404), None, {}
+            elif self.command == "POST" and "/moveTo/o/" in found[3]:
+                status, content, headers = self._move(*map(unquote, found[3].split("/moveTo/o/")))
             elif self.command == "POST":
                 status, content, headers = self._upload(body)
             elif found[3]:
@@ -117,6 +119,11 @@ class _Handler(BaseHTTPRequestHandler):
         metadata = self.server.put(name, body)
         self.server.after_upload(name)
         return 200, metadata, {}
+
+    def _move(self, name, new_name):
+        if name not in self.server.objects:
+            return 404, None, {}
+        return 200, self.server.put(new_name, self.server.objects.pop(name)[0]), {}
 
     def _object(self, name):
         if name not in self.server.objects:

@@ -5,6 +5,7 @@ step 1 on a 4 x 1 mesh, until a search fails; step 2 on a 2 x 2 mesh and in a bu
 a save that SIGKILL cuts short; and the other steps in one process.
 """
 
+import hashlib
 import json
 import shutil
 import socket
@@ -21,7 +22,7 @@ import pytest
 from servers import free_ports
 from trainer import scenarios
 from trainer.bucket import running_bucket
-from trainer.whole_runs import checkpoint, json_lines, metrics, train_command
+from trainer.whole_runs import checkpoint, damage, json_lines, metrics, train_command
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.trainer import evaluate, examinee
@@ -92,6 +93,8 @@ def faulted(launch, small_runs, folder):
 @pytest.fixture(scope="module")
 def stopped(launch, faulted, bucket, folder):
     bucket.upload(faulted.run, RUN)
+    damage(later := shutil.copytree(faulted.run / "checkpoints/1", folder / "damaged"))
+    bucket.upload(later, f"{RUN}/checkpoints/2")
     with launch("stuck_in_a_search") as (processes, wait):
         deadline = time.monotonic() + PATIENCE
         while not (folder / "stuck").exists() and processes[0].poll() is None and time.monotonic() < deadline:
@@ -115,6 +118,11 @@ def finished(launch, killed):
 
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+def digests(folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
 def assert_same_state(ours, theirs, step):
@@ -172,6 +180,19 @@ def test_a_run_resumes_on_another_mesh_with_its_optimiser(stopped, alone, small_
     assert_same_state(stopped.run, small_runs / "step_2", 2)
 
 
+def test_two_hosts_set_a_damaged_checkpoint_in_a_bucket_aside(stopped, folder):
+    assert ["checkpoints/2 is damaged" in log for log in stopped.logs] == [True, False]
+    assert names(stopped.run / "checkpoints") == ["0", "1", "2", "2.damaged"]
+    assert digests(stopped.run / "checkpoints/2.damaged") == digests(folder / "damaged")
+
+
+def test_the_files_of_every_host_have_checksums(stopped):
+    found = digests(stopped.run / "checkpoints/2")
+    del found["checksums.json"], found["commit_success.txt"]
+    assert json.loads((stopped.run / "checkpoints/2/checksums.json").read_text())["files"] == found
+    assert any("process_1" in name for name in found)
+
+
 def test_a_host_that_dies_during_a_save_ends_the_other_as_a_crash(killed):
     """Before that, the launch has met each refusal of hosts that do not make one job."""
     assert killed.codes[1] == -9, killed.logs
@@ -185,7 +206,7 @@ def test_one_host_finishes_the_run_from_the_last_whole_checkpoint(finished, alon
     assert "Resuming after step 2." in finished.logs[0]
     assert_same_metrics(finished.run, alone, 5)
     assert_same_state(finished.run, alone, 5)
-    assert names(finished.run / "checkpoints") == ["0", "5"]
+    assert names(finished.run / "checkpoints") == ["0", "2.damaged", "5"]
     assert len(json_lines(finished.run / "trajectories/000005.jsonl")) == 20
     assert b"grad_norm" in max((finished.run / "tensorboard").iterdir()).read_bytes()
     assert (finished.run / "curve.png").read_bytes().startswith(b"\x89PNG")

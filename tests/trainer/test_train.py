@@ -2,8 +2,11 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 import sys
 
@@ -11,9 +14,20 @@ import numpy as np
 import pytest
 from servers import running_cluster
 from toys import torch_model
-from trainer.whole_runs import CONFIG, before_each_step, checkpoint, metrics, train_command
+from trainer.whole_runs import (
+    CONFIG,
+    before_each_step,
+    checkpoint,
+    damage,
+    flipped_bit,
+    metrics,
+    train_command,
+    truncated,
+    zeroed_block,
+)
 from transformers import AutoTokenizer
 
+from mrsearch_jax import Trainer, load_policy
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.saving import as_json, with_absolute_paths
@@ -30,6 +44,10 @@ from mrsearch_jax.workdir.identity import Identity
 def assert_same_run(ours, theirs):
     assert metrics(ours) == metrics(theirs)
     np.testing.assert_equal(*({k: np.array(v) for k, v in checkpoint(run, 5).items()} for run in (ours, theirs)))
+
+
+def kept(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
 
 
 @pytest.fixture
@@ -52,13 +70,13 @@ def test_a_run_logs_what_it_promises(finished):
         assert row["grad_norm"] > 0
         assert row["searches"] > 0.5
         assert row["log_prob_gap_max"] < 1e-3
-    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["0", "4", "5"]
+    assert kept(finished) == ["0", "4", "5"]
     assert len((finished / "trajectories/000003.jsonl").read_text().splitlines()) == 8
     assert b"eval/em" in next((finished / "tensorboard").iterdir()).read_bytes()
     assert (finished / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_killed_run_resumes_exactly(finished, warm):
+def test_a_killed_run_resumes_exactly(finished, warm, capsys):
     command = [sys.executable, "-m", "mrsearch_jax", *train_command(warm, "--config.steps=1000")]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("step 3:") for line in process.stderr)
@@ -66,9 +84,155 @@ def test_a_killed_run_resumes_exactly(finished, warm):
     assert Workdir(warm).latest_step() in (2, 4)
     with (warm / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "rew')
-    (warm / "checkpoints/5.orbax-checkpoint-tmp").mkdir()  # as a kill in the middle of a save leaves it
+    for name in ("5.partial", "5.orbax-checkpoint-tmp"):  # as a kill in the middle of a save leaves it, in each format
+        (warm / "checkpoints" / name / "default").mkdir(parents=True)
     assert main(train_command(warm)) == 0
+    assert "metrics.jsonl was cut short in its last row. Its step runs again" in capsys.readouterr().err
     assert_same_run(warm, finished)
+    assert kept(warm) == ["0", "4", "5"]
+
+
+@pytest.mark.parametrize("how", [flipped_bit, zeroed_block, truncated])
+def test_a_run_with_a_damaged_checkpoint_says_so_and_ends_as_if_it_had_none(how, finished, tmp_path, capsys):
+    """tests/workdir/test_checkpoints.py damages every file in turn."""
+    run = shutil.copytree(finished, tmp_path / "run")
+    damage(run / "checkpoints/5", how)
+    assert main(train_command(run)) == 0
+    said = capsys.readouterr().err
+    assert said.count(f"{run}/checkpoints/5 is damaged") == 1
+    assert "Resuming after step 4." in said
+    assert_same_run(run, finished)
+    assert kept(run) == ["0", "4", "5", "5.damaged"]
+
+
+def test_no_command_uses_a_damaged_checkpoint_or_quietly_takes_another(finished, tmp_path, capsys):
+    run, out = shutil.copytree(finished, tmp_path / "run"), tmp_path / "out"
+    damage(run / "checkpoints/5")
+    for command in (
+        ["export", run, out],
+        ["eval", f"--model={run}", f"--out={out}"],
+        ["ask", f"--model={run}", "Who?"],
+    ):
+        assert main(list(map(str, command))) == 1
+        error = capsys.readouterr().err.splitlines()[-1]
+        assert "checkpoints/5 is damaged" in error
+        assert f"newest whole one, {run}/checkpoints/4" in error
+    with pytest.raises(UserError, match="is damaged"):
+        load_policy(run / "checkpoints/5")
+    assert kept(run) == ["0", "4", "5"]
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_begins_again(small_runs, warm, capsys):
+    start = (f"--config.model={small_runs}/warm", "--config.warm_start.steps=0", "--config.steps=0")
+    command = train_command(run := warm.with_name("new"), *start)
+    assert main(command) == 0
+    damage(run / "checkpoints/0")
+    assert main(command) == 0
+    assert "checkpoints/0 is damaged" in capsys.readouterr().err
+    assert metrics(run) == metrics(warm)
+    np.testing.assert_equal(checkpoint(run, 0), checkpoint(warm, 0))
+
+
+def test_a_finished_runs_last_row_is_not_lost_in_silence(finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run")
+    os.truncate(run / "metrics.jsonl", (run / "metrics.jsonl").stat().st_size - 40)
+    assert main(train_command(run)) == 0
+    assert "cut short in its last row. The rows after step 4, up to step 5, are lost" in capsys.readouterr().err
+    assert metrics(run)[:5] == metrics(finished)[:5]
+
+
+def test_a_full_disk_gives_one_message_and_loses_nothing_that_was_saved(finished, small_runs, tmp_path, capfd, caplog):
+    """A limit on the size of files fails a write as a full disk does, also in libraries that are not Python."""
+    run, limits = shutil.copytree(small_runs / "step_2", tmp_path / "run"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        assert main(train_command(run)) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    *_, progress, stop, error = capfd.readouterr().err.splitlines()
+    assert progress.startswith("step 4:")
+    assert stop == "Stopped. The same command resumes after step 2."
+    assert error.startswith(f"mrsearch: error: cannot write {run}/checkpoints/4: File too large.")
+    assert [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")] == []
+    assert kept(run) == ["0", "2"]
+    assert main(train_command(run)) == 0
+    assert_same_run(run, finished)
+
+
+@pytest.mark.parametrize(("metric", "best"), [("eval/em", 3), ("-eval/em", 1)])
+def test_the_best_checkpoint_is_kept_and_has_a_name(metric, best, finished, warm, monkeypatch):
+    scores = iter([0.9, 0.1, 0.5, 0.95, 0.95, 0.1])
+    monkeypatch.setattr(trainer, "held_out_metrics", lambda *_: ({"eval/em": next(scores)}, []))
+    (warm / "metrics.jsonl").write_text("")
+    fields = {"keep_best": metric, "keep_checkpoints": 1, "eval_every": 1}
+    for until in (3, 5):  # it outlasts a resumption
+        with Trainer(load_config(CONFIG, fields), warm) as training:
+            training.train(until)
+    assert kept(warm) == ["0", str(best), "5"]
+    assert checkpoint(warm, best)["policy.optimizer.count"] == 2 * best
+    assert Workdir.find_checkpoint(f"{warm}/checkpoints/best")[1] == best
+    with pytest.raises(UserError, match="keeps no best checkpoint"):
+        load_policy(finished / "checkpoints/best")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (["keep_best=reward"], "must name a score of the evaluation"),
+        (["keep_best=eval/em", "data.eval="], "needs an evaluation"),
+        (["keep_best=eval/emm"], "the evaluation reports eval/"),
+        (["wandb_project=x"], "pip install 'mrsearch-jax[wandb]'"),
+    ],
+)
+def test_what_cannot_be_kept_or_logged_is_refused_before_any_step(fields, cause, warm, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    (warm / "metrics.jsonl").write_text("")  # as before the first evaluation
+    assert main(train_command(warm, *(f"--config.{field}" for field in fields))) == 1
+    assert cause in capsys.readouterr().err
+    assert all(row["step"] == 0 for row in metrics(warm))
+
+
+def wandb_records(file):
+    """A LevelDB log of protocol buffers."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place, record = file.read_bytes(), 7, b""
+    while place < len(data):
+        length, kind = struct.unpack_from("<HB", data, place + 4)
+        record, place = record + data[place + 7 : place + 7 + length], place + 7 + length
+        place += left if (left := -place % 2**15) < 7 else 0
+        if kind in (1, 4):  # a whole record, or the end of one
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_weights_and_biases_gets_the_metrics_offline_and_contacts_nothing(finished, warm, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        address = f"http://127.0.0.1:{outside.getsockname()[1]}"
+        variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "NO_PROXY": "", "no_proxy": ""}
+        variables |= dict.fromkeys(("WANDB_BASE_URL", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"), address)
+        variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), address)
+        variables |= {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "CACHE", "DATA")}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        import wandb
+
+        try:
+            for steps in (2, 5):
+                assert main(train_command(warm, "--config.wandb_project=mine", f"--config.steps={steps}")) == 0
+        finally:
+            wandb.teardown()
+        outside.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            outside.accept()
+    first, second = (list(wandb_records(file)) for file in sorted(warm.glob("wandb/offline-run-*/*.wandb")))
+    runs = {(record.run.project, record.run.run_id) for record in first + second if record.HasField("run")}
+    assert [project for project, _ in runs] == ["mine"]
+    rows = {}
+    for record in (record for record in second if record.HasField("history")):
+        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        rows.setdefault(row["step"], {}).update({k: v for k, v in row.items() if k[0] != "_" and k != "seconds"})
+    assert list(rows.values()) == metrics(warm) == metrics(finished)
 
 
 def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finished, warm, monkeypatch):

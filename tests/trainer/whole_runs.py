@@ -31,6 +31,26 @@ def checkpoint(workdir, step):
     return checkpointer.restore(folder, restore_args={name: ocp.RestoreArgs(np.ndarray) for name in names})
 
 
+def flipped_bit(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+def zeroed_block(data):
+    start = len(data) // 4
+    return data[:start] + bytes(len(data[start : start + 4096])) + data[start + 4096 :]
+
+
+def truncated(data):
+    return data[:-1]
+
+
+def damage(checkpoint, how=flipped_bit):
+    """To its largest file, which holds weights."""
+    file = max(filter(Path.is_file, checkpoint.rglob("*")), key=lambda file: file.stat().st_size)
+    file.write_bytes(how(file.read_bytes()))
+
+
 def before_each_step(monkeypatch, action):
     def indices(*arguments, real=batches.batch_indices):
         action(arguments[-1])

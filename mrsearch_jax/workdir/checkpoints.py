@@ -1,0 +1,265 @@
+"""A run's checkpoints: written whole or not at all, verified before they are read, and pruned with care.
+
+STEP/default is Orbax's. STEP/checksums.json has the checksum of each of its `files`, and may name a `base`: an earlier
+checkpoint that holds the arrays which LoRA never changes.
+"""
+
+import functools
+import itertools
+import logging
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from mrsearch_jax import progress
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.hosts import together
+from mrsearch_jax.model.sharding import leaf_name
+from mrsearch_jax.paths import PathLike, bucket_errors, is_remote, write_atomically, writing
+from mrsearch_jax.workdir import checksums
+from mrsearch_jax.workdir.formats import read_run
+
+_MANIFEST = "checksums.json"
+_MARKER = "commit_success.txt"  # Orbax's sign that a folder in a bucket is complete
+_UNFINISHED = r"[0-9]+(\.partial|\.orbax-checkpoint-tmp.*)?"
+
+
+class Checkpoints:
+    """Every host of a job calls `save`, `restore` and `resume`. `steps` and `prune` are for one alone."""
+
+    def __init__(self, workdir: epath.Path) -> None:
+        self._workdir, self._folder = workdir, workdir / "checkpoints"
+        self._verdicts: dict[int, str | None] = {}  # an export restores one weight at a time
+
+    def steps(self) -> list[int]:
+        """Of the checkpoints that were written to the end, oldest first."""
+        numbers = (int(path.name) for path in self._entries() if re.fullmatch("0|[1-9][0-9]*", path.name))
+        return sorted(filter(self.has, numbers))
+
+    def has(self, step: int) -> bool:
+        """On a disk, a checkpoint gets its number for a name last. A bucket cannot rename, so there files say it."""
+        path = self._path(step)
+        return any((path / name).exists() for name in (_MARKER, _MANIFEST)) if is_remote(path) else path.is_dir()
+
+    def save(self, step: int, state: Any) -> None:
+        arrays, final = _by_name(state), self._path(step)
+        base = self._base_for(_frozen(arrays))
+        changing = {name: array for name, array in arrays.items() if not base or name not in base["arrays"]}
+        staged = final if is_remote(final) else _partial(final)
+        try:
+            with bucket_errors(final), writing(final):
+                together.on_first(self._remove_unfinished)
+                with _checkpointer() as checkpointer:
+                    checkpointer.save(staged / "default", args=ocp.args.PyTreeSave(changing))
+                files = checksums.of_files(staged, together.on_first(lambda: list(checksums.file_names(staged))))
+                if None in files.values():
+                    raise UserError(f"cannot read back what was just written to {staged}")
+                together.on_first(lambda: _commit(staged, final, checksums.sealed({"files": files, "base": base})))
+        finally:
+            if staged != final:
+                shutil.rmtree(staged, ignore_errors=True)  # what a failure left gives its room back
+
+    def _base_for(self, frozen: list[str]) -> dict[str, Any] | None:
+        """That of the last checkpoint, or else the last itself. It is verified anew, as all after it will need it."""
+        if not frozen or not (steps := together.on_first(self.steps)) or not (last := self._shared_manifest(steps[-1])):
+            return None
+        base = (last["base"] or {"step": steps[-1], "seal": last["seal"]}) | {"arrays": frozen}
+        self._verdicts.pop(base["step"], None)
+        if damage := self._base_damage(base):
+            _warn(f"{self._path(base['step'])} is damaged: {damage}. The next checkpoint holds every weight again")
+        return None if damage else base
+
+    def restore(self, step: int, like: Any) -> Any:
+        """The checkpoint, or the part of it that `like` has, with the shardings of `like`."""
+        wanted = _by_name(like)
+        if damage := self._damage(step, wanted):
+            whole = next((n for n in reversed(together.on_first(self.steps)) if not self._damage(n, wanted)), None)
+            advice = f"Name the newest whole one, {self._path(whole or 0)}, or resume the run"
+            advice = "No other is whole" if whole is None else advice
+            together.raise_together(UserError(f"{self._path(step)} is damaged: {damage}. {advice}"))
+        base = (self._shared_manifest(step) or {}).get("base") or {"step": step, "arrays": ()}
+        arrays = self._read(step, {name: leaf for name, leaf in wanted.items() if name not in base["arrays"]})
+        arrays |= self._read(base["step"], {name: leaf for name, leaf in wanted.items() if name in base["arrays"]})
+        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+
+    def _read(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
+        if not wanted:
+            return {}
+        folder, restore_args = self._path(step), ocp.checkpoint_utils.construct_restore_args(wanted)
+        try:
+            with _checkpointer() as checkpointer:
+                args = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
+                arrays = checkpointer.restore(folder / "default", args=args)
+            if missing := [name for name in wanted if not isinstance(arrays[name], jax.Array)]:
+                raise KeyError(missing[0])
+        except Exception as error:
+            advice = "if it is damaged, move it away to use the one before"
+            raise UserError(f"cannot read {folder}; {advice}. {error!r:.300}") from error
+        return {name: arrays[name] for name in wanted}
+
+    def resume(self) -> int | None:
+        """The newest whole checkpoint, once those after it are set aside. None means that the run must begin."""
+        steps, damaged, whole = together.on_first(self.steps), {}, None
+        bases: dict[int, dict[str, Any]] = {}  # as later ones knew them: another run's may be whole in itself
+        for step in reversed(steps):
+            if not (damage := self._base_damage(bases[step]) if step in bases else self._damage(step)):
+                whole = step
+                break
+            if base := (self._shared_manifest(step) or {}).get("base"):
+                bases[base["step"]] = base
+            damaged[step] = f"{self._path(step)} is damaged: {damage}"
+        if whole is None and any(steps):  # step 0 alone can be made again
+            advice = "No checkpoint is whole: put back a copy of one, or choose another workdir"
+            together.raise_together(UserError(f"{damaged[steps[-1]]}. {advice}"))
+
+        def set_aside() -> None:
+            if damaged and (picture := self._workdir / "curve.png").exists():
+                picture.unlink()  # a sweep takes it for the sign of a finished run
+            if damaged and whole is None:  # else they would pass for those of a run whose checkpoints were deleted
+                write_atomically(self._workdir / "metrics.jsonl", "")
+            for step, message in damaged.items():
+                names = (f"{step}.damaged" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+                name = next(name for name in names if not (self._folder / name).exists())
+                with bucket_errors(self._folder):
+                    self._path(step).rename(self._folder / name)
+                progress.warn(f"{message}. It is set aside as {name}")
+
+        together.on_first(set_aside)
+        self._verdicts = {step: verdict for step, verdict in self._verdicts.items() if step not in damaged}
+        return whole
+
+    def _damage(self, step: int, wanted: Collection[str] | None = None) -> str | None:
+        """What is wrong with it, or with its base if that has any of the `wanted` arrays."""
+        if damage := self._own_damage(step):
+            return damage
+        base = (self._shared_manifest(step) or {}).get("base")
+        if not base or (wanted is not None and set(wanted).isdisjoint(base["arrays"])):
+            return None
+        damage = self._base_damage(base)
+        return damage and f"it needs the frozen weights of {self._path(base['step'])}, and there {damage}"
+
+    def _base_damage(self, base: dict[str, Any]) -> str | None:
+        if (self._shared_manifest(base["step"]) or {}).get("seal") != base["seal"]:
+            return f"{_MANIFEST} is missing or has changed"
+        return self._own_damage(base["step"])
+
+    def _own_damage(self, step: int) -> str | None:
+        if step not in self._verdicts:
+            if manifest := self._shared_manifest(step):
+                found = checksums.of_files(self._path(step), list(files := manifest["files"]))
+                name = next((name for name in files if found[name] != files[name]), None)
+                verdict = name and f"{name} {'does not match its checksum' if found[name] else 'is missing'}"
+            else:
+                is_due = together.on_first(lambda: step >= read_run(self._workdir)["checksums_from"])
+                verdict = f"{_MANIFEST} is missing or has changed" if is_due else None
+            self._verdicts[step] = verdict
+        return self._verdicts[step]
+
+    def prune(self, newest: int, also: Iterable[int]) -> None:
+        """Keeps the `newest` so many, the steps in `also`, and the bases of all those."""
+        steps = self.steps()
+        kept = {*steps[-newest:], *also}
+        kept |= {base["step"] for step in kept if (base := (self._manifest(step) or {}).get("base"))}
+        for path in (self._path(step) for step in reversed(steps) if step not in kept):
+            if is_remote(path):  # first it stops being a checkpoint, so that an interruption leaves no damaged one
+                for name in (_MARKER, _MANIFEST):
+                    if (path / name).exists():
+                        (path / name).unlink()
+            else:
+                path.rename(_partial(path))
+        self._remove_unfinished()
+
+    def _remove_unfinished(self) -> None:
+        for path in self._entries():
+            if re.fullmatch(_UNFINISHED, path.name) and not (path.name.isdigit() and self.has(int(path.name))):
+                path.rmtree()
+
+    def _manifest(self, step: int) -> dict[str, Any] | None:
+        with bucket_errors(path := self._path(step) / _MANIFEST):
+            return checksums.unsealed(path.read_bytes()) if path.exists() else None
+
+    def _shared_manifest(self, step: int) -> dict[str, Any] | None:
+        return together.on_first(lambda: self._manifest(step))
+
+    def _entries(self) -> list[epath.Path]:
+        return list(self._folder.iterdir()) if self._folder.is_dir() else []
+
+    def _path(self, step: int) -> epath.Path:
+        return self._folder / str(step)
+
+
+@contextmanager
+def _checkpointer() -> Iterator[ocp.PyTreeCheckpointer]:
+    """Orbax logs a traceback of what it then raises, which would bury the one message."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            yield checkpointer
+    except Exception:
+        sys.unraisablehook = functools.partial(_unless_abandoned, sys.unraisablehook)
+        raise
+    finally:
+        logger.setLevel(level)
+
+
+def _unless_abandoned(report: Callable[[Any], object], unraisable: Any) -> None:
+    """After one array has failed, TensorStore tells of each of the others to an event loop that Orbax has closed."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)
+
+
+def _partial(checkpoint: epath.Path) -> epath.Path:
+    return checkpoint.with_name(f"{checkpoint.name}.partial")
+
+
+def _commit(staged: epath.Path, final: epath.Path, manifest: bytes) -> None:
+    write_atomically(staged / _MANIFEST, manifest)
+    if staged == final:
+        write_atomically(final / _MARKER, b"")
+        return
+    for path in [*Path(staged).rglob("*"), staged]:  # the older ones are about to go, so this must outlast a power cut
+        _sync(path)
+    staged.rename(final)
+    _sync(final.parent)
+
+
+def _sync(path: PathLike) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _warn(message: str) -> None:
+    if together.is_first():
+        progress.warn(message)
+
+
+def _frozen(names: Collection[str]) -> list[str]:
+    """Under LoRA, the reference and all of the policy but its adapters. Any other checkpoint stands alone."""
+    adapters = {name for name in names if name.startswith("policy.weights.adapters.")}
+    prefixes = ("reference.", "policy.weights.") if adapters else ()
+    return [name for name in names if name.startswith(prefixes) and name not in adapters]
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """Flat, as "policy.weights.layers.query", so that checkpoints do not depend on any library's classes."""
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = leaf_name(path).replace("/", ".")
+        while name in named:  # two transformations in an optimiser's chain may each have a `count`
+            name += "_"
+        named[name] = leaf
+    return named

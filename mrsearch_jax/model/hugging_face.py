@@ -92,6 +92,11 @@ def read_card(folder: Path) -> ModelCard:
 
 def read_weights(folder: Path, like: Decoder) -> Decoder:
     """Fills an abstract decoder, one weight at a time. A host reads and holds only its own devices' part of each."""
+    return jax.tree.map_with_path(weight_reader(folder, like), like)
+
+
+def weight_reader(folder: Path, like: Decoder) -> Callable[[tuple, jax.ShapeDtypeStruct], jax.Array]:
+    """Gives a weight from its path and its leaf in `like`."""
     index = folder / "model.safetensors.index.json"
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
@@ -124,7 +129,7 @@ def read_weights(folder: Path, like: Decoder) -> Decoder:
         # Waiting frees the host's copy before the next weight is read.
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
 
-    return jax.tree.map_with_path(load, like)
+    return load
 
 
 def write_model(

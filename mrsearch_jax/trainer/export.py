@@ -1,6 +1,7 @@
 """A run's policy as a Hugging Face folder, or as a PEFT adapter."""
 
 import copy
+import functools
 import re
 import tempfile
 from collections.abc import Mapping
@@ -8,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
+from mrsearch_jax import progress
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config import default_config
 from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.hugging_face import ModelCard, write_model
+from mrsearch_jax.model.hugging_face import ModelCard, weight_reader, write_model
 from mrsearch_jax.model.peft import write_adapters
 from mrsearch_jax.model.sharding import leaf_name, with_shardings
+from mrsearch_jax.paths import writing
 from mrsearch_jax.trainer.export_readme import readme
 from mrsearch_jax.trainer.models import Model
 from mrsearch_jax.workdir.folder import Workdir
@@ -38,7 +42,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
     jax.config.update("jax_platforms", "cpu")  # so that one host of a slice can do it, also while the run has the chips
     model = Model(workdir, default_config())
     card = as_trained(model.card, config)
-    base = (_unchanged_source(config) or str(out.absolute() / "base")) if adapter else ""
+    base = (_unchanged_source(config, model) or str(out.absolute() / "base")) if adapter else ""
     text = readme(
         config,
         step,
@@ -49,7 +53,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
         adapter_base=base,
     )
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # so that half a model never has the final name
+    with writing(out), tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # half a model never has the final name
         folder = Path(scratch, "model")
         if adapter:
             _write_adapter(folder, model, card, config, base, dtype)
@@ -74,22 +78,40 @@ def _is_hub_id(model: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model))  # a run stores a local path as an absolute one
 
 
-def _unchanged_source(config: Mapping[str, Any]) -> str:
+def _unchanged_source(config: Mapping[str, Any], model: Model) -> str:
     """The model that the run began with, if PEFT can load it and the adapters are all that was trained."""
-    model = config["model"]
-    loadable = _is_hub_id(model) or (Path(model).is_absolute() and Path(model, "config.json").is_file())
-    return model if loadable and not config["warm_start"]["steps"] else ""
+    source = config["model"]
+    is_folder = Path(source).is_absolute() and Path(source, "config.json").is_file()
+    if config["warm_start"]["steps"] or not (is_folder or _is_hub_id(source)):
+        return ""
+    if is_folder and not _holds_frozen_weights(Path(source), model):
+        progress.warn(f"{source} has changed since the run began, so the export has its own copy of the base")
+        return ""
+    return source
+
+
+def _holds_frozen_weights(folder: Path, model: Model) -> bool:
+    def there(path: tuple, leaf: jax.ShapeDtypeStruct) -> Any:
+        try:
+            return weight_reader(folder, model.abstract)(path, leaf)
+        except UserError:
+            return None
+
+    leaves = jax.tree.leaves_with_path(model.abstract)
+    return all(np.array_equal(there(path, leaf), _stored(model, leaf_name(path), leaf)) for path, leaf in leaves)
+
+
+def _stored(model: Model, name: str, like: Any) -> Any:
+    """A part of the checkpoint's policy, with nothing merged into it."""
+    assert model.checkpoint
+    run, step = model.checkpoint
+    return run.restore(step, {"policy": {"weights": {name: like}}})["policy"]["weights"][name]
 
 
 def _write_adapter(
     folder: Path, model: Model, card: ModelCard, config: Mapping[str, Any], base: str, dtype: str
 ) -> None:
-    assert model.checkpoint
-    (run, step), rank, alpha = model.checkpoint, config["lora"]["rank"], config["lora"]["alpha"]
-
-    def stored(name: str, like: Any) -> Any:
-        return run.restore(step, {"policy": {"weights": {name: like}}})["policy"]["weights"][name]
-
+    rank, alpha, stored = config["lora"]["rank"], config["lora"]["alpha"], functools.partial(_stored, model)
     shapes = jax.eval_shape(lambda plain: plain.with_adapters(rank, alpha, nnx.Rngs(0)), model.abstract)
     write_adapters(folder, card, stored("adapters", with_shardings(shapes, model.mesh).adapters), alpha, base, dtype)
     if base != config["model"]:

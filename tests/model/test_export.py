@@ -108,6 +108,19 @@ def test_peft_loads_an_adapter_and_gives_our_logits(tmp_path, warm_steps):
     np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=0)
 
 
+def test_an_adapter_never_names_a_base_that_has_changed(tmp_path, capsys):
+    source = save_random_model(tmp_path / "in")
+    save_run(tmp_path / "run", source, lambda policy: policy.with_adapters(4, 6.0, nnx.Rngs(0)), lora={"rank": 4})
+    changed = torch_model(source)
+    before = changed.model.norm.weight.detach().clone()
+    changed.model.norm.weight.data[3] += 1e-3
+    changed.save_pretrained(source)
+    out = exported(tmp_path / "run", tmp_path / "out", "--adapter")
+    assert f"{source} has changed" in capsys.readouterr().err
+    assert json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == str(out / "base")
+    assert torch.equal(torch_model(out / "base").model.norm.weight, before)
+
+
 def test_a_run_without_lora_has_no_adapter(tmp_path, capsys):
     assert main(["export", str(STORED), str(tmp_path / "out"), "--adapter"]) == 1
     assert "trained without LoRA" in capsys.readouterr().err

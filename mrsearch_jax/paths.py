@@ -116,18 +116,23 @@ def _cached(key: str) -> Path:
     return cache / "mrsearch" / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
+def lack_of_room(error: object) -> str | None:
+    """Libraries that are not written in Python pass on only the system's words for it."""
+    causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return next((cause for cause in causes if cause in str(error)), None)
+
+
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
-    """Reports a full disk. Libraries that are not written in Python pass on only the system's words for it."""
+    """Reports a full disk."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-            if cause in str(error):
-                advice = "What was saved before is intact: make room, and run the same command again"
-                raise NoRoom(f"cannot write {path}: {cause}. {advice}") from error
+        if cause := lack_of_room(error):
+            advice = "What was saved before is intact: make room, and run the same command again"
+            raise NoRoom(f"cannot write {path}: {cause}. {advice}") from error
         raise
 
 

@@ -4,15 +4,12 @@ STEP/default is Orbax's. STEP/checksums.json has the checksum of each of its `fi
 checkpoint that holds the arrays which LoRA never changes.
 """
 
-import functools
 import itertools
-import logging
 import os
 import re
 import shutil
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +24,11 @@ from mrsearch_jax.model.sharding import leaf_name
 from mrsearch_jax.paths import PathLike, bucket_errors, is_remote, write_atomically, writing
 from mrsearch_jax.workdir import checksums
 from mrsearch_jax.workdir.formats import read_run
+from mrsearch_jax.workdir.hush import hush_abandoned_writes
 
 _MANIFEST = "checksums.json"
 _MARKER = "commit_success.txt"  # Orbax's sign that a folder in a bucket is complete
-_UNFINISHED = r"[0-9]+(\.partial|\.orbax-checkpoint-tmp.*)?"
+_UNFINISHED = r"[0-9]+(\.partial.*|\.orbax-checkpoint-tmp.*)?"
 
 
 class Checkpoints:
@@ -51,14 +49,15 @@ class Checkpoints:
         return any((path / name).exists() for name in (_MARKER, _MANIFEST)) if is_remote(path) else path.is_dir()
 
     def save(self, step: int, state: Any) -> None:
+        hush_abandoned_writes()
         arrays, final = _by_name(state), self._path(step)
         base = self._base_for(_frozen(arrays))
         changing = {name: array for name, array in arrays.items() if not base or name not in base["arrays"]}
-        staged = final if is_remote(final) else _partial(final)
+        staged = final if is_remote(final) else final.with_name(together.on_first(lambda: _partial(final).name))
         try:
             with bucket_errors(final), writing(final):
                 together.on_first(self._remove_unfinished)
-                with _checkpointer() as checkpointer:
+                with ocp.PyTreeCheckpointer() as checkpointer:
                     checkpointer.save(staged / "default", args=ocp.args.PyTreeSave(changing))
                 files = checksums.of_files(staged, together.on_first(lambda: list(checksums.file_names(staged))))
                 if None in files.values():
@@ -66,13 +65,14 @@ class Checkpoints:
                 together.on_first(lambda: _commit(staged, final, checksums.sealed({"files": files, "base": base})))
         finally:
             if staged != final:
-                shutil.rmtree(staged, ignore_errors=True)  # what a failure left gives its room back
+                shutil.rmtree(staged, ignore_errors=True)  # gives the room back; the next save clears any rest
 
     def _base_for(self, frozen: list[str]) -> dict[str, Any] | None:
         """That of the last checkpoint, or else the last itself. It is verified anew, as all after it will need it."""
         if not frozen or not (steps := together.on_first(self.steps)) or not (last := self._shared_manifest(steps[-1])):
             return None
-        base = (last["base"] or {"step": steps[-1], "seal": last["seal"]}) | {"arrays": frozen}
+        base: dict[str, Any] = last["base"] or {"step": steps[-1], "seal": last["seal"]}
+        base["arrays"] = frozen
         self._verdicts.pop(base["step"], None)
         if damage := self._base_damage(base):
             _warn(f"{self._path(base['step'])} is damaged: {damage}. The next checkpoint holds every weight again")
@@ -96,7 +96,7 @@ class Checkpoints:
             return {}
         folder, restore_args = self._path(step), ocp.checkpoint_utils.construct_restore_args(wanted)
         try:
-            with _checkpointer() as checkpointer:
+            with ocp.PyTreeCheckpointer() as checkpointer:
                 args = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
                 arrays = checkpointer.restore(folder / "default", args=args)
             if missing := [name for name in wanted if not isinstance(arrays[name], jax.Array)]:
@@ -181,7 +181,10 @@ class Checkpoints:
     def _remove_unfinished(self) -> None:
         for path in self._entries():
             if re.fullmatch(_UNFINISHED, path.name) and not (path.name.isdigit() and self.has(int(path.name))):
-                path.rmtree()
+                if is_remote(path):
+                    path.rmtree()
+                else:  # a failed save may still be writing there
+                    shutil.rmtree(path, ignore_errors=True)
 
     def _manifest(self, step: int) -> dict[str, Any] | None:
         with bucket_errors(path := self._path(step) / _MANIFEST):
@@ -197,30 +200,9 @@ class Checkpoints:
         return self._folder / str(step)
 
 
-@contextmanager
-def _checkpointer() -> Iterator[ocp.PyTreeCheckpointer]:
-    """Orbax logs a traceback of what it then raises, which would bury the one message."""
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            yield checkpointer
-    except Exception:
-        sys.unraisablehook = functools.partial(_unless_abandoned, sys.unraisablehook)
-        raise
-    finally:
-        logger.setLevel(level)
-
-
-def _unless_abandoned(report: Callable[[Any], object], unraisable: Any) -> None:
-    """After one array has failed, TensorStore tells of each of the others to an event loop that Orbax has closed."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        report(unraisable)
-
-
 def _partial(checkpoint: epath.Path) -> epath.Path:
-    return checkpoint.with_name(f"{checkpoint.name}.partial")
+    """A new name each time, since some writes of a save that has failed may still be under way."""
+    return checkpoint.with_name(f"{checkpoint.name}.partial-{uuid.uuid4().hex[:8]}")
 
 
 def _commit(staged: epath.Path, final: epath.Path, manifest: bytes) -> None:

@@ -154,8 +154,9 @@ def test_a_full_disk_gives_one_message_and_loses_nothing_that_was_saved(finished
     assert stop == "Stopped. The same command resumes after step 2."
     assert error.startswith(f"mrsearch: error: cannot write {run}/checkpoints/4: File too large.")
     assert [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")] == []
-    assert kept(run) == ["0", "2"]
+    assert Workdir(run).checkpoints.steps() == [0, 2]
     assert main(train_command(run)) == 0
+    assert kept(run) == ["0", "4", "5"]
     assert_same_run(run, finished)
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -145,11 +146,15 @@ def files_limited_to(size):
 
 
 @pytest.mark.parametrize("size", [0, 300, 4000])
-def test_a_save_that_fails_prunes_nothing_and_leaves_nothing(size, run):
+def test_a_save_that_fails_prunes_nothing_and_prints_nothing(size, run, monkeypatch, caplog):
+    printed = []
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
     with files_limited_to(size), pytest.raises(NoRoom, match=r"cannot write .*checkpoints/3"):
-        Workdir(run).save(3, state(3), keep=1)
-    assert kept(run) == ["0", "1", "2"]
+        Workdir(run).save(3, [state(seed) for seed in range(40)], keep=1)  # many writes are under way when one fails
+    assert Workdir(run).checkpoints.steps() == [0, 1, 2]
     assert_restores(saved(run, [3]), 3)
+    assert kept(run) == ["0", "2", "3"]
+    assert printed == caplog.records == []
 
 
 def test_a_row_that_does_not_fit_leaves_no_half_and_is_written_later(tmp_path):

@@ -100,7 +100,7 @@ def _by_question(folder: PathLike) -> dict[str, dict[tuple, np.ndarray]]:
 
 
 def _evaluation(source: Any) -> str:
-    """Of a workdir or a checkpoint, it is `eval-step-STEP` in the workdir, which is made if it is not there."""
+    """Of a workdir or a checkpoint, it is `eval-step-STEP` in the workdir, which is made if need be."""
     if isinstance(source, Result):
         return source.evaluation
     path = reachable(source)
@@ -113,7 +113,10 @@ def _evaluation(source: Any) -> str:
 
     checkpoint = Workdir.find_checkpoint(str(path))
     assert checkpoint
-    if not ((out := checkpoint[0].path / f"eval-step-{checkpoint[1]}") / "results.json").exists():
+    home, step = checkpoint[0].path, checkpoint[1]
+    scores = (out := home / f"eval-step-{step}") / "results.json"
+    # Every start writes run.json, and may have named other questions or made a damaged step again.
+    if not scores.exists() or scores.stat().mtime < (home / "run.json").stat().mtime:
         progress.note(f"Evaluating {source} into {out}.")
         evaluate(config_for(str(path), None), str(path), out)
     return str(out)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from mrsearch_jax.experiments.results import Result
+from mrsearch_jax.experiments.results import Result, whole_rows
 from mrsearch_jax.paths import PathLike, as_path
-from mrsearch_jax.workdir.formats import read_metrics, read_results, read_trajectories
+from mrsearch_jax.workdir.formats import read_results, read_trajectories
 from mrsearch_jax.workdir.scores import episode_scores, final_scores
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def metrics_frame(runs: Sources) -> "DataFrame":
     return _frame(
         about | {f"{name}_played" if name == "episodes" else name: value for name, value in row.items()}
         for about, folder in _folders(runs, "workdir")
-        for row in read_metrics(folder)[0]
+        for row in whole_rows(folder)
     )
 
 

@@ -101,16 +101,16 @@ def _code(field: str, spec: Any) -> str:
 def _retriever(config: ConfigDict) -> dict[str, Any]:
     if is_own_retriever(config.search):
         return {"retriever code": _code("search", config.search)}
-    encoder, place = config.search_options.encoder, config.search and parse_spec(config.search)
+    encoder, place = config.search_options.encoder, parse_spec(config.search) if config.search else None
     found: dict[str, Any] = {"encoder": encoder and _source(encoder), "shards": config.search_options.shards - 1}
     if config.search_name:
         found["server"] = config.search_name
-    elif place and not isinstance(place, Path):
+    elif not isinstance(place, Path):
         found["server"] = config.search  # what it holds cannot be known, so its address must stand for it
-    elif place and (stamp := Folder(place).read_stamp()):
+    elif stamp := Folder(place).read_stamp():
         found["encoder"] = found["encoder"] or stamp.encoder
         found["index"] = not config.data.corpus and stamp.digest  # else it is built from that corpus, or refused
-    elif place and not config.data.corpus:
+    elif not config.data.corpus:
         found["index"] = str(place.absolute())
     return {f"retriever {name}": value for name, value in found.items() if value}
 
@@ -118,6 +118,8 @@ def _retriever(config: ConfigDict) -> dict[str, Any]:
 def _source(source: str) -> str:
     """A name that is no file or folder, such as a hub id, stands for itself."""
     place, suffix = split_source(source)
+    if place.endswith("/checkpoints/best"):  # it is no folder, and may be any of those beside it
+        return _source(place.removesuffix("/best")) + "/best"
     if place == TINY or not (place.startswith("gs://") or expand_home(place).exists()):
         return source
     path = as_path(place)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mrsearch_jax import progress
 from mrsearch_jax.paths import as_path
 from mrsearch_jax.workdir.formats import read_metrics, read_results
 
@@ -34,7 +35,7 @@ class Result:
     @functools.cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl; none if the run has no steps."""
-        return read_metrics(self.workdir)[0]
+        return whole_rows(self.workdir)
 
     def rollouts(self, step: int) -> list[dict[str, Any]]:
         """The trajectories that a training step logged, as they are stored."""
@@ -44,3 +45,10 @@ class Result:
     def score(self, name: str = "em") -> Any:
         """A figure of the final evaluation, as the mean over data sets."""
         return np.mean([scores[name] for scores in self.datasets.values()], axis=0).tolist()
+
+
+def whole_rows(workdir: str) -> list[dict[str, Any]]:
+    rows, is_cut = read_metrics(workdir)
+    if is_cut:
+        progress.warn(f"the last row of {workdir}/metrics.jsonl was cut short, and is left out")
+    return rows

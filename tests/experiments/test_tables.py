@@ -60,9 +60,10 @@ def test_a_broken_table_resumes_and_shares_its_runs_with_a_sweep(mrsearch, tmp_p
     assert [job.command for job in mrsearch.calls] == ["train", "eval"]
 
 
-def test_a_result_leaves_out_half_a_last_line_of_metrics(tmp_path):
+def test_a_result_leaves_out_half_a_last_line_of_metrics(tmp_path, capsys):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "rew')
     assert Result(Run("desk"), str(tmp_path), "").metrics == [{"step": 1}]
+    assert "was cut short" in capsys.readouterr().err
 
 
 def test_at_paper_scale_ours_stands_above_the_published_row(mrsearch, tmp_path, capsys):

@@ -171,7 +171,7 @@ def test_the_card_has_the_runs_prompts_stops_scores_and_config(tmp_path):
     prompts, stops, config = json_blocks(card)
     assert prompts.items() >= stored["config"]["prompts"].items()
     assert stops == {"stop": ["</mine>"], "end_tokens": ["<|endoftext|>", "<|im_end|>"]}
-    assert config == make_config(stored["config"]).to_dict()
+    assert config == make_config(stored["config"] | {"prompts": {}}).to_dict() | {"prompts": prompts}
     assert "| Score | Step 0 | Step 1 |\n| --- | --- | --- |\n| `em` | 0.250 | 0.500 |\n| `a\\|b/em` |  |  |\n" in card
     assert yaml.safe_load(card.split("---")[1]) == {"library_name": "transformers", "pipeline_tag": "text-generation"}
 

@@ -7,7 +7,9 @@ import math
 import sys
 from typing import Any
 
-_SUMMARY = "compile the training step for a TPU slice, with no TPU, and report whether it fits"
+from mrsearch_jax.errors import UserError
+
+_SUMMARY = "price the training step on a TPU slice, with no TPU, and report whether it fits"
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -19,6 +21,9 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--quick", action="store_true", help="optimise less than a run does: sooner, but the peak is rougher"
     )
+    parser.add_argument(
+        "--search-seconds", type=float, default=0.05, metavar="0.05", help="what the price assumes that a search takes"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=_plan, overrides=[])
 
@@ -27,18 +32,43 @@ def _plan(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import load_config
     from mrsearch_jax.config.fields import check_trainable
     from mrsearch_jax.config.loading import make_config
-    from mrsearch_jax.perf.slices import Slice, find_slice
+    from mrsearch_jax.perf.slices import NoCompiler, find_slice
 
+    if not 0 <= args.search_seconds <= 60:
+        raise UserError(f"--search-seconds must be between 0 and 60, not {args.search_seconds}")
     config, tpu = load_config(args.config, args.overrides), find_slice(args.tpu)
     check_trainable(make_config(config.to_dict() | {"data": {"train": "not read"}}))
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # so that it opens no chip, even on a TPU machine
-    from mrsearch_jax.perf import fitting, plan
+    from mrsearch_jax.perf import plan, price
 
     architecture = plan.architecture_of(config)
+    try:
+        report = _compiled(args, config, architecture, tpu)
+    except NoCompiler as error:
+        if args.fit:
+            raise
+        print(f"Memory is by arithmetic alone, since {error}", file=sys.stderr)
+        report = dataclasses.asdict(plan.without_compiler(config, architecture, tpu))
+        report |= {"flags": [], "suggestion": None}
 
-    def measure(settings: Any, where: Slice) -> plan.Plan:
+    print(f"Pricing the step on {tpu.name}...", file=sys.stderr)
+    flags = [*args.overrides, *report["flags"], *(f"--config.mesh.{axis}={n}" for axis, n in report["mesh"].items())]
+    try:
+        report |= price.price(tpu, args.config, flags, args.search_seconds)
+    except UserError as error:
+        if report["fits"] is None:  # so there is nothing else to report
+            raise
+        print(f"mrsearch: warning: {error}", file=sys.stderr)
+        report["priced_seconds"] = None
+    print(json.dumps(report) if args.json else _describe(args.config, report))
+
+
+def _compiled(args: argparse.Namespace, config: Any, architecture: Any, tpu: Any) -> dict[str, Any]:
+    from mrsearch_jax.perf import fitting, plan
+
+    def measure(settings: Any, where: Any) -> plan.Plan:
         mesh, slots = settings.mesh, settings.engine.slots
         print(f"Trying {where.name} with mesh.model={mesh.model} and {slots} slots...", file=sys.stderr)
         return plan.measure(settings, architecture, where, args.quick)
@@ -49,21 +79,22 @@ def _plan(args: argparse.Namespace) -> None:
         chosen = fitting.fit(config, architecture, tpu, measure)
         chosen = chosen or fitting.other_slice(config, architecture, tpu, measure)
     if args.fit and chosen and chosen.plan.tpu == tpu.name:
-        report = dataclasses.asdict(chosen.plan) | {"flags": chosen.flags, "suggestion": None}
-    else:
-        if args.fit:  # the config's own mesh need not exist on this slice
-            config.mesh.update(data=0, model=math.gcd(config.mesh.model, tpu.chips_per_host))
-        suggestion = chosen and dataclasses.asdict(chosen.plan) | {"flags": chosen.flags}
-        report = dataclasses.asdict(own or measure(config, tpu)) | {"flags": [], "suggestion": suggestion}
-    print(json.dumps(report) if args.json else _describe(args.config, report))
+        return dataclasses.asdict(chosen.plan) | {"flags": chosen.flags, "suggestion": None}
+    if args.fit:  # the config's own mesh need not exist on this slice
+        config.mesh.update(data=0, model=math.gcd(config.mesh.model, tpu.chips_per_host))
+    suggestion = chosen and dataclasses.asdict(chosen.plan) | {"flags": chosen.flags}
+    return dataclasses.asdict(own or measure(config, tpu)) | {"flags": [], "suggestion": suggestion}
 
 
 def _describe(name: str, report: dict[str, Any]) -> str:
-    lines = [f"{name} {'fits' if report['fits'] else 'does not fit'} {_headline(report)}"]
+    verdict = {True: "fits", False: "does not fit", None: "may fit"}[report["fits"]]
+    lines = [f"{name} {verdict} {_headline(report)}"]
     if report["compiler_bytes"]:
         lines.append(f"  By the compiler: {_sizes(report['compiler_bytes'])}")
     lines.append("  The largest arrays, by arithmetic:")
     lines += [f"    {phase:<9} {_sizes(parts)}" for phase, parts in report["estimated_bytes"].items()]
+    if report["priced_seconds"]:
+        lines += _price_table(report)
     if report["flags"]:
         lines.append(f"Train with: {' '.join(report['flags'])}")
     if other := report["suggestion"]:
@@ -71,9 +102,27 @@ def _describe(name: str, report: dict[str, Any]) -> str:
             lines.append(f"No mesh, slot count or micro-batch size that was tried fits {report['tpu']}.")
         lines.append(f"It fits {_headline(other)}")
         lines.append(f"Train there with: {' '.join(other['flags']) or 'the same flags'}")
-    elif not report["fits"]:
+    elif report["fits"] is False:
         lines.append("No slice was found that fits. Try --config.lora.rank=32, or a smaller model or context_tokens.")
     return "\n".join(lines)
+
+
+def _price_table(report: dict[str, Any]) -> list[str]:
+    lines = [
+        "  A step is priced at {step:.0f} s: sampling {sample:.0f}, updating {update:.0f}. ".format(
+            **report["priced_seconds"]
+        )
+        + "That is counted work at published peaks, and no timing.",
+        f"    {'part':<9} {'trips':>7} {'seconds':>8}  spent on",
+    ]
+    for name, kinds in report["priced_parts"].items():
+        spent = ", ".join(f"{kind} {seconds:.1f}" for kind, seconds in kinds.items() if seconds >= 0.05)
+        lines.append(f"    {name:<9} {report['priced_trips'][name]:>7,} {sum(kinds.values()):>8.1f}  {spent}".rstrip())
+    shares = (
+        "  Real tokens fill {prefill_useful:.0%} of prefill, {decode_useful:.0%} of decoding and {update_useful:.0%} of "
+        "the rows. The update's necessary arithmetic is {update_of_peak:.0%} of the peak."
+    )
+    return [*lines, shares.format(**report["priced_shares"])]
 
 
 def _headline(report: dict[str, Any]) -> str:

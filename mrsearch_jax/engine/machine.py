@@ -59,7 +59,6 @@ def sample_rollouts(
             slot_key = jax.random.fold_in(slot_key, index)
         return draw(slot_key, log_probs_V, sampling)
 
-    @jax.named_scope("decode")
     def decode_step(step: jax.Array, loop: _Loop, page_table: jax.Array) -> _Loop:
         slots = loop.report.slots
         live = slots.remaining > 0
@@ -98,13 +97,15 @@ def sample_rollouts(
         passes = orders.prefill_passes.max()
         totals = loop.totals._replace(prefill_passes=loop.totals.prefill_passes + passes)
         loop = _Loop(prefill(loop.cache, orders), loop.report._replace(slots=orders.slots), totals)
-        steps, loop = jax.lax.while_loop(
-            keep_decoding, lambda state: (state[0] + 1, decode_step(*state, orders.page_table)), (jnp.int32(0), loop)
-        )
+        with jax.named_scope("decode"):
+            steps, loop = jax.lax.while_loop(
+                keep_decoding, lambda at: (at[0] + 1, decode_step(*at, orders.page_table)), (jnp.int32(0), loop)
+            )
         report = loop.report._replace(busy=host.per_shard(steps + passes))
         return loop._replace(report=report), orders.unfinished.any(), after_round(fault)
 
     cache = model.empty_cache(layout.pages, layout.page_tokens)
     start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))
-    loop, _, fault = jax.lax.while_loop(lambda s: s[1] & ~s[2], one_round, (start, jnp.bool(True), jnp.bool(False)))
+    with jax.named_scope("sample"):
+        loop, _, fault = jax.lax.while_loop(lambda s: s[1] & ~s[2], one_round, (start, jnp.bool(True), jnp.bool(False)))
     return loop.totals, fault

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-_TPU_BLOCK_TOKENS = 512
+TPU_BLOCK_TOKENS = 512
 _GPU_BLOCK_TOKENS = 64  # so that a block of 128-wide heads fits the shared memory of every GPU that Triton runs on
 _TABLE_ENTRIES = 2**17  # the paged kernel keeps all page tables in scalar memory, which is 1 MiB
 
@@ -67,7 +67,7 @@ def _splash(segments_T: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, int
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     T, H, _ = q.shape
-    size = math.gcd(T, _TPU_BLOCK_TOKENS)
+    size = math.gcd(T, TPU_BLOCK_TOKENS)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((T, T))] * H),
         block_sizes=splash.BlockSizes(
@@ -94,7 +94,7 @@ def fused_decoding(
     """One scaled query for each slot, over that slot's pages up to its position."""
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
-    block = min(_TPU_BLOCK_TOKENS // keys.shape[2], tables_SP.shape[1])
+    block = min(TPU_BLOCK_TOKENS // keys.shape[2], tables_SP.shape[1])
     out = paged_attention(
         q_SHE.astype(jnp.float32),  # the kernel sums over blocks in the type of the queries
         keys,

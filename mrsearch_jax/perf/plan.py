@@ -38,10 +38,10 @@ class Plan:
     """`mrsearch plan --json` prints these fields."""
 
     tpu: str
-    fits: bool
+    fits: bool | None  # None without the compiler, unless arithmetic rules it out
     peak_bytes_per_chip: int
     hbm_bytes_per_chip: int
-    source: str  # of the peak: "compiler", or "arithmetic" for a lower bound that is already too much
+    source: str  # of the peak: "compiler", or "arithmetic" for a lower bound
     mesh: dict[str, int]
     slots: int
     micro_batch_tokens: int
@@ -122,6 +122,27 @@ def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: b
         micro_batch_tokens=row_tokens(config),
         compile_seconds=round(time.perf_counter() - start, 1),
         compiler_bytes=compiler_bytes,
+        estimated_bytes=parts,
+    )
+
+
+def without_compiler(config: ConfigDict, architecture: Architecture, tpu: Slice) -> Plan:
+    model = config.mesh.model
+    if tpu.chips_per_host % model:
+        raise UserError(f"config.mesh.model = {model} must divide the number of devices of one host, {tpu.chips_per_host}")
+    mesh = {"data": config.mesh.data or tpu.chips // model, "model": model}
+    parts = estimate(config, architecture, **mesh)
+    return Plan(
+        tpu=tpu.name,
+        fits=False if least_bytes(parts) > tpu.hbm_bytes else None,
+        peak_bytes_per_chip=least_bytes(parts),
+        hbm_bytes_per_chip=tpu.hbm_bytes,
+        source="arithmetic",
+        mesh=mesh,
+        slots=config.engine.slots,
+        micro_batch_tokens=row_tokens(config),
+        compile_seconds=0,
+        compiler_bytes={},
         estimated_bytes=parts,
     )
 

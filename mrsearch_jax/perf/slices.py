@@ -5,7 +5,7 @@ import importlib.util
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mrsearch_jax.errors import UserError
 
@@ -15,6 +15,27 @@ GIB = 2**30
 _HBM_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}
 _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8")
+
+
+class Chip(NamedTuple):
+    """Published peaks, per second. Operations are in bfloat16, and a link's bytes go one way."""
+
+    operations: float
+    memory_bytes: float
+    link_bytes: float
+    cores: int
+
+
+_CHIPS = {
+    "v4": Chip(275e12, 1200e9, 45e9, 2),
+    "v5e": Chip(197e12, 819e9, 45e9, 1),
+    "v5p": Chip(459e12, 2765e9, 90e9, 2),
+    "v6e": Chip(918e12, 1638e9, 90e9, 1),
+}
+
+
+class NoCompiler(UserError):
+    """libtpu is not installed."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +57,10 @@ class Slice:
         return self.chips if self.topology in ("1x1", "2x4") else 4
 
     @property
+    def chip(self) -> Chip:
+        return _CHIPS[self.generation]
+
+    @property
     def hbm_bytes(self) -> int:
         return int(_HBM_GIB[self.generation] * GIB)
 
@@ -43,7 +68,7 @@ class Slice:
     def devices(self) -> list[Any]:
         """They can be compiled for, but run nothing."""
         if not importlib.util.find_spec("libtpu"):
-            raise UserError("planning needs the TPU compiler: pip install 'jax[tpu]' (it exists for Linux on x86-64)")
+            raise NoCompiler("only the TPU compiler can say what fits: pip install 'jax[tpu]' (Linux on x86-64)")
         # Without these, libtpu asks a cloud metadata server what machine this is.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         for name, value in {"ACCELERATOR_TYPE": "v6e-4", "WORKER_HOSTNAMES": "localhost", "WORKER_ID": "0"}.items():

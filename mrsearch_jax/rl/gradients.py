@@ -14,7 +14,7 @@ from mrsearch_jax.model.decoder import Decoder, Head, Trainable
 from mrsearch_jax.model.sharding import for_compute, spread
 from mrsearch_jax.rl.loss import Batch, Objective, entropy, kl_estimate, value_loss
 
-_HEAD_TOKENS = 256  # positions whose logits exist at once, per data shard
+HEAD_TOKENS = 256  # positions whose logits exist at once, per data shard
 
 
 class MicroBatch(NamedTuple):
@@ -101,7 +101,7 @@ def gradients(
         return spread(optax.tree.add(state[0], d_head)), _put(state[1], places, d_hidden), state[2].merge(sums)
 
     start = (optax.tree.zeros_like(policy.head), jnp.zeros_like(hidden_BTD), sums)
-    d_head, d_hidden_BTD, sums = jax.lax.fori_loop(0, chunks.count, add_chunk, start)
+    d_head, d_hidden_BTD, sums = chunks.fold(add_chunk, start)
     (grads,) = backward(d_hidden_BTD)
     if policy.adapters is None:
         grads.head = optax.tree.add(grads.head, d_head)  # a tied head already has its gradient as the embedding
@@ -136,20 +136,24 @@ class _Chunks:
 
     def __init__(self, wanted_BT: jax.Array) -> None:
         self._size, self._order = (
-            math.gcd(wanted_BT.shape[1], _HEAD_TOKENS),
+            math.gcd(wanted_BT.shape[1], HEAD_TOKENS),
             jnp.argsort(~wanted_BT, axis=1, stable=True),
         )
-        self.count = -(-wanted_BT.sum(axis=1).max() // self._size)
+        self._count = -(-wanted_BT.sum(axis=1).max() // self._size)
 
     def places(self, index: jax.Array | int) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(self._order, index * self._size, self._size, axis=1)
+
+    @jax.named_scope("chunks")
+    def fold(self, add: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+        return jax.lax.fori_loop(0, self._count, add, start)
 
     def map(self, function: Callable[..., Any], *rows: jax.Array) -> Any:
         def add(index: jax.Array, results: Any) -> Any:
             return _put(results, self.places(index), function(*_take(rows, self.places(index))))
 
         like = jax.eval_shape(function, *_take(rows, self.places(0)))
-        return jax.lax.fori_loop(0, self.count, add, jax.tree.map(lambda _: jnp.zeros(self._order.shape), like))
+        return self.fold(add, jax.tree.map(lambda _: jnp.zeros(self._order.shape), like))
 
 
 def _take(rows: Any, places: jax.Array) -> Any:

@@ -17,6 +17,7 @@ class Learner(NamedTuple):
     optimizer: optax.OptState  # empty for a frozen model
 
 
+@jax.named_scope("micro_batches")
 def accumulate(
     model: Decoder,
     count: jax.Array,

@@ -1,0 +1,175 @@
+"""The price of a step on a TPU slice: counted work, divided by published peaks. It is no timing, and needs no libtpu.
+
+XLA partitions the real step for as many virtual CPU devices as the slice has chips. That takes a process of its own:
+
+    python -m mrsearch_jax.perf.price SLICE SEARCH_SECONDS CONFIG [--config.NAME=VALUE ...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from mrsearch_jax.config import load_config
+from mrsearch_jax.engine import scheduler
+from mrsearch_jax.engine.messages import TILE_TOKENS
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.model import attention, cache
+from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.kernels import Backend
+from mrsearch_jax.model.shapes import forward_operations
+from mrsearch_jax.perf.operations import KERNEL, Loop, costs_per_trip
+from mrsearch_jax.perf.plan import abstract_step, architecture_of
+from mrsearch_jax.perf.replay import Counts, Replay
+from mrsearch_jax.perf.slices import Chip, Slice, find_slice
+
+CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
+
+# The scopes of the step's loops, and the part of the price that each belongs to.
+_PARTS = {
+    "sample": "rounds",
+    "prefill": "prefill",
+    "decode": "decode",
+    "score": "critic",
+    "train": "optimizer",
+    "micro_batches": "layers",
+    "chunks": "head",
+}
+_UPDATE = ("critic", "layers", "head", "optimizer")
+
+
+def price(tpu: Slice, config_name: str, flags: Sequence[str], search_seconds: float) -> dict[str, Any]:
+    """docs/tpu.md describes the keys."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(tpu.chips), "XLA_FLAGS": ""}
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # a program that is found there is not partitioned again
+    command = [sys.executable, "-m", __name__, tpu.name, str(search_seconds), config_name, *flags]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2] or f"its process ended with status {result.returncode}"
+        raise UserError(f"cannot price the step on {tpu.name}: {cause}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def price_here(config: ConfigDict, tpu: Slice, search_seconds: float) -> dict[str, Any]:
+    architecture, chip = architecture_of(config), tpu.chip
+    step, text = _partitioned(config, architecture)
+    costs, mesh = costs_per_trip(text, chip, _PARTS), step.sampler.mesh
+    abreast = 1
+    rates = _kernel_rates(architecture, chip, mesh.shape["model"], abreast)
+
+    def sampling_seconds(counts: Counts) -> float:
+        return sum(part.total() for part in _parts(costs, counts, rates).values())
+
+    replay = Replay(config, step.sampler.layout, mesh.shape["data"])
+    with mock.patch.object(scheduler.futures, "wait"):  # the clock is virtual
+        counts = replay.sample(sampling_seconds, search_seconds)
+    counts.update(replay.update(abreast, skip_blocks=not config.engine.kernels), step=1)
+
+    parts = _parts(costs, counts, rates)
+    total, update = (sum(parts[name].total() for name in names if name in parts) for names in (parts, _UPDATE))
+    per_token, per_logits = forward_operations(architecture)
+    necessary = 3 * (per_token * counts["in_rows"] + per_logits * counts["trained"]) / mesh.size / chip.operations
+    return {
+        "priced_seconds": _rounded({"sample": total - update, "update": update, "step": total}, 1),
+        "priced_parts": {name: _rounded(kinds, 2) for name, kinds in parts.items()},
+        "priced_trips": {_PARTS[scope]: int(counts[scope]) for scope in _PARTS if counts[scope]},
+        "priced_shares": _rounded(
+            {
+                "prefill_useful": counts["prefilled"] / max(counts["tile_places"], 1),
+                "decode_useful": counts["sampled"] / counts["slot_places"],
+                "update_useful": counts["in_rows"] / counts["row_places"],
+                "update_of_peak": necessary / update,
+            },
+            2,
+        ),
+    }
+
+
+def _rounded(values: Any, digits: int) -> dict[str, float]:
+    return {name: round(float(value), digits) for name, value in values.items()}
+
+
+def _parts(costs: dict[Loop, Counter[str]], counts: Counts, rates: dict[str, tuple[str, float]]) -> dict[str, Any]:
+    """Seconds by part of the step and kind of operation."""
+    parts: dict[str, Any] = {"rounds": Counter(callbacks=counts["sample"] * CALLBACK_SECONDS)}
+    for loop, cost in costs.items():
+        scope = loop[-1] if loop else "step"  # outside any loop, the sampling copy of the weights is gathered
+        if loop[:2] == ("sample", "score") or not counts[scope]:  # the assumed agents ask for no scores
+            continue
+        part = parts.setdefault(_PARTS.get(scope, "rounds"), Counter())
+        for kind, value in cost.items():
+            if kind.startswith(KERNEL):
+                unit, seconds = rates[kind.removeprefix(KERNEL)]
+                loops = ["micro_batches"] if unit == "row_pairs" else ["prefill", "decode"]
+                sharing = sum(counts[name] for name in loops if any(name in at and kind in costs[at] for at in costs))
+                part["attention"] += value * counts[scope] * seconds * counts[unit] / sharing
+            else:
+                part[kind] += value * counts[scope]
+    return parts
+
+
+def _kernel_rates(a: Architecture, chip: Chip, model: int, abreast: int) -> dict[str, tuple[str, float]]:
+    """For each kernel, what the replay counts for it, and the seconds of one of those in one layer."""
+    pair = 4 * a.heads * a.head_width / model / chip.operations  # one query's attention to one key
+    key = 4 * max(a.kv_heads // model, 1) * a.head_width / chip.memory_bytes  # reading one key and its value
+    return {
+        "slots": ("slot_keys", key),
+        "tiles": ("tile_keys", max(TILE_TOKENS * pair, key)),
+        "rows": ("row_pairs", pair * abreast),
+        "rows_backward": ("row_pairs", 3.5 * chip.cores * pair * abreast),  # seven products for two, on one core
+    }
+
+
+def _partitioned(config: ConfigDict, architecture: Architecture) -> tuple[Any, str]:
+    """The step on the TPU's code path, and one chip's program as the partitioner leaves it."""
+
+    def paged(plan: Any, q: jax.Array, keys: jax.Array, values: jax.Array, _: str) -> jax.Array:
+        with jax.named_scope(KERNEL + ("slots" if plan.positions.shape[1] == 1 else "tiles")):
+            return jnp.arctan2(q, keys[0, 0, 0] * values[0, 0, 0])
+
+    with (
+        mock.patch.object(Backend, "of", lambda *_: Backend("tpu", kernels=True)),
+        mock.patch.object(Backend, "fuses_rows", lambda *_: True),
+        mock.patch.object(Backend, "fuses_decoding", lambda *_: False),
+        mock.patch.object(attention, "fused_row_attention", lambda _, __, *qkv: _rows(*qkv)),
+        mock.patch.object(cache, "_attend", paged),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        step = abstract_step(config, architecture, SimpleNamespace(devices=jax.devices()))  # type: ignore[arg-type]
+        dump = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
+        step.program.lower().compile(dump | {"xla_backend_optimization_level": 0})
+        dumps = [*Path(folder).glob("*after_spmd-partitioning*.txt")] or Path(folder).glob("*before_optimizations.txt")
+        return step, max(dumps).read_text()  # one chip's program is not partitioned
+
+
+@jax.custom_vjp
+def _rows(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    with jax.named_scope(KERNEL + "rows"):
+        return attention.checkpoint_name(jnp.arctan2(q, (k * v).sum(1, keepdims=True)), "attention")
+
+
+@jax.named_scope(KERNEL + "rows_backward")
+def _rows_backward(qkv: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array, ...]:
+    slope = jnp.arctan2(d_out, qkv[0]).sum(1, keepdims=True)
+    return tuple(x * slope for x in qkv)
+
+
+_rows.defvjp(lambda *qkv: (_rows.fun(*qkv), qkv), _rows_backward)
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(price_here(load_config(sys.argv[3], sys.argv[4:]), find_slice(sys.argv[1]), float(sys.argv[2]))))
+    except UserError as error:
+        sys.exit(str(error))

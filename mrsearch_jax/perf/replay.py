@@ -1,0 +1,151 @@
+"""How often the step's loops run: the real scheduler and packer, on rollouts of assumed lengths and a virtual clock."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from mrsearch_jax.engine.messages import TILE_TOKENS, Layout, Orders, Report, Slots
+from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
+from mrsearch_jax.engine.requests import Agent, Generate, Rollout, UseTool
+from mrsearch_jax.engine.scheduler import Scheduler
+from mrsearch_jax.model.attention import BLOCK_TOKENS
+from mrsearch_jax.model.kernels import TPU_BLOCK_TOKENS
+from mrsearch_jax.rl.gradients import HEAD_TOKENS
+from mrsearch_jax.rl.mini_batches import assign_mini_batches
+from mrsearch_jax.trainer.rows import row_tokens
+
+PROMPT, TURN, PASSAGES, REFLECTION = 190, 150, 450, 80  # the assumed mean lengths, in tokens
+
+Counts = Counter[str]
+
+
+class _Clock:
+    """It stands in for the tools' threads too."""
+
+    def __init__(self, search_seconds: float) -> None:
+        self.now, self._delay = 0.0, search_seconds
+        self._searches: deque[tuple[float, Future, list]] = deque()
+
+    def submit(self, _: Callable, arguments: list) -> Future:
+        self._searches.append((self.now + self._delay, future := Future[list](), arguments))
+        return future
+
+    def advance(self, seconds: float) -> None:
+        self.now += seconds
+        while self._searches and self._searches[0][0] <= self.now:
+            _, future, replies = self._searches.popleft()
+            future.set_result(replies)
+
+
+class Replay:
+    """Every episode takes all its turns, with a search after each but the last, and every rollout is trained on."""
+
+    def __init__(self, config: ConfigDict, layout: Layout, shards: int) -> None:
+        self._config, self._layout = config, layout
+        rng, total = np.random.default_rng(0), config.questions_per_step * config.group_size
+        shape = (total, config.episodes * config.agent.max_turns)
+        spread = rng.lognormal(-0.06, 0.35, (total, 1)) * rng.lognormal(-0.18, 0.6, shape)  # both have a mean of 1
+        self._turns = np.clip(TURN * spread, 4, 1024).astype(int)
+        self._passages = np.minimum(rng.normal(PASSAGES, 40, shape).astype(int), config.agent.observation_tokens)
+        self._shares = [
+            [Rollout(index, index // config.group_size, self._agent(index)) for index in part.tolist()]
+            for part in np.split(np.arange(total), shards)
+        ]
+
+    def _agent(self, index: int) -> Agent[None]:
+        config, limit = self._config, self._layout.context_tokens
+        context = (index // config.group_size,) * min(PROMPT, limit // 2)
+        for turn, passages in enumerate(self._passages[index], 1):
+            if len(context) >= limit:
+                return
+            context += (yield Generate(context, min(config.agent.turn_tokens, limit - len(context)))).ids
+            if turn % config.agent.max_turns:
+                context += yield UseTool(list, (index,) * passages)
+            else:
+                context += (1,) * REFLECTION
+
+    def sample(self, seconds_of: Callable[[Counts], float], search_seconds: float) -> Counts:
+        """`seconds_of` prices one round, which decides when searches return."""
+        clock: Any = _Clock(search_seconds)
+        schedulers = [Scheduler(self._layout, share, clock, deterministic=False) for share in self._shares]
+        reports, total = [self._layout.blank_report()] * len(schedulers), Counts()
+        while True:
+            orders = [scheduler.exchange(report) for scheduler, report in zip(schedulers, reports, strict=True)]
+            if not any(each.unfinished for each in orders):
+                return total + Counts(prefilled=sum(each.counts["prefilled_tokens"] for each in schedulers))
+            reports, counts = self._round(orders)
+            clock.advance(seconds_of(counts))
+            total.update(counts)
+
+    def _round(self, orders: Sequence[Orders]) -> tuple[list[Report], Counts]:
+        """As engine/machine.py does it. The slowest shard sets each count."""
+        layout, slots = self._layout, Slots(*np.stack([each.slots for each in orders], axis=1))
+        left = np.minimum(slots.remaining, self._turns[slots.rollout, slots.call] - slots.offset)
+        left *= slots.remaining > 0
+        enough, ends = sum(each.enough_stopped for each in orders), np.sort(left[left > 0])
+        steps = min(*(each.decode_steps for each in orders), ends[enough - 1]) if enough else 0
+        passes, made = max(each.prefill_passes for each in orders), np.minimum(left, steps)
+
+        tile_ends = np.stack([each.tile_positions[:passes].max(-1) + 1 for each in orders])
+        tile_rounds = _whole(_whole(tile_ends, BLOCK_TOKENS).sum(-1), layout.tiles).max(0, initial=0).sum()
+        counts = Counts(
+            sample=1,
+            prefill=passes,
+            decode=steps,
+            sampled=made.sum(),
+            tile_keys=tile_rounds * layout.tiles * BLOCK_TOKENS,
+            slot_keys=(made * _whole(slots.position + 1, TPU_BLOCK_TOKENS)).sum(1).max() * TPU_BLOCK_TOKENS,
+            tile_places=passes * layout.tiles * TILE_TOKENS * len(orders),
+            slot_places=steps * left.size,
+        )
+        remaining = np.where(made == left, 0, slots.remaining - made)
+        slots = slots._replace(position=slots.position + made, offset=slots.offset + made, remaining=remaining)
+        blank = layout.blank_report()._replace(busy=steps + passes)
+        return [blank._replace(slots=Slots(*columns)) for columns in zip(*slots, strict=True)], counts
+
+    def update(self, abreast: int, skip_blocks: bool) -> Counts:
+        """After `sample`. A data shard runs so many rows `abreast`."""
+        config, counts = self._config, Counts()
+        tokens = np.zeros(self._turns.shape, int)
+        for rollout in (rollout for share in self._shares for rollout in share):
+            tokens[rollout.index, : len(rollout.calls)] = [call.tokens for call in rollout.calls]
+        tokens_QGC: Any = tokens.reshape(config.questions_per_step, config.group_size, -1)
+        assigned = assign_mini_batches(tokens_QGC, config.ppo.mini_batches, config.ppo.mini_batch_calls)
+        mini_batch = np.reshape(assigned, tokens.shape)
+        for number in range(mini_batch.max() + 1):
+            counts.update(train=1)
+            for rows in self._micro_batches(mini_batch == number, abreast):
+                blocks = max(_attention_blocks(row.positions, skip_blocks) for row in rows)
+                counts.update(
+                    micro_batches=1,
+                    chunks=max(_whole((row.records >= 0).sum(), HEAD_TOKENS) for row in rows),
+                    row_pairs=blocks * TPU_BLOCK_TOKENS**2,
+                    trained=sum((row.records >= 0).sum() for row in rows),
+                    in_rows=sum((row.positions > 0).sum() + (row.positions == 1).sum() for row in rows),
+                    row_places=len(self._shares) * abreast * row_tokens(config),
+                )
+        counts = Counts({name: count * config.ppo.epochs for name, count in counts.items()})
+        if config.credit.estimator == "gae":
+            counts["score"] = sum(1 for _ in self._micro_batches(tokens > 0, 1))
+        return counts
+
+    def _micro_batches(self, needed: np.ndarray, abreast: int) -> Iterator[list[Row]]:
+        length, packed = row_tokens(self._config), []
+        for share in self._shares:
+            calls = ([pair for pair in enumerate(r.calls) if needed[r.index, pair[0]]] for r in share)
+            packed.append(pack([segment for each in calls for segment in segments_of(each)], length, share=False))
+        for start in range(0, max(map(len, packed)), abreast):
+            yield [fill_row(row, length) for rows in packed for row in rows[start : start + abreast]]
+
+
+def _attention_blocks(positions_T: np.ndarray, skip_blocks: bool) -> int:
+    depths = positions_T[::TPU_BLOCK_TOKENS]
+    return (_whole(depths, TPU_BLOCK_TOKENS) + 1 if skip_blocks else np.arange(len(depths)) + 1).sum()
+
+
+def _whole(count: Any, size: int) -> Any:
+    return -(-count // size)

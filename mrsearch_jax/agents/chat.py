@@ -88,7 +88,8 @@ class Chat:
         return frame.head + self.encode(frame.before + message + frame.after) + frame.tail
 
     def _encode(self, text: str) -> Tokens:
-        return tuple(self._plain.encode(_valid_unicode(text), add_special_tokens=False).ids)
+        # Unlike `encode`, this lets go of the interpreter's lock, for which a callback may be waiting.
+        return tuple(self._plain.encode_batch_fast([_valid_unicode(text)], add_special_tokens=False)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._plain.decode(tokens, skip_special_tokens=False)

@@ -59,6 +59,7 @@ class CachedRetriever:
         self._lock = threading.Lock()
         self._cache: OrderedDict[_Key, list[Hit]] = OrderedDict()  # least recently used first
         self._in_flight: dict[_Key, Future[_Results]] = {}
+        self._open: dict[tuple[int, Exception | None], tuple[list[str], Future[_Results]]] = {}  # not yet sent
         self._failure: Exception | None = None  # the latest
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
@@ -74,11 +75,9 @@ class CachedRetriever:
                     results[query] = self._cache[query, top_k]
                 else:
                     wanted.append(query)
-            new = [query for query in wanted if (query, top_k) not in self._in_flight]
-            for start in range(0, len(new), self._options.batch_size):
-                batch = new[start : start + self._options.batch_size]
-                future = self._pool.submit(self._fetch, batch, top_k, self._failure)
-                self._in_flight.update({(query, top_k): future for query in batch})
+            for query in wanted:
+                if (query, top_k) not in self._in_flight:
+                    self._in_flight[query, top_k] = self._enqueue(query, top_k)
             futures = dict.fromkeys(self._in_flight[query, top_k] for query in wanted)
         try:
             for future in futures:
@@ -87,8 +86,20 @@ class CachedRetriever:
             raise SearchError("the retriever was closed during a search") from None
         return [list(results[query]) for query in queries]
 
+    def _enqueue(self, query: str, top_k: int) -> Future[_Results]:
+        """A batch takes more queries for as long as it waits for a free connection."""
+        kind = (top_k, self._failure)
+        if kind not in self._open or len(self._open[kind][0]) == self._options.batch_size:
+            batch: list[str] = []
+            self._open[kind] = batch, self._pool.submit(self._fetch, batch, *kind)
+        batch, future = self._open[kind]
+        batch.append(query)
+        return future
+
     def _fetch(self, batch: list[str], top_k: int, failure_when_queued: Exception | None) -> _Results:
         results: _Results = {}
+        with self._lock:
+            self._open = {kind: each for kind, each in self._open.items() if each[0] is not batch}
         try:
             # Batches that queued behind an outage share its fate; else each would wait out the patience anew.
             if self._failure and self._failure is not failure_when_queued:

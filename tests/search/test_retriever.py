@@ -52,6 +52,21 @@ def test_batches_go_out_together_and_threads_share_one_in_flight():
     assert [hit.id for [hit] in calls[1].result()] == ["a", "b"]
 
 
+def test_searches_that_wait_for_a_connection_go_out_as_one():
+    entered, release = threading.Event(), threading.Event()
+    echo = Echo(lambda: (entered.set(), release.wait(60)))
+    retriever = CachedRetriever(echo, SearchOptions(batch_size=3, concurrency=1))
+    with ThreadPoolExecutor(6) as pool:
+        calls = []
+        for query, top_k in zip("abcdef", (1, 1, 2, 1, 1, 1), strict=True):
+            calls.append(pool.submit(retriever.search, [query], top_k))
+            while not (entered.wait(60) and len(retriever._in_flight) == len(calls)):
+                release.wait(0.001)
+        release.set()
+    assert echo.batches == [["a"], ["b", "d", "e"], ["c"], ["f"]]
+    assert ["".join(hit.id for hit in call.result()[0]) for call in calls] == ["a", "b", "cc", "d", "e", "f"]
+
+
 def test_an_outage_is_waited_out_once_and_not_remembered():
     def fail():
         raise SearchError("down")

@@ -1,4 +1,4 @@
-"""The paper's main run: Qwen2.5-7B on NQ and HotpotQA. Compiled for v5p-32, v6e-32 and v4-64 (docs/tpu.md); never run.
+"""The paper's main run: Qwen2.5-7B on NQ and HotpotQA. Meant for v5p-32, v6e-32 or v4-64 (docs/tpu.md); never run.
 
 mrsearch train --config=paper_7b --workdir=gs://BUCKET/paper_7b --config.search=http://HOST:8000/retrieve
 """
@@ -32,5 +32,7 @@ def get_config() -> ConfigDict:
     config.ppo.dual_clip = 3.0  # the paper shows none, which a very large value gives
 
     config.mesh.model = 4  # a key head for each chip of a host
-    config.engine.update(slots=64, page_tokens=64, prefill_tokens=1024)
+    config.engine.update(slots=96, page_tokens=64, prefill_tokens=192)  # it reads two tokens for each that it writes
+    # Lowered for TPU, but not yet compiled. docs/tpu.md has the flags for the paths that have been.
+    config.engine.update(split_rows=True, skip_blocks=True, mixed_passes=True, cache_kernel="ragged")
     return config

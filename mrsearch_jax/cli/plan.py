@@ -119,8 +119,8 @@ def _price_table(report: dict[str, Any]) -> list[str]:
         spent = ", ".join(f"{kind} {seconds:.1f}" for kind, seconds in kinds.items() if seconds >= 0.05)
         lines.append(f"    {name:<9} {report['priced_trips'][name]:>7,} {sum(kinds.values()):>8.1f}  {spent}".rstrip())
     shares = (
-        "  Real tokens fill {prefill_useful:.0%} of prefill, {decode_useful:.0%} of decoding and {update_useful:.0%} of "
-        "the rows. The update's necessary arithmetic is {update_of_peak:.0%} of the peak."
+        "  Real tokens fill {prefill_useful:.0%} of prefill, {decode_useful:.0%} of decoding and "
+        "{update_useful:.0%} of the rows. The update's necessary arithmetic is {update_of_peak:.0%} of the peak."
     )
     return [*lines, shares.format(**report["priced_shares"])]
 

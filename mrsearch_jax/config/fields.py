@@ -136,10 +136,16 @@ def default_config() -> ConfigDict:
             "slots": 16,  # rollouts that decode at once
             "page_tokens": 16,
             "prefill_tokens": 128,  # per forward pass
-            "micro_batch_tokens": 0,  # the length of a packed training row; 0 means context_tokens
+            "micro_batch_tokens": 0,  # the length of a packed row; 0 means context_tokens, or twice that if split
+            "cache_tokens": 0,  # that the page pool holds, and at least one context; 0 means one for every slot
             "remat": True,  # recompute each layer in the backward pass
             "drop_zero_advantage": True,
             "kernels": True,  # fused attention on TPU and GPU; False uses the plain implementation everywhere
+            # These four have been lowered for TPU but not compiled, unlike their defaults. See docs/tpu.md.
+            "split_rows": False,  # give each device a training row of its own, in place of a share of each layer
+            "skip_blocks": False,  # the TPU's training kernel leaves out the blocks of other segments
+            "mixed_passes": False,  # prefill within the passes that decode
+            "cache_kernel": "paged",  # on a TPU; or "two_cores", for v4 and v5p; or "ragged", which prefills too
         },
         "hosted": dataclasses.asdict(HostedOptions()),
         "judge": dataclasses.asdict(JudgeOptions()),
@@ -160,6 +166,7 @@ _CHOICES = {
     "agent.memory": ("all", "last", "none"),
     "ppo.average": ("token", "rollout"),
     "engine.page_tokens": (4, 8, 16, 32, 64, 128),
+    "engine.cache_kernel": ("paged", "two_cores", "ragged"),
 }
 # Numbers that are not listed here may be anything from 0 up.
 _AT_LEAST = {
@@ -179,6 +186,7 @@ _AT_MOST = {
     "warm_start.episodes": 1024,
     "agent.top_k": MAX_TOP_K,
     **dict.fromkeys(("resample", "ppo.epochs"), 100),
+    "engine.cache_tokens": 2**26,
     "seed": 2**31 - 1,
 }
 

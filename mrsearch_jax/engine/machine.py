@@ -1,4 +1,8 @@
-"""The device's half of the engine: exchange with the host, prefill, decode, and again until no shard has work."""
+"""The device's half of the engine: exchange with the host, prefill, decode, and again until no shard has work.
+
+In a mixed layout the prefill passes decode too, so the weights are read once for both, and no slot waits for the
+tokens of another. A round may then end before its passes do, and the host orders the rest again.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +14,7 @@ from mrsearch_jax.engine.host import Host, as_bits
 from mrsearch_jax.engine.messages import Layout, Orders, Report, Slots
 from mrsearch_jax.engine.sampling import Sampling, draw
 from mrsearch_jax.engine.stops import STATE_SHIFT
-from mrsearch_jax.model.cache import Cache, CachedDecoder
+from mrsearch_jax.model.cache import Cache, CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
 
 
@@ -45,11 +49,14 @@ def sample_rollouts(
     """
     model = CachedDecoder(policy)
 
+    def tiles_of(index: jax.Array, orders: Orders) -> Tiles:
+        tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, index, :, None], axis=1)
+        return Tiles(orders.tile_tokens[:, index], orders.tile_positions[:, index], tables)
+
     @jax.named_scope("prefill")
     def prefill(cache: Cache, orders: Orders) -> Cache:
         def one_pass(index: jax.Array, cache: Cache) -> Cache:
-            tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, index, :, None], axis=1)
-            return model(cache, orders.tile_tokens[:, index], orders.tile_positions[:, index], tables)[0]
+            return model.one_pass(cache, tiles_of(index, orders))[0]
 
         return jax.lax.fori_loop(0, orders.prefill_passes.max(), one_pass, cache)
 
@@ -59,11 +66,12 @@ def sample_rollouts(
             slot_key = jax.random.fold_in(slot_key, index)
         return draw(slot_key, log_probs_V, sampling)
 
-    def decode_step(step: jax.Array, loop: _Loop, page_table: jax.Array) -> _Loop:
+    def decode_step(step: jax.Array, loop: _Loop, orders: Orders, *beside: Tiles) -> _Loop:
         slots = loop.report.slots
-        live = slots.remaining > 0
+        live = (slots.remaining > 0) & (step >= orders.first_step)
         positions = jnp.where(live, slots.position, -1)
-        cache, hidden = model(loop.cache, slots.token[..., None], positions[..., None], page_table)
+        own = Tiles(slots.token[..., None], positions[..., None], orders.page_table)
+        cache, hidden = model.one_pass(loop.cache, *beside, own)
         log_probs = model.head(hidden[:, :, 0], 1.0 if sampling.temperature is None else sampling.temperature)
         token = jax.vmap(jax.vmap(draw_for_slot))(slots, log_probs)
         log_prob = jnp.where(live, jnp.take_along_axis(log_probs, token[..., None], axis=-1)[..., 0], 0)
@@ -94,17 +102,28 @@ def sample_rollouts(
             stopped = live_at_start - (state[1].report.slots.remaining > 0).sum()
             return (state[0] < orders.decode_steps.min()) & (stopped < orders.enough_stopped.sum())
 
-        passes = orders.prefill_passes.max()
-        totals = loop.totals._replace(prefill_passes=loop.totals.prefill_passes + passes)
-        loop = _Loop(prefill(loop.cache, orders), loop.report._replace(slots=orders.slots), totals)
+        steps, passes = jnp.int32(0), orders.prefill_passes.max()
+        loop = loop._replace(report=loop.report._replace(slots=orders.slots))
+        if layout.mixed:
+            with jax.named_scope("mixed"):
+                steps, loop = jax.lax.while_loop(
+                    lambda at: keep_decoding(at) & (at[0] < passes),
+                    lambda at: (at[0] + 1, decode_step(*at, orders, tiles_of(at[0], orders))),
+                    (steps, loop),
+                )
+            passes = steps
+            loop = loop._replace(report=loop.report._replace(mixed_passes=host.per_shard(passes)))
+        else:
+            loop = loop._replace(cache=prefill(loop.cache, orders))
+        loop = loop._replace(totals=loop.totals._replace(prefill_passes=loop.totals.prefill_passes + passes))
         with jax.named_scope("decode"):
             steps, loop = jax.lax.while_loop(
-                keep_decoding, lambda at: (at[0] + 1, decode_step(*at, orders.page_table)), (jnp.int32(0), loop)
+                keep_decoding, lambda at: (at[0] + 1, decode_step(*at, orders)), (steps, loop)
             )
         report = loop.report._replace(busy=host.per_shard(steps + passes))
         return loop._replace(report=report), orders.unfinished.any(), after_round(fault)
 
-    cache = model.empty_cache(layout.pages, layout.page_tokens)
+    cache = model.empty_cache(layout.pages, layout.page_tokens, max(layout.slots, layout.tiles) * layout.pages_per_slot)
     start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))
     with jax.named_scope("sample"):
         loop, _, fault = jax.lax.while_loop(lambda s: s[1] & ~s[2], one_round, (start, jnp.bool(True), jnp.bool(False)))

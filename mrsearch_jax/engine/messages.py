@@ -31,6 +31,7 @@ class Orders(NamedTuple):
     decode_steps: Array  # the most to take
     enough_stopped: Array  # decoding pauses once this many slots have stopped
     slots: Slots
+    first_step: Array  # [S] in mixed passes, the one that has the last tile which the slot needs
     page_table: Array  # [S, pages of a full context]
     tile_slot: Array  # [pass, tile]
     tile_tokens: Array  # [pass, tile, TILE_TOKENS]
@@ -39,8 +40,9 @@ class Orders(NamedTuple):
 
 class Report(NamedTuple):
     busy: Array  # whether any shard computed since the last exchange
+    mixed_passes: Array  # of those that were ordered, so many ran
     slots: Slots
-    tokens: Array  # [S, BURST_TOKENS], new since the last exchange
+    tokens: Array  # [S, BURST_TOKENS], by step since the last exchange
     log_probs: Array
 
 
@@ -53,6 +55,8 @@ class Layout:
     page_tokens: int
     prefill_tokens: int
     stops: tuple[str, ...]
+    mixed: bool = False  # a prefill pass decodes too
+    cache_tokens: int = 0
 
     @property
     def pages_per_slot(self) -> int:
@@ -60,7 +64,8 @@ class Layout:
 
     @property
     def pages(self) -> int:
-        return self.slots * self.pages_per_slot
+        wanted = -(-self.cache_tokens // self.page_tokens) or self.slots * self.pages_per_slot
+        return max(wanted, self.pages_per_slot)
 
     @property
     def tiles(self) -> int:
@@ -74,6 +79,7 @@ class Layout:
             decode_steps=_zeros(),
             enough_stopped=_zeros(),
             slots=self._blank_slots(),
+            first_step=_zeros(self.slots),
             page_table=_zeros(self.slots, self.pages_per_slot),
             tile_slot=_zeros(*tiles),
             tile_tokens=_zeros(*tiles, TILE_TOKENS),
@@ -81,7 +87,7 @@ class Layout:
         )
 
     def blank_report(self) -> Report:
-        return Report(_zeros(), self._blank_slots(), _zeros(self.slots, BURST_TOKENS), _zeros(self.slots, BURST_TOKENS))
+        return Report(_zeros(), _zeros(), self._blank_slots(), *_zeros(2, self.slots, BURST_TOKENS))
 
     def _blank_slots(self) -> Slots:
         return Slots(*_zeros(len(Slots._fields), self.slots))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mrsearch_jax.engine.messages import Array
-from mrsearch_jax.engine.pages import common_length
+from mrsearch_jax.engine.pages import as_array, common_length
 from mrsearch_jax.engine.requests import Call
 
 
@@ -41,8 +41,8 @@ class Segment:
         return self.calls[0][1].request.context[:-1]
 
 
-def blank_row(length: int) -> Row:
-    row = Row(*np.zeros((len(Row._fields), length), np.int32))
+def blank_row(*shape: int) -> Row:
+    row = Row(*np.zeros((len(Row._fields), *shape), np.int32))
     row.records[:] = -1
     return row
 
@@ -79,7 +79,7 @@ def _first_fit(ordered: Sequence[Segment], length: int, share: bool) -> list[lis
     common = np.zeros(len(ordered), int)  # tokens that a row's last segment and the present one both start with
     for before, segment in zip([None, *ordered], ordered, strict=False):
         if share and before:
-            common = np.minimum(common, common_length(np.array(before.tokens), np.array(segment.tokens)))
+            common = np.minimum(common, common_length(as_array(before.tokens), as_array(segment.tokens)))
         shared = np.minimum(common[: len(rows) + 1], len(segment.prompt))
         index = int(np.where(room[: len(rows) + 1] + shared >= len(segment.tokens), shared, -1).argmax())
         if index == len(rows):
@@ -104,11 +104,11 @@ def fill_row(segments: Sequence[Segment], length: int) -> Row:
     row, start = blank_row(length), 0
     for segment in segments:
         end = start + segment.size
-        row.tokens[start:end] = segment.tokens[segment.shared :]
+        row.tokens[start:end] = as_array(segment.tokens)[segment.shared :]
         row.positions[start:end] = np.arange(segment.shared, len(segment.tokens))
         start = end
     for record, call, span in spans(segments):
-        row.targets[span], row.records[span] = call.ids, record
+        row.targets[span], row.records[span] = as_array(call.ids), record
         row.log_probs.view(np.float32)[span] = call.log_probs
         if call.token_advantages:
             row.values.view(np.float32)[span] = call.values

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mrsearch_jax.engine.messages import BURST_TOKENS, PREFILL_PASSES, TILE_TOKENS, Layout, Orders, Report, Slots
-from mrsearch_jax.engine.pages import Lease, PagePool
+from mrsearch_jax.engine.messages import BURST_TOKENS, Layout, Orders, Report, Slots
+from mrsearch_jax.engine.pages import Lease, PagePool, as_array
 from mrsearch_jax.engine.requests import Agent, Call, Generate, Rollout, Score, UseTool
 from mrsearch_jax.engine.stops import stop_bits
+from mrsearch_jax.engine.tiles import TileQueue
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.threads import Workers, stop_requested
 
@@ -39,6 +40,8 @@ class Scheduler:
         self._pool = PagePool(layout.pages, layout.page_tokens)
         self._page_table = layout.blank_orders().page_table
         self._slots = layout.blank_report().slots
+        self._ids = np.zeros((layout.slots, layout.context_tokens), np.int32)  # of each slot's call, so far
+        self._log_probs = np.zeros(self._ids.shape, np.float32)
         # A live rollout is in exactly one of these six, or is being scored.
         self._unstarted = deque(rollouts)
         self._ready: deque[Rollout] = deque()
@@ -48,11 +51,15 @@ class Scheduler:
         self._to_score: list[tuple[Rollout, Score]] = []
         self._leases: dict[Rollout, Lease] = {}
         self._last_finished = Lease()  # kept for the prompt, which the next rollout to start may share
-        self._tiles: deque[tuple[int, int, np.ndarray]] = deque()  # (slot, position, tokens) to prefill, in order
+        self._final_sizes: list[int] = []  # the tokens that finished rollouts had in the cache
+        self._tiles = TileQueue()
+        self._awaited = np.zeros(layout.slots, np.int32)  # so many of the first tiles come before a slot may decode
+        self._reserved = np.zeros(layout.slots, np.int32)  # pages of the running rollouts, as if none were shared
 
     def exchange(self, report: Report) -> Orders:
         self._stop_if_asked()
         self._take_samples(report)
+        self._drop_tiles(int(report.mixed_passes) * self._layout.tiles)
         if self._deterministic:
             self._fill_slots_in_order()
         else:
@@ -68,18 +75,26 @@ class Scheduler:
         log_probs = report.log_probs.view(np.float32)
         if not np.isfinite(log_probs).all():
             raise UserError("the model's log-probabilities are not finite: its weights are damaged or have diverged")
-        for slot in np.flatnonzero(counts).tolist():
-            rollout, count = self._running[slot], counts[slot]
-            call = rollout.calls[-1]
-            call.tokens += int(count)
-            call.ids += tuple(report.tokens[slot, :count].tolist())
-            call.log_probs += tuple(log_probs[slot, :count].tolist())
-            if not report.slots.remaining[slot]:
-                del self._running[slot]
-                # The last token was sampled but never read, so it is not in the cache.
-                self._leases[rollout].tokens = np.array(call.request.context + call.ids[:-1], np.int32)
-                self._advance(rollout, call)
+        slots, nth = np.nonzero(np.arange(BURST_TOKENS) < counts[:, None])
+        steps, places = self._first_steps()[slots] + nth, self._slots.offset[slots] + nth
+        self._ids[slots, places], self._log_probs[slots, places] = report.tokens[slots, steps], log_probs[slots, steps]
         self._slots = Slots(*np.array(report.slots))
+        for slot in np.flatnonzero((counts > 0) & (report.slots.remaining == 0)).tolist():
+            rollout, self._reserved[slot] = self._running.pop(slot), 0
+            call, lease = rollout.calls[-1], self._leases[rollout]
+            call.tokens = int(report.slots.offset[slot])
+            ids = self._ids[slot, : call.tokens]
+            call.ids, call.log_probs = tuple(ids.tolist()), tuple(self._log_probs[slot, : call.tokens].tolist())
+            # The last token was sampled but never read, so it is not in the cache.
+            lease.tokens = np.concatenate([lease.tokens, call.request.context[-1:], ids[:-1]], dtype=np.int32)
+            self._advance(rollout, call)
+
+    def _first_steps(self) -> np.ndarray:
+        return np.maximum(self._awaited - 1, 0) // self._layout.tiles
+
+    def _drop_tiles(self, count: int) -> None:
+        self._tiles.drop(count)
+        self._awaited = np.maximum(self._awaited - count, 0)
 
     def _advance(self, rollout: Rollout, reply: Any) -> None:
         try:
@@ -88,6 +103,7 @@ class Scheduler:
             rollout.result = end.value
             self._pool.release(self._last_finished)
             self._last_finished = self._leases.pop(rollout, Lease())
+            self._final_sizes.append(len(self._last_finished.tokens))
             self._finish(rollout)
             return
         if isinstance(request, UseTool):
@@ -163,27 +179,41 @@ class Scheduler:
     def _fill_one_slot(self) -> bool:
         if len(self._running) == self._layout.slots:
             return False
-        if self._ready:
+        if self._ready and not self._starts_early():
+            if self._reserved.sum() + self._pages_of(self._ready[0]) > self._layout.pages:
+                return False
             self._seat(self._ready.popleft(), next(s for s in range(self._layout.slots) if s not in self._running))
             return True
         # With pages short, one more rollout would only evict those that are about to come back.
         crowded = bool(self._waiting or self._to_score) and len(self._pool.free) < self._layout.pages // 4
-        if self._unstarted and not crowded:
+        if self._unstarted and (not crowded or self._starts_early()):
             self._advance(self._unstarted.popleft(), None)
             return True
         return False
 
+    def _starts_early(self) -> bool:
+        """The last rollouts take turns with the others, if the pool has room for all, so that few run on alone."""
+        layout, live, sizes = self._layout, len(self._leases) + len(self._unstarted), self._final_sizes
+        if not (layout.mixed and sizes and 0 < len(self._unstarted) <= layout.slots):
+            return False
+        return live * sum(sizes) / len(sizes) <= layout.pages * layout.page_tokens
+
+    def _pages_of(self, rollout: Rollout) -> int:
+        request = rollout.calls[-1].request
+        return -(-(len(request.context) - 1 + request.max_tokens) // self._layout.page_tokens)
+
     def _seat(self, rollout: Rollout, slot: int) -> None:
         request = rollout.calls[-1].request
-        prefix = np.array(request.context[:-1], np.int32)  # the last token is the first input of decoding
+        prefix = as_array(request.context)[:-1]  # the last token is the first input of decoding
         donors = [lease for other, lease in self._leases.items() if other.group == rollout.group]
         donors += [self._last_finished, *itertools.islice(reversed(self._leases.values()), 1)]
         lease = self._leases.setdefault(rollout, Lease())
         self._running[slot] = rollout
         self._pool.keep_prefix(lease, prefix, donors)
         self._pool.grow(lease, len(prefix) + request.max_tokens, self._evictable())
-        for start in range(len(lease.tokens), len(prefix), TILE_TOKENS):
-            self._tiles.append((slot, start, prefix[start : start + TILE_TOKENS]))
+        self._tiles.add(slot, prefix, len(lease.tokens))
+        # All that are queued, since the pages that it shares may be among them.
+        self._awaited[slot], self._reserved[slot] = len(self._tiles) * self._layout.mixed, len(lease.pages)
         self.counts.update(prefilled_tokens=len(prefix) - len(lease.tokens), reused_tokens=len(lease.tokens))
         lease.tokens = prefix
         self._page_table[slot, : len(lease.pages)] = lease.pages
@@ -201,21 +231,17 @@ class Scheduler:
             column[slot] = value
 
     def _evictable(self) -> Iterator[Lease]:
-        """The pool holds a full context for every slot, so evicting all of these is always enough."""
+        """The running rollouts have reserved no more than the pool, so evicting all of these is always enough."""
         yield self._last_finished
         running = set(self._running.values())
         yield from (lease for rollout, lease in reversed(self._leases.items()) if rollout not in running)
 
     def _orders(self) -> Orders:
         orders, tiles = self._layout.blank_orders(), self._layout.tiles
-        count = min(len(self._tiles), PREFILL_PASSES * tiles)
-        for index in range(count):
-            slot, start, tokens = self._tiles.popleft()
-            place = divmod(index, tiles)
-            orders.tile_slot[place] = slot
-            orders.tile_tokens[place][: len(tokens)] = tokens
-            orders.tile_positions[place][: len(tokens)] = np.arange(start, start + len(tokens))
-        if self._tiles:
+        count = self._tiles.write(orders)
+        if not self._layout.mixed:  # they will all run
+            self._drop_tiles(count)
+        if self._tiles and not self._layout.mixed:
             decode_steps = 0  # a slot may need pages that are still queued
         elif self._waiting and len(self._running) < self._layout.slots:
             decode_steps = 2  # come back soon: a tool's reply could fill a slot
@@ -227,5 +253,6 @@ class Scheduler:
             decode_steps=decode_steps,
             enough_stopped=-(-len(self._running) // 8),
             slots=self._slots,
+            first_step=self._first_steps(),
             page_table=self._page_table,
         )

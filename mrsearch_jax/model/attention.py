@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.model.kernels import Backend, fused_row_attention
 from mrsearch_jax.model.products import product
-from mrsearch_jax.model.sharding import HEADS
+from mrsearch_jax.model.sharding import HEADS, is_on_one_device
 
 BLOCK_TOKENS = 128  # row lengths should be multiples of this
 MASKED = -1e30
@@ -34,7 +34,6 @@ def whole_blocks(tokens: int) -> int:
 def packed_attention(
     backend: Backend, positions_BT: jax.Array, q_BTHE: jax.Array, k_BTKE: jax.Array, v_BTKE: jax.Array
 ) -> jax.Array:
-    @jax.shard_map(in_specs=(P("data"), HEADS, HEADS, HEADS), out_specs=HEADS, check_vma=False)
     def on_each_device(positions: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         _, T, K, E = k.shape
         if backend.fuses_rows(q):
@@ -49,7 +48,10 @@ def packed_attention(
         out = _attention(_subtree_ends(positions.reshape(-1, size)), blocked(q * E**-0.5), blocked(k), blocked(v))
         return out.reshape(T // size, K, size, -1, E).swapaxes(1, 2).reshape(q.shape)
 
-    return on_each_device(positions_BT, q_BTHE, k_BTKE, v_BTKE)
+    if is_on_one_device():
+        return on_each_device(positions_BT, q_BTHE, k_BTKE, v_BTKE)
+    mapped = jax.shard_map(on_each_device, in_specs=(P("data"), HEADS, HEADS, HEADS), out_specs=HEADS, check_vma=False)
+    return mapped(positions_BT, q_BTHE, k_BTKE, v_BTKE)
 
 
 def _subtree_ends(positions: jax.Array) -> jax.Array:

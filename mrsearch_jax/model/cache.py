@@ -1,13 +1,15 @@
 """The decoder over a paged key-value cache, for prefill and decoding alike.
 
 Keys and values are pools of shape [K, P, tokens of a page, E], the layout that JAX's TPU kernel for paged attention
-reads. Heads are split over "model" and pages over "data"; a shard numbers its own pages from 0.
+reads. Its ragged kernel reads one pool instead, [P, tokens of a page, 2 K, E], with each head's key before its value.
+Heads are split over "model" and pages over "data"; a shard numbers its own pages from 0.
 
 On a CPU the layers are unrolled, each with its own pools and transposed weights, because XLA copies whatever a loop
 slices there. An accelerator loops over the layers, which compiles far sooner, and one layer's pages follow another's in
 one pool.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -16,14 +18,23 @@ from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.model.attention import BLOCK_TOKENS, MASKED
 from mrsearch_jax.model.decoder import Decoder, Layers, rotation_at
-from mrsearch_jax.model.kernels import Backend, fused_decoding
+from mrsearch_jax.model.kernels import Backend, fused_decoding, ragged_attention
 from mrsearch_jax.model.products import dense, inner_products, product
 from mrsearch_jax.model.sharding import HEADS, for_compute
 
-Pools = tuple[jax.Array, jax.Array]  # of keys and of values
+Pools = tuple[jax.Array, ...]  # of keys and of values, or one of both
 Cache = list[Pools]
 
 _PAGES = P("model", "data")
+_JOINT_PAGES = P("data", None, "model")
+
+
+class Tiles(NamedTuple):
+    """Runs of tokens, each with its page table. Position -1 pads."""
+
+    tokens: jax.Array  # [B, S, T]
+    positions: jax.Array
+    tables: jax.Array  # [B, S, P]
 
 
 class _Plan(NamedTuple):
@@ -59,45 +70,55 @@ class CachedDecoder:
             self._decoder = jax.lax.optimization_barrier(self._decoder)  # or XLA may cast and gather inside the loop
         self.head = self._decoder.head
 
-    def empty_cache(self, pages: int, page_tokens: int) -> Cache:
-        mesh, a = jax.sharding.get_abstract_mesh(), self._decoder.architecture
+    def empty_cache(self, pages: int, page_tokens: int, table_entries: int = 0) -> Cache:
+        """`table_entries` are the most that the page tables of one `Tiles` will have, on one shard."""
+        mesh, a, dtype = jax.sharding.get_abstract_mesh(), self._decoder.architecture, self._decoder.dtype
         pools, pages = (a.layers, pages) if self._unrolled else (1, a.layers * pages)
-        shape = (max(a.kv_heads, mesh.shape["model"]), mesh.shape["data"] * pages, page_tokens, a.head_width)
-        zeros = jax.lax.with_sharding_constraint(jnp.zeros(shape, self._decoder.dtype), _PAGES)
+        heads, shape = max(a.kv_heads, mesh.shape["model"]), (mesh.shape["data"] * pages, page_tokens)
+        local = jax.ShapeDtypeStruct((heads // mesh.shape["model"], pages, page_tokens, a.head_width), dtype)
+        if self._decoder.backend.fuses_ragged(local, table_entries):
+            return [
+                (jax.lax.with_sharding_constraint(jnp.zeros((*shape, 2 * heads, a.head_width), dtype), _JOINT_PAGES),)
+            ]
+        zeros = jax.lax.with_sharding_constraint(jnp.zeros((heads, *shape, a.head_width), dtype), _PAGES)
         return [(zeros, zeros)] * pools
 
     def __call__(
         self, cache: Cache, tokens_BST: jax.Array, positions_BST: jax.Array, tables_BSP: jax.Array
     ) -> tuple[Cache, jax.Array]:
-        """Adds tiles of tokens, each with its page table, and returns their hidden states. Position -1 pads.
+        return self.one_pass(cache, Tiles(tokens_BST, positions_BST, tables_BSP))
 
-        A layer writes before it reads, so a tile may follow another tile of the same call.
+    def one_pass(self, cache: Cache, *groups: Tiles) -> tuple[Cache, jax.Array]:
+        """Adds the tokens of every group, reading the weights once. Returns the hidden states of the last group.
+
+        A layer writes before it reads, so a tile may follow any other tile of the same pass.
         """
-        (B, S, T), (_, pages, page_tokens, _) = tokens_BST.shape, cache[0][0].shape
-        plan = jax.vmap(_plan, (0, 0, None))(positions_BST, tables_BSP, page_tokens)
-        x = self._decoder.embed(tokens_BST.reshape(B, S * T))
-        rotation = rotation_at(positions_BST.reshape(B, S * T), self._decoder.architecture)
+        (B, S, T), pool = groups[-1].tokens.shape, cache[0][0]
+        pages, page_tokens = pool.shape[:2] if len(cache[0]) == 1 else pool.shape[1:3]
+        plans = [jax.vmap(_plan, (0, 0, None))(each.positions, each.tables, page_tokens) for each in groups]
+        x = self._decoder.embed(jnp.concatenate([each.tokens.reshape(B, -1) for each in groups], axis=1))
+        positions = jnp.concatenate([each.positions.reshape(B, -1) for each in groups], axis=1)
+        rotation = rotation_at(positions, self._decoder.architecture)
 
-        def through(layer: Layers, plan: _Plan, x: jax.Array, pools: Pools) -> tuple[jax.Array, Pools]:
+        def through(layer: Layers, plans: list[_Plan], x: jax.Array, pools: Pools) -> tuple[jax.Array, Pools]:
             def attend(*qkv: jax.Array) -> jax.Array:
                 nonlocal pools
-                out, pools = _paged_attention(self._decoder.backend, plan, qkv, pools)
+                out, pools = _paged_attention(self._decoder.backend, plans, qkv, pools)
                 return out
 
             return layer(x, rotation, attend, _dense_transposed if self._unrolled else dense), pools
 
-        if self._unrolled:
-            cache = list(cache)
-            for index, layer in enumerate(self._layers):
-                x, cache[index] = through(layer, plan, x, cache[index])
-            return cache, x.reshape(B, S, T, -1)
-
         def next_layer(state: tuple[jax.Array, Pools], inputs: tuple[Layers, jax.Array]) -> tuple[tuple, None]:
-            return through(inputs[0], plan.moved(inputs[1], page_tokens), *state), None
+            return through(inputs[0], [plan.moved(inputs[1], page_tokens) for plan in plans], *state), None
 
-        first_pages = jnp.arange(0, pages // B, pages // B // self._decoder.architecture.layers)
-        (x, pools), _ = jax.lax.scan(next_layer, (x, cache[0]), (self._decoder.layers, first_pages))
-        return [pools], x.reshape(B, S, T, -1)
+        cache = list(cache)
+        if self._unrolled:
+            for index, layer in enumerate(self._layers):
+                x, cache[index] = through(layer, plans, x, cache[index])
+        else:
+            first_pages = jnp.arange(0, pages // B, pages // B // self._decoder.architecture.layers)
+            (x, cache[0]), _ = jax.lax.scan(next_layer, (x, cache[0]), (self._decoder.layers, first_pages))
+        return cache, x[:, -S * T :].reshape(B, S, T, -1)
 
 
 def _dense_transposed(x_BTD: jax.Array, weight_FD: jax.Array) -> jax.Array:
@@ -121,18 +142,36 @@ def _plan(positions_ST: jax.Array, tables_SP: jax.Array, page_tokens: int) -> _P
 
 @jax.jit(static_argnums=0)  # traced once for all layers
 def _paged_attention(
-    backend: Backend, plan: _Plan, qkv: tuple[jax.Array, ...], pools: Pools
+    backend: Backend, plans: list[_Plan], qkv: tuple[jax.Array, ...], pools: Pools
 ) -> tuple[jax.Array, Pools]:
-    @jax.shard_map(in_specs=(P("data"), HEADS, _PAGES), out_specs=(HEADS, _PAGES), check_vma=False)
-    def on_each_device(plan: _Plan, qkv: tuple[jax.Array, ...], pools: Pools) -> tuple[jax.Array, Pools]:
-        plan, (q, k, v) = jax.tree.map(lambda x: x[0], (plan, qkv))
-        keys, values = _write(pools[0], plan.writes, k), _write(pools[1], plan.writes, v)
-        q *= q.shape[-1] ** -0.5
-        if plan.positions.shape[1] == 1 and backend.fuses_decoding(keys, plan.tables.size):
-            return fused_decoding(q, keys, values, plan.positions[:, 0], plan.tables)[None], (keys, values)
-        return _attend(plan, q, keys, values, backend.platform)[None], (keys, values)
+    pages = _JOINT_PAGES if len(pools) == 1 else _PAGES
 
-    return on_each_device(plan, qkv, pools)
+    def read(plan: _Plan, q: jax.Array, pools: Pools) -> jax.Array:
+        if len(pools) == 1:
+            return ragged_attention(q, pools[0], plan.positions, plan.tables)
+        if plan.positions.shape[1] == 1 and backend.fuses_decoding(pools[0], plan.tables.size):
+            cores = backend.cores if backend.cache_kernel == "two_cores" else 1
+            return fused_decoding(q, pools[0], pools[1], plan.positions[:, 0], plan.tables, cores)
+        return _attend(plan, q, pools[0], pools[1], backend.platform)
+
+    @jax.shard_map(in_specs=(P("data"), HEADS, pages), out_specs=(HEADS, pages), check_vma=False)
+    def on_each_device(plans: list[_Plan], qkv: tuple[jax.Array, ...], pools: Pools) -> tuple[jax.Array, Pools]:
+        plans, (q, k, v) = jax.tree.map(lambda x: x[0], (plans, qkv))
+        writes = jnp.concatenate([plan.writes for plan in plans])
+        if len(pools) == 1:
+            pools = (_write_joint(pools[0], writes, k, v),)
+        else:
+            pools = _write(pools[0], writes, k), _write(pools[1], writes, v)
+        queries = jnp.split(q * q.shape[-1] ** -0.5, [*itertools.accumulate(len(plan.writes) for plan in plans[:-1])])
+        return jnp.concatenate([read(*pair, pools) for pair in zip(plans, queries, strict=True)])[None], pools
+
+    return on_each_device(plans, qkv, pools)
+
+
+def _write_joint(pool: jax.Array, places_T: jax.Array, k_TKE: jax.Array, v_TKE: jax.Array) -> jax.Array:
+    tokens = pool.reshape(-1, *pool.shape[2:])
+    both = jnp.stack([k_TKE, v_TKE], axis=2).reshape(-1, *pool.shape[2:])
+    return tokens.at[jnp.where(places_T < 0, len(tokens), places_T)].set(both, mode="drop").reshape(pool.shape)
 
 
 # Heads are folded into the indices below, because XLA transposes the whole cache to index any axis but the first.

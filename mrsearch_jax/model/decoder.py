@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,14 @@ from mrsearch_jax.model.attention import packed_attention
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.lora import Adapters, replaced
 from mrsearch_jax.model.products import Dense, dense, inner_products
-from mrsearch_jax.model.sharding import by_shard, check_mesh, for_compute, one_head_per_device, with_shardings
+from mrsearch_jax.model.sharding import (
+    by_shard,
+    check_mesh,
+    for_compute,
+    on_own_rows,
+    one_head_per_device,
+    with_shardings,
+)
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # (query_BTHE, key_BTKE, value_BTKE) -> _BTHE
 Rotation = tuple[jax.Array, jax.Array]
@@ -99,28 +107,42 @@ class Decoder(nnx.Module):
         if not architecture.tied_head:
             self.embedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
 
-    def embed(self, tokens_BT: jax.Array) -> jax.Array:
+    def embed(self, tokens_BT: jax.Array, split: bool = False) -> jax.Array:
         table = self.head.unembedding if self.architecture.tied_head else self.embedding
+        if split:  # in float32, since a token's gradients add up in the table
+            return on_own_rows(
+                lambda whole, ids: whole["embedding"][ids].astype(self.dtype),
+                {"embedding": table[...]},
+                jnp.float32,
+                tokens_BT,
+            )
         return by_shard(table[...][tokens_BT].astype(self.dtype))
 
     def __call__(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
         """The hidden states, for the head, of packed rows. attention.py says how positions lay a row out."""
-        rotation = rotation_at(positions_BT, self.architecture)
-        attend = functools.partial(packed_attention, self.backend, positions_BT)
+        rotation, split = rotation_at(positions_BT, self.architecture), self.backend.splits(len(tokens_BT))
+
+        def through(weights: Layers, x_BTD: jax.Array, rotation: Rotation, positions_BT: jax.Array) -> jax.Array:
+            return weights(x_BTD, rotation, functools.partial(packed_attention, self.backend, positions_BT))
 
         def layer(x_BTD: jax.Array, parts: tuple[Layers, Adapters | None]) -> tuple[jax.Array, None]:
             weights = parts[0] if parts[1] is None else parts[1].added_to(parts[0])
-            return for_compute(weights, self.dtype)(x_BTD, rotation, attend), None
+            if split:
+                return on_own_rows(through, weights, self.dtype, x_BTD, rotation, positions_BT), None
+            return through(for_compute(weights, self.dtype), x_BTD, rotation, positions_BT), None
 
         # Even without remat, keep only what is costly to compute again: products and attention.
         policies = jax.checkpoint_policies
         costly = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names("attention"))
         layer = jax.checkpoint(layer, prevent_cse=False, policy=None if remat else costly)
-        return jax.lax.scan(layer, self.embed(tokens_BT), (self.layers, self.adapters))[0]
+        return jax.lax.scan(layer, self.embed(tokens_BT, split), (self.layers, self.adapters))[0]
 
     def values(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
         """Of a critic."""
-        return for_compute(self.head, self.dtype).logits(self(tokens_BT, positions_BT, remat))[..., 0]
+        hidden_BTD = self(tokens_BT, positions_BT, remat)
+        if self.backend.splits(len(tokens_BT)):
+            return on_own_rows(Head.logits, self.head, self.dtype, hidden_BTD)[..., 0]
+        return for_compute(self.head, self.dtype).logits(hidden_BTD)[..., 0]
 
     def with_adapters(self, rank: int, alpha: float, rngs: nnx.Rngs) -> "Decoder":
         return replaced(self, adapters=Adapters(self.layers, rank, alpha, rngs))
@@ -142,10 +164,11 @@ class Decoder(nnx.Module):
 Trainable = Decoder | Adapters
 
 
-def abstract_decoder(architecture: Architecture, mesh: Mesh, dtype: str, kernels: bool) -> Decoder:
-    """Shapes and shardings, with no memory behind them. The mesh's devices decide what "auto" and `kernels` mean."""
+def abstract_decoder(architecture: Architecture, mesh: Mesh, dtype: str, engine: Mapping[str, Any]) -> Decoder:
+    """Shapes and shardings, with no memory behind them. The mesh's devices decide what "auto" and kernels mean."""
     check_mesh(architecture, mesh)
-    backend = Backend.of(mesh, kernels)
+    paths = {name: engine[name] for name in ("split_rows", "skip_blocks", "cache_kernel")}
+    backend = dataclasses.replace(Backend.of(mesh, engine["kernels"]), **paths)
     if dtype == "auto":
         dtype = "float32" if backend.platform == "cpu" else "bfloat16"
     return with_shardings(jax.eval_shape(lambda: Decoder(architecture, dtype, nnx.Rngs(0), backend)), mesh)

@@ -3,7 +3,8 @@
 Traced code finds the mesh in its context: callers enter `jax.set_mesh`.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -24,6 +25,7 @@ _RULES = {
     **dict.fromkeys(("query", "key", "value", "gate", "up"), ("data", "model")),
 }
 HEADS = P("data", None, "model")  # [B, T, heads, E]
+OWN_ROWS = P(("data", "model"))  # a row for each device
 
 
 def make_mesh(data: int, model: int, devices: Sequence[Any] | None = None) -> Mesh:
@@ -110,10 +112,57 @@ def for_compute(tree: Tree, dtype: str) -> Tree:
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, jax.sharding.get_abstract_mesh(), ("model",)))
 
 
+def on_own_rows(function: Callable[..., jax.Array], weights: Any, dtype: Any, *rows: Any) -> jax.Array:
+    """`function(weights, *rows)` on each device, with its own row and whole weights. No activation leaves a device."""
+    specs = jax.tree.map(lambda each: each.spec, weight_shardings(weights, jax.sharding.get_abstract_mesh()))
+
+    @jax.shard_map(in_specs=(specs, OWN_ROWS), out_specs=OWN_ROWS, check_vma=False)
+    def on_each_device(parts: Any, rows: tuple) -> jax.Array:
+        return function(jax.tree.map(lambda part, spec: _whole(part, spec, dtype), parts, specs), *rows)
+
+    return on_each_device(weights, rows)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _whole(part: jax.Array, spec: P, dtype: Any) -> jax.Array:
+    """Gathered in `dtype`. Its gradient is summed in float32, so that rounding does not grow with the slice."""
+    part = part.astype(dtype)
+    for axis, name in enumerate(spec):
+        part = jax.lax.all_gather(part, name, axis=axis, tiled=True) if name else part
+    return part
+
+
+def _scatter(spec: P, _: Any, __: None, slope: jax.Array) -> tuple[jax.Array]:
+    slope = slope.astype(jnp.float32)
+    for axis, name in enumerate(spec):
+        slope = jax.lax.psum_scatter(slope, name, scatter_dimension=axis, tiled=True) if name else slope
+    return (slope,)
+
+
+_whole.defvjp(lambda *arguments: (_whole(*arguments), None), _scatter)
+
+
+def copy_for_each_device(tree: Tree) -> Tree:
+    """On a new leading axis. Each copy has a gradient of its own, so they can be added up once, at the end."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def copies(weight: jax.Array) -> jax.Array:
+        whole = jax.lax.with_sharding_constraint(weight, P())
+        return jax.lax.with_sharding_constraint(jnp.broadcast_to(whole, (mesh.size, *whole.shape)), OWN_ROWS)
+
+    return jax.tree.map(copies, tree)
+
+
+def is_on_one_device() -> bool:
+    """Within `on_own_rows`."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def by_shard(x: jax.Array) -> jax.Array:
-    return jax.lax.with_sharding_constraint(x, P("data"))
+    return x if is_on_one_device() else jax.lax.with_sharding_constraint(x, P("data"))
 
 
 def one_head_per_device(x_BTKE: jax.Array) -> jax.Array:
     """Repeats key or value heads where the "model" axis is longer than their number."""
-    return jnp.repeat(x_BTKE, max(jax.sharding.get_abstract_mesh().shape["model"] // x_BTKE.shape[2], 1), axis=2)
+    devices = 1 if is_on_one_device() else jax.sharding.get_abstract_mesh().shape["model"]
+    return jnp.repeat(x_BTKE, max(devices // x_BTKE.shape[2], 1), axis=2)

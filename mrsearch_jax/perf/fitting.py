@@ -12,6 +12,7 @@ from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.sharding import can_split
 from mrsearch_jax.perf.plan import Plan, estimate, least_bytes
 from mrsearch_jax.perf.slices import GIB, SLICES, Slice
+from mrsearch_jax.trainer.rows import row_tokens
 
 Measure = Callable[[ConfigDict, Slice], Plan]
 
@@ -76,10 +77,11 @@ def _candidates(config: ConfigDict, architecture: Architecture, tpu: Slice) -> l
             continue
         rollouts = config.questions_per_step * config.group_size // data
         rows = {0, _ROW_TOKENS} if config.context_tokens < _ROW_TOKENS else {0}
+        rows |= {config.context_tokens} if config.engine.split_rows else set()
         for slots, row in itertools.product({min(slots, rollouts) for slots in _SLOTS}, rows):
             changed = make_config(config.to_dict())
             changed.mesh.update(data=data, model=model)
-            changed.engine.update(slots=slots, micro_batch_tokens=row, remat=True)
+            changed.engine.update(slots=slots, micro_batch_tokens=row, cache_tokens=0, remat=True)
             parts = estimate(changed, architecture, data, model)
             if least_bytes(parts) <= tpu.hbm_bytes:
                 found.append(_Candidate(changed, _likely_bytes(parts)))
@@ -87,7 +89,7 @@ def _candidates(config: ConfigDict, architecture: Architecture, tpu: Slice) -> l
     def merit(candidate: _Candidate) -> tuple[bool, int, int, int]:
         mesh, engine = candidate.config.mesh, candidate.config.engine
         enough = engine.slots >= min(_ENOUGH_SLOTS, _rollouts_per_shard(candidate.config))
-        return enough, mesh.data * engine.slots, mesh.model, engine.micro_batch_tokens
+        return enough, mesh.data * engine.slots, mesh.model, row_tokens(candidate.config)
 
     return sorted(found, key=merit, reverse=True)
 

@@ -35,7 +35,7 @@ def costs_per_trip(text: str, chip: Chip, counted: Collection[str]) -> dict[Loop
     """
     computations, entry = {}, ""
     for is_entry, name, body in re.findall(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}$", text, re.M | re.S):
-        lines = re.findall(r"^ +(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z-]*)\((.*)", body, re.M)
+        lines = re.findall(r"^ +(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z2-]*)\((.*)", body, re.M)
         computations[name], entry = [_Instruction(*line) for line in lines], name if is_entry else entry
 
     def walk(name: str) -> dict[Loop, Counter[str]]:

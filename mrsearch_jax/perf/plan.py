@@ -20,7 +20,7 @@ from mrsearch_jax.perf.slices import Slice
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.trainer.recipe import Recipe
 from mrsearch_jax.trainer.rows import row_tokens
-from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.trainer.sampler import Sampler, layout_of
 from mrsearch_jax.trainer.stepper import Stepper, needs_reference
 from mrsearch_jax.workdir.folder import Workdir
 
@@ -66,7 +66,10 @@ def estimate(config: ConfigDict, a: Architecture, data: int, model: int) -> dict
     critic = has_critic * (parameters - (not a.tied_head) * a.vocabulary * a.width)
     trained = (adapters or parameters) + critic
     heads_on_chip = max(a.kv_heads // model, 1)
-    cached_tokens = config.engine.slots * config.context_tokens
+    layout, row = layout_of(config, ()), row_tokens(config)
+    updating = {"gradients": 4 * trained // chips, "activations": size * a.layers * row * a.width}
+    if config.engine.split_rows:  # a chip has all of a layer's activations, and all of the head with its gradient
+        updating |= {"layer": 3 * size * row * a.mlp_width, "head": (size + 4) * a.vocabulary * a.width}
     return {
         "always": {
             "weights": 4 * (parameters + adapters + critic + bool(config.ppo.kl_weight) * parameters) // chips,
@@ -74,9 +77,9 @@ def estimate(config: ConfigDict, a: Architecture, data: int, model: int) -> dict
         },
         "sampling": {
             "weights": size * parameters // model,
-            "cache": size * 2 * a.layers * heads_on_chip * a.head_width * cached_tokens,
+            "cache": size * 2 * a.layers * heads_on_chip * a.head_width * layout.pages * layout.page_tokens,
         },
-        "updating": {"gradients": 4 * trained // chips, "activations": size * a.layers * row_tokens(config) * a.width},
+        "updating": updating,
     }
 
 
@@ -90,11 +93,9 @@ def abstract_step(config: ConfigDict, architecture: Architecture, tpu: Slice) ->
     task, recipe, reference = make_task(config), Recipe(config), None
     scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
     sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32), scores)
-    policy = abstract_decoder(architecture, mesh, config.dtype, config.engine.kernels)
+    policy = abstract_decoder(architecture, mesh, config.dtype, config.engine)
     if config.reference_model and needs_reference(config, recipe, scores):
-        reference = abstract_decoder(
-            architecture_of(config, "reference_model"), mesh, config.dtype, config.engine.kernels
-        )
+        reference = abstract_decoder(architecture_of(config, "reference_model"), mesh, config.dtype, config.engine)
     return Stepper(sampler, policy, task.max_calls(config.episodes), recipe, reference)
 
 
@@ -129,7 +130,9 @@ def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: b
 def without_compiler(config: ConfigDict, architecture: Architecture, tpu: Slice) -> Plan:
     model = config.mesh.model
     if tpu.chips_per_host % model:
-        raise UserError(f"config.mesh.model = {model} must divide the number of devices of one host, {tpu.chips_per_host}")
+        raise UserError(
+            f"config.mesh.model = {model} must divide the number of devices of one host, {tpu.chips_per_host}"
+        )
     mesh = {"data": config.mesh.data or tpu.chips // model, "model": model}
     parts = estimate(config, architecture, **mesh)
     return Plan(

@@ -27,7 +27,7 @@ from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import attention, cache
 from mrsearch_jax.model.architecture import Architecture
-from mrsearch_jax.model.kernels import Backend
+from mrsearch_jax.model.kernels import Backend, ragged_block_queries
 from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.perf.operations import KERNEL, Loop, costs_per_trip
 from mrsearch_jax.perf.plan import abstract_step, architecture_of
@@ -40,6 +40,7 @@ CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
 _PARTS = {
     "sample": "rounds",
     "prefill": "prefill",
+    "mixed": "mixed",
     "decode": "decode",
     "score": "critic",
     "train": "optimizer",
@@ -65,8 +66,8 @@ def price_here(config: ConfigDict, tpu: Slice, search_seconds: float) -> dict[st
     architecture, chip = architecture_of(config), tpu.chip
     step, text = _partitioned(config, architecture)
     costs, mesh = costs_per_trip(text, chip, _PARTS), step.sampler.mesh
-    abreast = 1
-    rates = _kernel_rates(architecture, chip, mesh.shape["model"], abreast)
+    abreast = step.abstract_state["policy"].weights.backend.rows_abreast(mesh)
+    rates = _kernel_rates(architecture, chip, mesh.shape["model"], abreast, config.engine.slots)
 
     def sampling_seconds(counts: Counts) -> float:
         return sum(part.total() for part in _parts(costs, counts, rates).values())
@@ -74,7 +75,7 @@ def price_here(config: ConfigDict, tpu: Slice, search_seconds: float) -> dict[st
     replay = Replay(config, step.sampler.layout, mesh.shape["data"])
     with mock.patch.object(scheduler.futures, "wait"):  # the clock is virtual
         counts = replay.sample(sampling_seconds, search_seconds)
-    counts.update(replay.update(abreast, skip_blocks=not config.engine.kernels), step=1)
+    counts.update(replay.update(abreast, config.engine.skip_blocks), step=1)
 
     parts = _parts(costs, counts, rates)
     total, update = (sum(parts[name].total() for name in names if name in parts) for names in (parts, _UPDATE))
@@ -82,7 +83,9 @@ def price_here(config: ConfigDict, tpu: Slice, search_seconds: float) -> dict[st
     necessary = 3 * (per_token * counts["in_rows"] + per_logits * counts["trained"]) / mesh.size / chip.operations
     return {
         "priced_seconds": _rounded({"sample": total - update, "update": update, "step": total}, 1),
-        "priced_parts": {name: _rounded(kinds, 2) for name, kinds in parts.items()},
+        "priced_parts": {
+            name: _rounded(dict(parts[name].most_common()), 2) for name in _PARTS.values() if name in parts
+        },
         "priced_trips": {_PARTS[scope]: int(counts[scope]) for scope in _PARTS if counts[scope]},
         "priced_shares": _rounded(
             {
@@ -111,21 +114,21 @@ def _parts(costs: dict[Loop, Counter[str]], counts: Counts, rates: dict[str, tup
         for kind, value in cost.items():
             if kind.startswith(KERNEL):
                 unit, seconds = rates[kind.removeprefix(KERNEL)]
-                loops = ["micro_batches"] if unit == "row_pairs" else ["prefill", "decode"]
-                sharing = sum(counts[name] for name in loops if any(name in at and kind in costs[at] for at in costs))
-                part["attention"] += value * counts[scope] * seconds * counts[unit] / sharing
+                part["attention"] += value * counts[scope, unit] * seconds
             else:
                 part[kind] += value * counts[scope]
     return parts
 
 
-def _kernel_rates(a: Architecture, chip: Chip, model: int, abreast: int) -> dict[str, tuple[str, float]]:
+def _kernel_rates(a: Architecture, chip: Chip, model: int, abreast: int, slots: int) -> dict[str, tuple[str, float]]:
     """For each kernel, what the replay counts for it, and the seconds of one of those in one layer."""
     pair = 4 * a.heads * a.head_width / model / chip.operations  # one query's attention to one key
     key = 4 * max(a.kv_heads // model, 1) * a.head_width / chip.memory_bytes  # reading one key and its value
     return {
         "slots": ("slot_keys", key),
-        "tiles": ("tile_keys", max(TILE_TOKENS * pair, key)),
+        "tiles": ("plain_tile_keys", max(TILE_TOKENS * pair, key)),
+        "ragged_slots": ("slot_keys", max(ragged_block_queries(slots, 1) * pair * chip.cores, key)),  # on one core
+        "ragged_tiles": ("tile_keys", max(TILE_TOKENS * pair * chip.cores, key)),
         "rows": ("row_pairs", pair * abreast),
         "rows_backward": ("row_pairs", 3.5 * chip.cores * pair * abreast),  # seven products for two, on one core
     }
@@ -134,16 +137,21 @@ def _kernel_rates(a: Architecture, chip: Chip, model: int, abreast: int) -> dict
 def _partitioned(config: ConfigDict, architecture: Architecture) -> tuple[Any, str]:
     """The step on the TPU's code path, and one chip's program as the partitioner leaves it."""
 
-    def paged(plan: Any, q: jax.Array, keys: jax.Array, values: jax.Array, _: str) -> jax.Array:
-        with jax.named_scope(KERNEL + ("slots" if plan.positions.shape[1] == 1 else "tiles")):
+    def paged(tile_tokens: int, q: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        with jax.named_scope(KERNEL + ("slots" if tile_tokens == 1 else "tiles")):
             return jnp.arctan2(q, keys[0, 0, 0] * values[0, 0, 0])
+
+    def ragged(q: jax.Array, pool: jax.Array, positions_ST: jax.Array, _: jax.Array) -> jax.Array:
+        with jax.named_scope(KERNEL + ("ragged_slots" if positions_ST.shape[1] == 1 else "ragged_tiles")):
+            return jnp.arctan2(q, pool[0, 0, 0])
 
     with (
         mock.patch.object(Backend, "of", lambda *_: Backend("tpu", kernels=True)),
         mock.patch.object(Backend, "fuses_rows", lambda *_: True),
-        mock.patch.object(Backend, "fuses_decoding", lambda *_: False),
         mock.patch.object(attention, "fused_row_attention", lambda _, __, *qkv: _rows(*qkv)),
-        mock.patch.object(cache, "_attend", paged),
+        mock.patch.object(cache, "_attend", lambda plan, *rest: paged(plan.positions.shape[1], *rest[:3])),
+        mock.patch.object(cache, "fused_decoding", lambda *arguments: paged(1, *arguments[:3])),
+        mock.patch.object(cache, "ragged_attention", ragged),
         tempfile.TemporaryDirectory() as folder,
     ):
         step = abstract_step(config, architecture, SimpleNamespace(devices=jax.devices()))  # type: ignore[arg-type]
@@ -170,6 +178,8 @@ _rows.defvjp(lambda *qkv: (_rows.fun(*qkv), qkv), _rows_backward)
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(price_here(load_config(sys.argv[3], sys.argv[4:]), find_slice(sys.argv[1]), float(sys.argv[2]))))
+        print(
+            json.dumps(price_here(load_config(sys.argv[3], sys.argv[4:]), find_slice(sys.argv[1]), float(sys.argv[2])))
+        )
     except UserError as error:
         sys.exit(str(error))

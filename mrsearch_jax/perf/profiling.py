@@ -40,7 +40,10 @@ def tracing(folder: Path | None) -> Iterator[None]:
 
 
 class TimedSampler(Sampler):
-    """Hands each round's orders over in two halves, so that the host sees where prefill ends and decoding starts."""
+    """Hands each round's orders over in two halves, so that the host sees where prefill ends and decoding starts.
+
+    Mixed passes count as decoding.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -57,6 +60,9 @@ class TimedSampler(Sampler):
         self._lap(shard, "decode")
         orders = super().exchange(shard, report._replace(busy=report.busy + self._prefilled.get(shard, 0)))
         self._lap(shard, "host")
+        if self.layout.mixed:
+            self._lap(shard, "prefill")
+            return orders
         self._second_half[shard] = orders._replace(prefill_passes=0)
         return orders._replace(decode_steps=0, unfinished=True)
 

@@ -20,7 +20,7 @@ from mrsearch_jax.trainer.rows import row_tokens
 
 PROMPT, TURN, PASSAGES, REFLECTION = 190, 150, 450, 80  # the assumed mean lengths, in tokens
 
-Counts = Counter[str]
+Counts = Counter[Any]  # a loop's trips by its scope; a kernel's work in a loop by (scope, unit); and totals of tokens
 
 
 class _Clock:
@@ -77,35 +77,10 @@ class Replay:
             orders = [scheduler.exchange(report) for scheduler, report in zip(schedulers, reports, strict=True)]
             if not any(each.unfinished for each in orders):
                 return total + Counts(prefilled=sum(each.counts["prefilled_tokens"] for each in schedulers))
-            reports, counts = self._round(orders)
+            lengths = np.stack([self._turns[each.slots.rollout, each.slots.call] for each in orders])
+            reports, counts = play_round(self._layout, orders, lengths)
             clock.advance(seconds_of(counts))
             total.update(counts)
-
-    def _round(self, orders: Sequence[Orders]) -> tuple[list[Report], Counts]:
-        """As engine/machine.py does it. The slowest shard sets each count."""
-        layout, slots = self._layout, Slots(*np.stack([each.slots for each in orders], axis=1))
-        left = np.minimum(slots.remaining, self._turns[slots.rollout, slots.call] - slots.offset)
-        left *= slots.remaining > 0
-        enough, ends = sum(each.enough_stopped for each in orders), np.sort(left[left > 0])
-        steps = min(*(each.decode_steps for each in orders), ends[enough - 1]) if enough else 0
-        passes, made = max(each.prefill_passes for each in orders), np.minimum(left, steps)
-
-        tile_ends = np.stack([each.tile_positions[:passes].max(-1) + 1 for each in orders])
-        tile_rounds = _whole(_whole(tile_ends, BLOCK_TOKENS).sum(-1), layout.tiles).max(0, initial=0).sum()
-        counts = Counts(
-            sample=1,
-            prefill=passes,
-            decode=steps,
-            sampled=made.sum(),
-            tile_keys=tile_rounds * layout.tiles * BLOCK_TOKENS,
-            slot_keys=(made * _whole(slots.position + 1, TPU_BLOCK_TOKENS)).sum(1).max() * TPU_BLOCK_TOKENS,
-            tile_places=passes * layout.tiles * TILE_TOKENS * len(orders),
-            slot_places=steps * left.size,
-        )
-        remaining = np.where(made == left, 0, slots.remaining - made)
-        slots = slots._replace(position=slots.position + made, offset=slots.offset + made, remaining=remaining)
-        blank = layout.blank_report()._replace(busy=steps + passes)
-        return [blank._replace(slots=Slots(*columns)) for columns in zip(*slots, strict=True)], counts
 
     def update(self, abreast: int, skip_blocks: bool) -> Counts:
         """After `sample`. A data shard runs so many rows `abreast`."""
@@ -119,18 +94,18 @@ class Replay:
         for number in range(mini_batch.max() + 1):
             counts.update(train=1)
             for rows in self._micro_batches(mini_batch == number, abreast):
-                blocks = max(_attention_blocks(row.positions, skip_blocks) for row in rows)
+                counts["micro_batches", "row_pairs"] += _attention_pairs(rows, skip_blocks)
                 counts.update(
                     micro_batches=1,
                     chunks=max(_whole((row.records >= 0).sum(), HEAD_TOKENS) for row in rows),
-                    row_pairs=blocks * TPU_BLOCK_TOKENS**2,
                     trained=sum((row.records >= 0).sum() for row in rows),
                     in_rows=sum((row.positions > 0).sum() + (row.positions == 1).sum() for row in rows),
                     row_places=len(self._shares) * abreast * row_tokens(config),
                 )
         counts = Counts({name: count * config.ppo.epochs for name, count in counts.items()})
         if config.credit.estimator == "gae":
-            counts["score"] = sum(1 for _ in self._micro_batches(tokens > 0, 1))
+            for rows in self._micro_batches(tokens > 0, abreast):
+                counts.update({"score": 1, ("score", "row_pairs"): _attention_pairs(rows, skip_blocks)})
         return counts
 
     def _micro_batches(self, needed: np.ndarray, abreast: int) -> Iterator[list[Row]]:
@@ -142,9 +117,49 @@ class Replay:
             yield [fill_row(row, length) for rows in packed for row in rows[start : start + abreast]]
 
 
-def _attention_blocks(positions_T: np.ndarray, skip_blocks: bool) -> int:
-    depths = positions_T[::TPU_BLOCK_TOKENS]
-    return (_whole(depths, TPU_BLOCK_TOKENS) + 1 if skip_blocks else np.arange(len(depths)) + 1).sum()
+def play_round(layout: Layout, orders: Sequence[Orders], lengths_BS: np.ndarray) -> tuple[list[Report], Counts]:
+    """As engine/machine.py does, if the call in each slot has that length. The slowest shard sets each count."""
+    slots = Slots(*np.stack([each.slots for each in orders], axis=1))
+    left = np.minimum(slots.remaining, lengths_BS - slots.offset)
+    left *= slots.remaining > 0
+    first = np.stack([each.first_step for each in orders])
+    enough, ends = sum(each.enough_stopped for each in orders), np.sort((first + left)[left > 0])
+    steps = min(*(each.decode_steps for each in orders), ends[enough - 1]) if enough else 0
+    passes = max(each.prefill_passes for each in orders)
+    mixed = min(passes, steps) * layout.mixed
+    scope, passes = ("mixed", mixed) if layout.mixed else ("prefill", passes)
+    made_early, made = (np.minimum(np.maximum(upto - first, 0), left) for upto in (mixed, steps))
+
+    tile_ends = np.stack([each.tile_positions[:passes].max(-1) + 1 for each in orders])
+    tile_rounds = _whole(_whole(tile_ends, BLOCK_TOKENS).sum(-1), layout.tiles).max(0, initial=0).sum()
+    counts = Counts(
+        sample=1,
+        decode=steps - mixed,
+        sampled=made.sum(),
+        tile_places=passes * layout.tiles * TILE_TOKENS * len(orders),
+        slot_places=steps * left.size,
+    )
+    counts[scope], counts[scope, "plain_tile_keys"] = passes, tile_rounds * layout.tiles * BLOCK_TOKENS
+    counts[scope, "tile_keys"] = _whole_blocks(tile_ends).sum(-1).max(0, initial=0).sum()
+    keys = _whole_blocks(slots.position + 1)
+    for name, tokens, trips in (("mixed", made_early, mixed), ("decode", made - made_early, steps - mixed)):
+        counts[name, "slot_keys"] = (tokens * keys + (trips - tokens) * TPU_BLOCK_TOKENS).sum(1).max()
+    remaining = np.where(made == left, 0, slots.remaining - made)
+    slots = slots._replace(position=slots.position + made, offset=slots.offset + made, remaining=remaining)
+    blank = layout.blank_report()._replace(busy=steps + passes, mixed_passes=mixed)
+    return [blank._replace(slots=Slots(*columns)) for columns in zip(*slots, strict=True)], counts
+
+
+def _attention_pairs(rows: Sequence[Row], skip_blocks: bool) -> int:
+    """Of queries and keys, in the row that has the most."""
+    depths = np.stack([row.positions[::TPU_BLOCK_TOKENS] for row in rows])
+    blocks = _whole(depths, TPU_BLOCK_TOKENS) if skip_blocks else np.arange(depths.shape[1])[None]
+    return (blocks + 1).sum(1).max() * TPU_BLOCK_TOKENS**2
+
+
+def _whole_blocks(keys: np.ndarray) -> np.ndarray:
+    """What a kernel reads for them. It reads one block even for padding."""
+    return np.maximum(_whole(keys, TPU_BLOCK_TOKENS), 1) * TPU_BLOCK_TOKENS
 
 
 def _whole(count: Any, size: int) -> Any:

@@ -11,14 +11,14 @@ import optax
 from jax.typing import ArrayLike
 
 from mrsearch_jax.model.decoder import Decoder, Head, Trainable
-from mrsearch_jax.model.sharding import for_compute, spread
+from mrsearch_jax.model.sharding import copy_for_each_device, for_compute, spread
 from mrsearch_jax.rl.loss import Batch, Objective, entropy, kl_estimate, value_loss
 
-HEAD_TOKENS = 256  # positions whose logits exist at once, per data shard
+HEAD_TOKENS = 256  # positions whose logits exist at once, per row
 
 
 class MicroBatch(NamedTuple):
-    """One packed row for each data shard, [B, T]."""
+    """One packed row for each data shard, or for each device, [B, T]."""
 
     tokens: jax.Array
     positions: jax.Array
@@ -71,14 +71,15 @@ def gradients(
     hidden_BTD, backward = jax.vjp(
         lambda part: policy.with_trainable(part)(batch.tokens, batch.positions, remat), policy.trainable
     )
-    head, chunks = for_compute(policy.head, policy.dtype), _Chunks(batch.weights != 0)
+    split, chunks = policy.backend.splits(len(batch.tokens)), _Chunks(batch.weights != 0)
+    head = _head_for(policy, split)
     known: Outputs = {}
     if reference is not None:
         rows = (batch.tokens, batch.positions, batch.targets, batch.weights != 0)
         known["reference"] = target_log_probs(reference, *rows, objective.temperature)
 
     def outputs(head: Head, hidden: jax.Array, targets: jax.Array) -> Outputs:
-        log_probs_BTV = head(hidden, objective.temperature)
+        log_probs_BTV = _log_probs(head, hidden, objective.temperature, split)
         wanted = objective.entropy or objective.entropy_weight is not None
         return {"log_probs": _of_targets(log_probs_BTV, targets)} | (
             {"entropy": entropy(log_probs_BTV)} if wanted else {}
@@ -98,10 +99,14 @@ def gradients(
     def add_chunk(index: jax.Array, state: tuple[Head, jax.Array, Sums]) -> tuple[Head, jax.Array, Sums]:
         places = chunks.places(index)
         (d_head, d_hidden), sums = jax.grad(chunk_loss, (0, 1), has_aux=True)(head, _take(hidden_BTD, places), places)
-        return spread(optax.tree.add(state[0], d_head)), _put(state[1], places, d_hidden), state[2].merge(sums)
+        d_head = optax.tree.add(state[0], d_head)
+        return d_head if split else spread(d_head), _put(state[1], places, d_hidden), state[2].merge(sums)
 
-    start = (optax.tree.zeros_like(policy.head), jnp.zeros_like(hidden_BTD), sums)
+    d_head = optax.tree.zeros_like(policy.head)
+    start = (copy_for_each_device(d_head) if split else d_head, jnp.zeros_like(hidden_BTD), sums)
     d_head, d_hidden_BTD, sums = chunks.fold(add_chunk, start)
+    if split:
+        d_head = spread(jax.tree.map(lambda copies: copies.sum(axis=0), d_head))
     (grads,) = backward(d_hidden_BTD)
     if policy.adapters is None:
         grads.head = optax.tree.add(grads.head, d_head)  # a tied head already has its gradient as the embedding
@@ -117,8 +122,22 @@ def target_log_probs(
     temperature: ArrayLike,
 ) -> jax.Array:
     """Of packed rows, [B, T]. Only those at `wanted` places mean anything."""
-    head = for_compute(model.head, model.dtype)
-    return _Chunks(wanted).map(lambda x, ids: _of_targets(head(x, temperature), ids), model(tokens, positions), targets)
+    head = _head_for(model, split := model.backend.splits(len(tokens)))
+
+    def of_chunk(hidden_BTD: jax.Array, ids_BT: jax.Array) -> jax.Array:
+        return _of_targets(_log_probs(head, hidden_BTD, temperature, split), ids_BT)
+
+    return _Chunks(wanted).map(of_chunk, model(tokens, positions), targets)
+
+
+def _head_for(model: Decoder, split: bool) -> Head:
+    if split:
+        return copy_for_each_device(spread(optax.tree.cast(model.head, model.dtype)))  # cast before it is gathered
+    return for_compute(model.head, model.dtype)
+
+
+def _log_probs(head: Head, hidden_BTD: jax.Array, temperature: ArrayLike, split: bool) -> jax.Array:
+    return (jax.vmap(Head.__call__, (0, 0, None)) if split else Head.__call__)(head, hidden_BTD, temperature)
 
 
 def critic_gradients(critic: Decoder, batch: MicroBatch, *, clip: ArrayLike, remat: bool) -> tuple[Trainable, Sums]:

@@ -37,7 +37,8 @@ def critic_advantages(
 
     def score_row(index: jax.Array, fault: jax.Array) -> jax.Array:
         row, failed = rows.fetch(index)
-        message = (host.per_shard(index), as_bits(critic.values(row.tokens, row.positions)))
+        values_BT = as_bits(critic.values(row.tokens, row.positions))
+        message = (host.per_shard(index), values_BT.reshape(host.mesh.shape["data"], -1, values_BT.shape[1]))
         return fault | failed | host.call(functools.partial(_keep_values, rows), message, 0)[1]
 
     fault = jax.lax.fori_loop(0, count, score_row, fault | failed)
@@ -53,8 +54,9 @@ def critic_advantages(
 
 def _keep_values(rows: Rows, shard: int, message: tuple[np.ndarray, np.ndarray]) -> int:
     index, bits = message
-    for _, call, span in spans(rows.segments(shard, index)):
-        call.values = bits[span].view(np.float32).tolist()
+    for segments, values in zip(rows.segments(shard, index), bits.view(np.float32), strict=True):
+        for _, call, span in spans(segments):
+            call.values = values[span].tolist()
     return 0
 
 

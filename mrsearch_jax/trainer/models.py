@@ -36,7 +36,7 @@ class Model:
             self.card = tiny_card(words)
         else:
             self.card = hugging_face.read_card(hugging_face.find_folder(self.name, weights=False))
-        self.abstract = abstract_decoder(self.card.architecture, self.mesh, config.dtype, config.engine.kernels)
+        self.abstract = abstract_decoder(self.card.architecture, self.mesh, config.dtype, config.engine)
 
     def load(self) -> Decoder:
         """A checkpoint's LoRA adapters come merged into its weights."""

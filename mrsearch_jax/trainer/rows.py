@@ -16,6 +16,8 @@ from mrsearch_jax.engine.packing import Row, Segment, blank_row, fill_row, pack,
 from mrsearch_jax.engine.requests import Rollout
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.attention import whole_blocks
+from mrsearch_jax.model.kernels import Backend
+from mrsearch_jax.model.sharding import OWN_ROWS
 from mrsearch_jax.rl.credit import Records
 
 _FEW_SEQUENCES = 64
@@ -23,7 +25,8 @@ _SHORTEST_ROW = 1024
 
 
 def row_tokens(config: ConfigDict) -> int:
-    return whole_blocks(config.engine.micro_batch_tokens or config.context_tokens)
+    """A device with a row of its own gathers all the weights for it, which takes a longer row to pay for."""
+    return whole_blocks(config.engine.micro_batch_tokens or config.context_tokens * (1 + config.engine.split_rows))
 
 
 def row_lengths(config: ConfigDict, shards: int) -> list[int]:
@@ -42,9 +45,10 @@ def all_shards(x: jax.Array) -> jax.Array:
 
 
 class Rows:
-    def __init__(self, host: Host, shape_QGC: tuple[int, int, int], length: int, share: bool) -> None:
+    def __init__(self, host: Host, shape_QGC: tuple[int, int, int], length: int, backend: Backend) -> None:
         questions, *rest = shape_QGC
-        self.host, self._shards, self._length, self._share = host, host.mesh.shape["data"], length, share
+        self.host, self._shards, self._length = host, host.mesh.shape["data"], length
+        self._backend, self._abreast = backend, backend.rows_abreast(host.mesh)
         self.shape = (questions // self._shards, *rest)  # of one shard's records
         self._packed: dict[int, list[list[Segment]]] = {}  # by shard
 
@@ -95,7 +99,7 @@ class Rows:
                 )
 
     def pack(self, needed_QGC: jax.Array, training: bool = True) -> tuple[jax.Array, jax.Array]:
-        """Packs the calls that are needed. Returns the most rows that any shard has, and a fault flag."""
+        """Packs the calls that are needed. Returns the most micro-batches that any shard has, and a fault flag."""
         counts, fault = self.host.call(functools.partial(self._pack, training), needed_QGC.reshape(self._shards, -1), 0)
         return counts.max(), fault
 
@@ -104,19 +108,22 @@ class Rows:
         for index, rollout in enumerate(self.rollouts(shard)):
             calls = enumerate(rollout.calls, index * self.shape[-1])
             segments += segments_of((record, call) for record, call in calls if needed[record] and call.ids)
-        self._packed[shard] = rows = pack(segments, self._length, self._share)
+        self._packed[shard] = rows = pack(segments, self._length, self._backend.shares_prefixes)
         if training:
             trained = sum(segment.size for row in rows for segment in row)
             self.host.served.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
-        return len(rows)
+        return -(-len(rows) // self._abreast)
 
     def fetch(self, index: jax.Array) -> tuple[Row, jax.Array]:
-        return self.host.call(self._fetch, self.host.per_shard(index), blank_row(self._length))
+        """The rows of one micro-batch, [B, T]."""
+        rows, fault = self.host.call(self._fetch, self.host.per_shard(index), blank_row(self._abreast, self._length))
+        rows = jax.tree.map(all_shards, rows)
+        return jax.lax.with_sharding_constraint(rows, OWN_ROWS) if self._backend.split_rows else rows, fault
 
     def _fetch(self, shard: int, index: np.ndarray) -> Row:
-        return fill_row(self.segments(shard, index), self._length)
+        return Row(*np.stack([fill_row(row, self._length) for row in self.segments(shard, index)], axis=1))
 
-    def segments(self, shard: int, index: np.ndarray) -> list[Segment]:
-        """Of one packed row. Empty once this shard has run out, while others have not."""
-        rows = self._packed[shard]
-        return rows[index] if index < len(rows) else []
+    def segments(self, shard: int, index: np.ndarray) -> list[list[Segment]]:
+        """Of each of this shard's rows in a micro-batch. Empty once it has run out, while others have not."""
+        rows = self._packed[shard][int(index) * self._abreast :][: self._abreast]
+        return rows + [[]] * (self._abreast - len(rows))

@@ -63,13 +63,18 @@ class SamplingLoop:
         return self(host, config.eval_sampling, *arguments)[1]
 
 
+def layout_of(config: ConfigDict, stops: tuple[str, ...]) -> Layout:
+    engine = config.engine
+    sizes = (engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens)
+    return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens)
+
+
 class Sampler:
     def __init__(
         self, config: ConfigDict, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray, scores: Sequence[str] = ()
     ) -> None:
         together.check_mesh(mesh)
-        self.config, self.mesh, self.stop_table, engine = config, mesh, stop_table, config.engine
-        self.layout = Layout(engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens, stops)
+        self.config, self.mesh, self.stop_table, self.layout = config, mesh, stop_table, layout_of(config, stops)
         self.loop = SamplingLoop(dataclasses.replace(self.layout, stops=()), tuple(scores))
         self.schedulers: dict[int, Scheduler] = {}  # of this host's data shards
         self.signals_seen: set[str] = set()

@@ -1,6 +1,6 @@
 """The training step: sample, assign credit and update, in one compiled program. All of this file is traced.
 
-The device fetches one packed row at a time from the host, so its memory does not grow with the batch.
+The device fetches one micro-batch at a time from the host, so its memory does not grow with the batch.
 """
 
 import functools
@@ -50,7 +50,7 @@ def train_step(
     models = {name: learner.weights for name, learner in state.items()} | frozen
     shape_QGC, shards = (config.questions_per_step, config.group_size, max_calls), host.mesh.shape["data"]
     lengths = config.decide("row lengths", lambda plain: row_lengths(plain, shards))
-    rows = Rows(host, shape_QGC, lengths[0], models["policy"].backend.shares_prefixes)
+    rows = Rows(host, shape_QGC, lengths[0], models["policy"].backend)
 
     totals, fault = sample(host, config.sampling, models, seed_and_step, stop_table)
     records, fault = rows.records(recipe.signals_read(shape_QGC, config), recipe.estimator.label, fault)
@@ -96,9 +96,11 @@ class _Credit(NamedTuple):
     whitening: Whitening | None  # under a critic, each token has an advantage of its own in the rows
 
     def micro_batch(self, row: Row, weights_QGC: jax.Array) -> MicroBatch:
+        shards = jax.sharding.get_abstract_mesh().shape["data"]
+
         def on_tokens(x_QGC: jax.Array) -> jax.Array:
-            by_shard = x_QGC.reshape(len(row.records), -1)
-            return jnp.where(row.records < 0, 0, jnp.take_along_axis(by_shard, row.records, 1))
+            by_row = jnp.repeat(x_QGC.reshape(shards, -1), len(row.records) // shards, axis=0)
+            return jnp.where(row.records < 0, 0, jnp.take_along_axis(by_row, row.records, 1))
 
         known = (row.tokens, row.positions, row.targets, as_float(row.log_probs))
         batch = MicroBatch(*known, on_tokens(self.advantages), on_tokens(weights_QGC), row.records)

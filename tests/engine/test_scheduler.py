@@ -4,6 +4,7 @@ import random
 import threading
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,19 +19,27 @@ def next_token(context, rollout):
     return zlib.crc32(np.array([*context, rollout % 2], np.int32).tobytes()) % 5  # so siblings often agree
 
 
+def prefill(cache, orders, index, layout):
+    columns = (orders.tile_slot[index], orders.tile_tokens[index], orders.tile_positions[index])
+    for slot, tokens, positions in zip(*columns, strict=True):
+        page, offset = np.divmod(positions[positions >= 0], layout.page_tokens)
+        cache[orders.page_table[slot, page], offset] = tokens[positions >= 0]
+
+
 def run_on_fake_device(scheduler, layout, between=lambda: None):
     cache, report = np.full((layout.pages, layout.page_tokens), -1), layout.blank_report()
     for _ in range(100_000):
         orders = scheduler.exchange(report)
         if not orders.unfinished:
             return
-        for tile in np.ndindex(orders.prefill_passes, layout.tiles):
-            real = orders.tile_positions[tile] >= 0
-            page, offset = np.divmod(orders.tile_positions[tile][real], layout.page_tokens)
-            cache[orders.page_table[orders.tile_slot[tile], page], offset] = orders.tile_tokens[tile][real]
+        passes = min(orders.prefill_passes, orders.decode_steps, 3) if layout.mixed else orders.prefill_passes
+        for index in range(0 if layout.mixed else passes):
+            prefill(cache, orders, index, layout)
         slots, report = Slots(*np.array(orders.slots)), layout.blank_report()
         for step in range(min(orders.decode_steps, 3)):
-            for slot in np.flatnonzero(slots.remaining):
+            if layout.mixed and step < passes:
+                prefill(cache, orders, step, layout)
+            for slot in np.flatnonzero(slots.remaining * (step >= orders.first_step)):
                 table, position = orders.page_table[slot], slots.position[slot]
                 cache[table[position // layout.page_tokens], position % layout.page_tokens] = slots.token[slot]
                 token = next_token(cache[table].ravel()[: position + 1], slots.rollout[slot])
@@ -38,7 +47,7 @@ def run_on_fake_device(scheduler, layout, between=lambda: None):
                 slots.position[slot] += 1
                 slots.offset[slot] += 1
                 slots.remaining[slot] = slots.remaining[slot] - 1 if token else 0
-        report = report._replace(slots=slots, busy=1)
+        report = report._replace(slots=slots, busy=1, mixed_passes=passes * layout.mixed)
         between()
     pytest.fail("the scheduler never finished")
 
@@ -71,10 +80,12 @@ class LateWorkers:
             future.set_result(result)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_call_reads_exactly_its_context(seed):
     rng = random.Random(seed)
     layout = Layout(rng.randint(1, 4), rng.choice([45, 64, 700]), rng.choice([4, 16]), 16, ())
+    if seed >= 40:  # with pools from one context up
+        layout = replace(layout, mixed=seed % 8 < 6, cache_tokens=rng.choice([0, 1, 100, 1000, 10_000]))
     prompts = [tuple(rng.choices(range(2), k=rng.randint(1, layout.context_tokens))) for _ in range(4)]
     agents = [wandering_agent(prompts[i // 4], layout.context_tokens, random.Random(seed + i)) for i in range(16)]
     rollouts = [Rollout(i, i // 4, agent) for i, agent in enumerate(agents)]
@@ -101,6 +112,21 @@ def test_a_prompt_is_prefilled_once_and_a_turn_never_again(slots):
     scheduler = Scheduler(layout, [Rollout(i, 0, agent(i)) for i in range(5)], None, True)
     run_on_fake_device(scheduler, layout)
     assert scheduler.counts["prefilled_tokens"] == 64 + 5 * 2 * 10
+
+
+def test_a_larger_pool_keeps_the_pages_of_rollouts_that_wait():
+    def agent(number):
+        context = (number,) * 33
+        for _ in range(3):
+            context += (yield Generate(context, 1)).ids + (yield UseTool(echo, (9,)))
+
+    def prefilled(cache_tokens):
+        layout, late = Layout(2, 48, 4, 64, (), True, cache_tokens), LateWorkers(random.Random(0))
+        scheduler = Scheduler(layout, [Rollout(i, i, agent(i)) for i in range(8)], late, False)
+        run_on_fake_device(scheduler, layout, late.sometimes_finish)
+        return scheduler.counts["prefilled_tokens"]
+
+    assert prefilled(0) > prefilled(8 * 48) == 8 * (32 + 2)
 
 
 def test_a_rollout_that_waits_gives_up_its_slot():

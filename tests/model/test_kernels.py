@@ -1,6 +1,7 @@
 """The accelerators' code on a CPU, with kernels in interpret mode, against the plain implementation."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 from jax.experimental.pallas import tpu as pltpu
 
+from mrsearch_jax.model import kernels
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention import packed_attention
 from mrsearch_jax.model.cache import CachedDecoder
@@ -22,9 +24,10 @@ def uses_a_kernel(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("platform", "dtype", "width", "tolerance"), [("tpu", "float32", 128, 1e-5), ("gpu", "bfloat16", 64, 2e-2)]
+    ("platform", "skip", "dtype", "width", "tolerance"),
+    [("tpu", False, "float32", 128, 1e-5), ("tpu", True, "float32", 128, 1e-5), ("gpu", False, "bfloat16", 64, 2e-2)],
 )
-def test_fused_rows_match_plain_values_and_gradients(platform, dtype, width, tolerance):
+def test_fused_rows_match_plain_values_and_gradients(platform, skip, dtype, width, tolerance):
     lengths = [[384], [100, 1, 200] + [1] * 83]  # three blocks; the second row ends in padding
     positions = np.array([np.concatenate([np.arange(n) for n in row]) for row in lengths])
     rng = np.random.default_rng(0)
@@ -34,12 +37,27 @@ def test_fused_rows_match_plain_values_and_gradients(platform, dtype, width, tol
         out, backward = jax.vjp(functools.partial(packed_attention, backend, positions), *qkv)
         return out, *backward(cotangent)
 
-    fused = functools.partial(with_gradients, Backend(platform, kernels=True, interpret=True))
+    fused = functools.partial(with_gradients, Backend(platform, kernels=True, interpret=True, skip_blocks=skip))
     with jax.set_mesh(make_mesh(2, 1)):
         assert uses_a_kernel(fused) == (platform == "tpu" or has_triton_attention())
         for actual, expected in zip(jax.jit(fused)(), jax.jit(lambda: with_gradients(Backend()))(), strict=True):
             expected = np.float32(expected)
             np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance * abs(expected).max())
+
+
+def test_the_blocks_of_other_segments_are_really_skipped():
+    """A masked block of NaNs still poisons the result. If this fails, JAX has changed the kernel's private tables."""
+    positions = np.r_[:128, :256][None]
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 384, 1, 128)).astype(np.float32)
+    v[:, :128] = np.nan
+
+    def second_segment(skip):
+        backend = Backend("tpu", kernels=True, interpret=True, skip_blocks=skip)
+        return jax.jit(functools.partial(packed_attention, backend))(positions, q, k, v)[:, 128:]
+
+    with jax.set_mesh(make_mesh(1, 1)):
+        assert np.isfinite(second_segment(True)).all() and np.isnan(second_segment(False)).all()
+    assert kernels._skipping(changed := SimpleNamespace(fwd_mask_info=()), positions[0], 128) is changed
 
 
 def test_gpu_attention_lowers_for_cuda_with_the_kernel_if_jax_has_it():

@@ -169,8 +169,13 @@ def test_gigpo_in_mini_batches_of_calls_equals_the_naive_step(folder, tmp_path):
     [
         {"engine": {"slots": 1, "micro_batch_tokens": 1152, "page_tokens": 4, "drop_zero_advantage": False}},
         {"mesh": {"data": 2, "model": 2}, "deterministic": False},
+        {
+            "mesh": {"data": 2, "model": 2},
+            "engine": BASE["engine"]
+            | {"split_rows": True, "mixed_passes": True, "cache_tokens": 400, "micro_batch_tokens": 256},
+        },
     ],
-    ids=["slots and micro-batches", "2x2 mesh"],
+    ids=["slots and micro-batches", "2x2 mesh", "split rows and mixed passes"],
 )
 def test_how_the_work_is_laid_out_changes_nothing(plain, folder, changes):
     other, _ = make_trainer(make_config_for(folder, **BASE | changes))

@@ -22,13 +22,14 @@ MRSEARCH_ES_API_KEY, MRSEARCH_ES_USER, MRSEARCH_ES_PASSWORD.
   --spot                 cheaper, and may be preempted
   --image=NAME           another runtime version (queued) or image family (mig)
   --env=NAME             one more variable that the job gets from here; may be repeated
+  --no-check             do not run 'mrsearch check' before a JOB that is mrsearch train, table or a table's script
   --host=0               for logs
   --retries=20           for supervise: new slices and restarts, in all
   --stall=7200           for supervise: restart a job that prints nothing for so many seconds; 0 never does
   --recover=1200         for supervise: seconds that an unhealthy slice gets before it is replaced
   --delete               for supervise: delete the slice once the job has finished or failed"
 
-host=0
+host=0 check=true
 variables+=(TFDS_DATA_DIR MRSEARCH_ES_API_KEY MRSEARCH_ES_USER MRSEARCH_ES_PASSWORD)
 while (($#)); do
   case $1 in
@@ -44,6 +45,7 @@ while (($#)); do
       fi
       variables+=("${1#*=}")
       ;;
+    --no-check) check=false ;;
     --host=*) host=${1#*=} ;;
     --retries=*) retries=${1#*=} ;;
     --stall=*) stall=${1#*=} ;;
@@ -68,6 +70,27 @@ if [[ $action == start || $action == supervise ]]; then
 elif ((${#job[@]})); then
   fail "only start and supervise take a job"
 fi
+
+# Puts `mrsearch check` before a job that trains, with those of its flags that decide what the devices must do.
+check_first() {
+  local word previous="" flags=()
+  case "${job[*]:0:2} " in
+    "mrsearch train "*) ;;
+    "mrsearch table "* | launch/*table*.sh\ * | ./launch/*table*.sh\ *) ;;
+    *) return 0 ;;
+  esac
+  for word in "${job[@]}"; do
+    case $previous,$word in
+      --config,* | --workdir,*) flags+=("$previous=$word") ;;
+      *) if [[ $word =~ ^--(config[=.]|workdir=) ]]; then flags+=("$word"); fi ;;
+    esac
+    previous=$word
+  done
+  # shellcheck disable=SC2016 # for the host's shell
+  job=(bash -c 'mrsearch check "${@:2:$1}" && exec "${@:$1+2}"' job "${#flags[@]}" ${flags[@]+"${flags[@]}"} "${job[@]}")
+}
+if $check && ((${#job[@]})); then check_first; fi
+
 if [[ $route == mig && ($action == create || $action == supervise) ]] && ((host_count > 1)) && ! $dry_run; then
   check_gcloud_for_bulk
 fi

@@ -5,12 +5,23 @@ import re
 import sys
 from pathlib import Path
 
+from mrsearch_jax.errors import UserError
+
 
 def has_tpu() -> bool:
     return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
 
 
+def check_platforms(platforms: str | None) -> None:
+    """JAX runs a callback's Python on the CPU backend. Without one, the devices would wait for a reply for ever."""
+    if platforms and "cpu" not in platforms.split(","):
+        raise UserError(
+            f"JAX_PLATFORMS={platforms} leaves no CPU for the step's callbacks: set JAX_PLATFORMS={platforms},cpu"
+        )
+
+
 def prepare_jax() -> None:
+    check_platforms(os.environ.get("JAX_PLATFORMS"))
     # On a machine without TPU chips, libtpu would ask a cloud metadata server about them, or complain.
     if not has_tpu():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

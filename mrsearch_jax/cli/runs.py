@@ -1,8 +1,10 @@
-"""The commands that run a model: train, eval, ask, export and bench."""
+"""The commands that run a model: train, eval, ask, export, bench and check."""
 
 import argparse
 import json
+import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +16,7 @@ _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder, a hub id, or a hosted http(s)://HOST/v1#NAME"
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
 _PROFILE = "write a profiler trace of the first step there, for XProf or TensorBoard"
-_JOBS = ("train", "eval", "bench")  # the commands that several hosts can share
+_JOBS = ("train", "eval", "bench", "check")  # the commands that several hosts can share
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -65,6 +67,11 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = command("bench", "time one training step on a fixed workload", _bench)
     parser.add_argument("workload", type=Path, help="a JSON file; see docs/performance.md")
     parser.add_argument("--profile", metavar="FOLDER", type=_local_folder, help=_PROFILE)
+
+    parser = command("check", "try the devices and hosts for a few minutes, before a long job", _check)
+    parser.add_argument("--config", help=_CONFIG + "; by default, paper_7b on a mesh that suits the devices")
+    parser.add_argument("--workdir", help="where to try a checkpoint, which is then removed; local or gs://")
+    parser.add_argument("--limit", type=float, default=300, metavar="300", help="the seconds that each part may take")
 
 
 def _local_folder(name: str) -> Path:
@@ -133,3 +140,31 @@ def _bench(args: argparse.Namespace) -> None:
     figures = bench(args.workload, args.overrides, args.profile)
     if together.is_first():
         print(json.dumps(figures))
+
+
+def _check(args: argparse.Namespace) -> None:
+    import jax
+
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.errors import UserError
+    from mrsearch_jax.hosts import together
+    from mrsearch_jax.perf.check import Stuck, Trial, run_parts
+
+    if not 0 < args.limit <= 86400:
+        raise UserError(f"--limit must be above 0 seconds and at most a day, not {args.limit:g}")
+    mesh = [] if args.config else [f"--config.mesh.model={math.gcd(jax.local_device_count(), 4)}"]
+    trial, failed = Trial(load_config(args.config or "paper_7b", mesh + args.overrides), args.workdir), []
+    if show := together.is_first():
+        print(f"{jax.device_count()} x {jax.devices()[0].device_kind} on {together.count()} host(s)", flush=True)
+    try:
+        for name, passed, seconds, detail in run_parts(trial.parts(), args.limit):
+            failed += [] if passed else [f"{name}: {detail}"]
+            if show:
+                print(f"{'ok' if passed else 'FAILED':<6} {name:<18} {seconds:4.0f} s  {detail}", flush=True)
+    except Stuck as error:
+        if jax.distributed.is_initialized():  # the job ends every host
+            raise
+        print(f"mrsearch: error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # Python's clean-up would wait for the devices
+    if failed:
+        together.raise_together(UserError("the check failed in " + "; and in ".join(failed)))

@@ -10,6 +10,7 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from mrsearch_jax.environment import check_platforms
 from mrsearch_jax.threads import stop_forced
 
 Tree = TypeVar("Tree")
@@ -19,6 +20,7 @@ class Host:
     """An exception that escapes a callback hangs every process. So it is kept here, and the device gets a flag."""
 
     def __init__(self, mesh: Mesh) -> None:
+        check_platforms(jax.config.jax_platforms)
         self.mesh = mesh
         self.error: BaseException | None = None
         self.served: Any = None  # whom the program runs for just now; it outlives each of them

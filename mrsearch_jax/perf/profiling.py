@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -73,13 +73,17 @@ class TimedSampler(Sampler):
             self._last = now
 
 
-def peak_operations_per_second(mesh: Mesh, dtype: str) -> float:
+def peak_operations_per_second(mesh: Mesh, dtype: str, hosts: int = 0) -> float:
     """From the best of ten products of large square matrices on one device. CPU devices share their host's cores."""
-    size, copies = (2048, jax.process_count()) if jax.default_backend() == "cpu" else (8192, mesh.size)
+    size, copies = (2048, hosts or jax.process_count()) if jax.default_backend() == "cpu" else (8192, mesh.size)
     matrix, square = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(lambda x: jnp.dot(x, x))
+    return copies * 2 * size**3 / least_seconds(square, matrix)
+
+
+def least_seconds(function: Callable[..., Any], *arguments: Any, tries: int = 10) -> float:
     seconds = []
-    for _ in range(10):
+    for _ in range(tries):
         start = time.perf_counter()
-        square(matrix).block_until_ready()
+        jax.block_until_ready(function(*arguments))
         seconds.append(time.perf_counter() - start)
-    return copies * 2 * size**3 / min(seconds)
+    return min(seconds)

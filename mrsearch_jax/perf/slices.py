@@ -34,6 +34,21 @@ _CHIPS = {
 }
 
 
+_KINDS = {
+    "TPU v4": "v4",
+    "TPU v5 lite": "v5e",
+    "TPU v5e": "v5e",
+    "TPU v5": "v5p",
+    "TPU v5p": "v5p",
+    "TPU v6 lite": "v6e",
+    "TPU v6e": "v6e",
+}
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    return _CHIPS.get(_KINDS.get(device_kind, ""))
+
+
 class NoCompiler(UserError):
     """libtpu is not installed."""
 

@@ -57,6 +57,24 @@ def test_a_job_gets_its_arguments_and_secrets_on_every_host(cloud):
     assert "nothing was deleted" in cloud.tpu("delete", "pod", code=1).stderr
 
 
+def test_training_starts_only_once_the_check_has_passed(cloud):
+    cloud.provide("mrsearch", r"""printf '%s|' "$@" >>~/calls; echo >>~/calls; [[ $1 != check || ! -e ~/broken ]]""")
+    ready(cloud, "v5p-8")
+    job = ["mrsearch", "train", "--config", "a b", "--workdir=gs://b/r", "--profile=p", "--config.mesh.model=2"]
+    check, train = "check|--config=a b|--workdir=gs://b/r|--config.mesh.model=2|\n", "|".join([*job[1:], "\n"])
+
+    def calls(*words):
+        cloud.tpu("start", "pod", *words)
+        ended(cloud, hosts=1)
+        return (cloud.home(0) / "calls").rename(cloud.home(0) / "read").read_text()
+
+    assert calls("--", *job) == check + train
+    (cloud.home(0) / "broken").touch()
+    assert calls("--", "launch/table1.sh", "--scale=paper") == "check|\n"
+    assert "failed:1" in cloud.tpu("status", "pod").stdout
+    assert calls("--no-check", "--", *job) == train
+
+
 def test_stop_signals_a_script_s_trainer_once_and_waits_while_it_saves(cloud):
     cloud.provide("mrsearch", TRAINER)
     ready(cloud, "v5p-8")

@@ -13,10 +13,11 @@ from jax.experimental.pallas import tpu as pltpu
 from mrsearch_jax.model import kernels
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention import packed_attention
-from mrsearch_jax.model.cache import CachedDecoder
+from mrsearch_jax.model.cache import CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.kernels import Backend, fused_decoding, has_triton_attention
 from mrsearch_jax.model.sharding import make_mesh
+from mrsearch_jax.perf.kernel_checks import interpreting
 
 
 def uses_a_kernel(function, *arguments):
@@ -117,6 +118,31 @@ def test_sampling_in_a_loop_over_layers_matches_the_full_forward_pass(kernels, d
             assert uses_a_kernel(cached, decoder) == kernels
             actual = np.float32(jax.jit(cached)(decoder))
     np.testing.assert_allclose(actual, expected, atol=tolerance * abs(expected).max())
+
+
+def test_a_mixed_pass_through_the_ragged_kernel_matches_the_full_forward_pass():
+    """A slot decodes beside the tiles before it, of which the last is short, and an idle tile and slot."""
+    architecture = Architecture(2, 32, 32, 4, 2, 128, 256, 256, True, False, True, 1e4, 1e-6)
+    rng, backend = np.random.default_rng(0), Backend("tpu", True, interpret=True, cache_kernel="ragged")
+    shapes = jax.eval_shape(lambda: Decoder(architecture, "bfloat16", nnx.Rngs(0), backend))
+    decoder = jax.tree.map(lambda leaf: np.float32(rng.normal(size=leaf.shape) * 0.2), shapes)
+    tokens = rng.integers(256, size=(1, 28))
+
+    def tiles(positions):
+        positions = np.array([positions], np.int32)
+        return Tiles(tokens[0, positions], positions, np.tile(np.int32([2, 1]), (*positions.shape[:2], 1)))
+
+    def sample(decoder):
+        model, prompt = CachedDecoder(decoder), tiles(np.r_[:26, [-1] * 22].reshape(3, 16))
+        cache, first = model.one_pass(model.empty_cache(3, 16), prompt, tiles([[-1], [26]]))
+        return jnp.concatenate([first[0, 1], model.one_pass(cache, tiles([[27], [-1]]))[1][0, 0]])
+
+    with jax.set_mesh(make_mesh(1, 1)), interpreting(backend, "ragged"):
+        traced = jax.jit(sample).trace(decoder)
+        assert "ragged_paged_attention" in str(traced.jaxpr)
+        actual = np.float32(traced.lower().compile()(decoder))
+        expected = np.float32(jax.jit(lambda d: d(tokens, np.arange(28)[None]))(decoder))[0, 26:]
+    np.testing.assert_allclose(actual, expected, atol=3e-2 * abs(expected).max())
 
 
 def test_what_a_kernel_cannot_take_falls_back():

@@ -26,6 +26,9 @@ def planned(tmp_path_factory):
     if not importlib.util.find_spec("libtpu"):
         pytest.skip("libtpu, the TPU compiler, is not installed")  # in CI too: a package index may refuse it
     folder, flags = tmp_path_factory.mktemp("plan"), ("--config=paper_7b", "--tpu=v5p-32", "--quick", "--json")
+    # The paths that have been through the compiler, whose waste the tests below know how to look for.
+    fields = "split_rows=False skip_blocks=False mixed_passes=False cache_kernel=paged slots=64 prefill_tokens=1024"
+    flags += tuple(f"--config.engine.{field}" for field in fields.split())
     environment = os.environ | {"XLA_FLAGS": "", "HF_HUB_OFFLINE": "1"}
     report = last_line(Path(__file__).with_name("keep_programs.py"), folder, "plan", *flags, env=environment)
     return report, *(Program((folder / name).read_text()) for name in ("step.hlo", "wasteful.hlo"))

@@ -10,12 +10,13 @@ import pytest
 from flax import nnx
 
 from mrsearch_jax.cli import main
+from mrsearch_jax.cli.plan import _describe
 from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.shapes import SHIPPED, parameter_count, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
-from mrsearch_jax.perf import plan
+from mrsearch_jax.perf import plan, price
 from mrsearch_jax.perf.slices import GIB, Slice, find_slice
 
 
@@ -40,6 +41,7 @@ def compiler(monkeypatch):
         )
 
     monkeypatch.setattr(plan, "abstract_step", abstract_step)
+    monkeypatch.setattr(price, "price", lambda *_: {"priced_seconds": None})
     monkeypatch.setattr(plan, "_parts_of_peak", lambda parts: parts)
     return state
 
@@ -106,8 +108,19 @@ def test_nothing_fits_unless_the_compiler_says_so(compiler, capsys):
 def test_an_unknown_slice_or_a_missing_compiler_is_one_clear_error(monkeypatch, capsys, tpu, named):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "libtpu" and find_spec(name, *rest))
-    assert main(["plan", "--config=paper_7b", f"--tpu={tpu}"]) == 1
+    assert main(["plan", "--config=paper_7b", f"--tpu={tpu}", "--fit"]) == 1
     assert named in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_without_the_compiler_a_step_is_priced_and_not_said_to_fit(monkeypatch, capsys):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "libtpu" and find_spec(name, *rest))
+    found = report(capsys, "--config=paper_7b", "--tpu=v5p-16", "--quick", "--config.questions_per_step=8")
+    assert (found["fits"], found["source"], found["mesh"]) == (None, "arithmetic", {"data": 2, "model": 4})
+    assert min(found["priced_seconds"][phase] for phase in ("sample", "update", "step")) > 0
+    text = _describe("paper_7b", found)
+    assert "may fit v5p-16: at least" in text and f"priced at {found['priced_seconds']['step']:.0f} s" in text
 
 
 def test_slices_are_named_as_google_names_them():

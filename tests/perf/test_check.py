@@ -1,0 +1,97 @@
+"""`mrsearch check`: it passes on sound devices, and names what is made wrong."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import pytest
+from servers import free_ports
+
+from mrsearch_jax.cli import main
+from mrsearch_jax.config import load_config
+from mrsearch_jax.model import cache, kernels
+from mrsearch_jax.perf.check import Part, Stuck, Trial, run_parts
+
+
+def result_of(name, *flags):
+    parts = Trial(load_config("paper_7b", ["--config.mesh.data=1", "--config.mesh.model=1", *flags]), None).parts()
+    [result] = run_parts([part for part in parts if part.name == name], 300)
+    return result
+
+
+def skip_too_much(real):
+    return lambda kernel, positions, size: real(kernel, positions * 0, size)
+
+
+def miss_half_the_keys(real):
+    return lambda q, keys, values, positions, *rest: real(q, keys, values, positions // 2, *rest)
+
+
+def swap_keys_and_values(real):
+    return lambda q, pool, *rest: real(q, pool[:, :, ::-1], *rest)
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "fault", "flag"),
+    [
+        ("block skipping", "_skipping", skip_too_much, "skip_blocks=False"),
+        ("paged attention", "fused_decoding", miss_half_the_keys, "kernels=False"),
+        ("ragged attention", "ragged_attention", swap_keys_and_values, "cache_kernel=paged"),
+    ],
+)
+def test_a_wrong_kernel_fails_by_name_with_the_flag_that_avoids_it(monkeypatch, name, function, fault, flag):
+    monkeypatch.setattr(kernels, function, fault(getattr(kernels, function)))
+    result = result_of(name)
+    assert not result.passed and "differs from plain" in result.detail and result.detail.endswith(flag)
+    parts = Trial(load_config("paper_7b", [f"--config.engine.{flag}"]), None).parts()
+    assert name not in [part.name for part in parts]
+
+
+def test_paged_attention_on_two_cores_is_right():
+    result = result_of("paged attention on two cores", "--config.engine.cache_kernel=two_cores")
+    assert result.passed, result.detail
+
+
+@pytest.mark.slow
+def test_a_sampler_that_disagrees_with_the_trainer_fails_the_command(monkeypatch, capsys, tmp_path):
+    attend = cache._attend
+    monkeypatch.setattr(cache, "_attend", lambda plan, q, *rest: attend(plan, q / 2, *rest))
+    flags = ["engine.kernels=False", "mesh.data=1", "mesh.model=1", "dtype=bfloat16"]
+    assert main(["check", f"--workdir={tmp_path}", *(f"--config.{flag}" for flag in flags)]) == 1
+    jax.clear_caches()  # of the wrong attention
+    out, error = capsys.readouterr()
+    assert [line.split()[0] for line in out.splitlines()[1:]] == ["ok", "ok", "ok", "FAILED", "ok"]
+    assert "failed in log-probabilities" in error and "--config.engine.mixed_passes=False" in error
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_part_that_hangs_is_named():
+    release = threading.Event()
+    with pytest.raises(Stuck, match=r"of callbacks did not end within 0\.1 s.*--flag"):
+        list(run_parts([Part("callbacks", lambda: release.wait(60), "--flag")], 0.1))
+    release.set()
+
+
+@pytest.mark.parametrize("command", [["check"], ["train", "--config=demo", "--workdir=unused"]])
+def test_a_tpu_without_the_cpu_beside_it_is_refused(monkeypatch, capsys, command):
+    monkeypatch.setenv("JAX_PLATFORMS", "tpu")
+    assert main(command) == 1
+    assert capsys.readouterr().err.endswith("set JAX_PLATFORMS=tpu,cpu\n")
+
+
+@pytest.mark.slow
+def test_it_passes_on_two_hosts(tmp_path):
+    job = {"JAX_NUM_CPU_DEVICES": "2", "MRSEARCH_COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}", "MRSEARCH_HOSTS": "2"}
+    command = [sys.executable, "-m", "mrsearch_jax", "check", f"--workdir={tmp_path}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    hosts = [subprocess.Popen(command, env=os.environ | job | {"MRSEARCH_HOST": host}, **pipes) for host in "01"]
+    try:
+        outputs = [host.communicate(timeout=600)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], outputs
+    assert "4 x cpu on 2 host(s)" in outputs[0] and f"restored in {tmp_path}" in outputs[0]
+    assert outputs[0].count("\nok ") == 9 and not list(tmp_path.iterdir())

@@ -91,7 +91,7 @@ def interpreting(backend: Backend, kernel: str) -> Iterator[None]:
     if not backend.interpret:
         yield
         return
-    mode: Any = True if kernel == "ragged" else pltpu.InterpretParams()
+    mode: Any = True if kernel == "ragged" else pltpu.InterpretParams(num_cores_or_threads=1 + (kernel == "two_cores"))
     with (
         mock.patch.object(pltpu, "store", store if kernel == "ragged" else pltpu.store),
         pltpu.force_tpu_interpret_mode(mode),

@@ -1,6 +1,6 @@
 """Compiles every paper-scale config for its slice, and prints the table of docs/tpu.md.
 
-    python benchmarks/tpu_fits.py results.jsonl [--table-only] [--full]
+    python benchmarks/tpu_fits.py results.jsonl [--table-only] [--full] [--shipped]
 
 Each result is appended to the file as it comes, and a second call goes on where the first stopped.
 """
@@ -35,11 +35,19 @@ OTHERS = [
 ]
 
 
-def compile_case(case: str, tpu: str, quick: bool, earlier: list[dict]) -> dict:
-    name, *flags = case.split()
+PATHS = "split_rows=False skip_blocks=False mixed_passes=False cache_kernel=paged prefill_tokens=1024"
+
+
+def on_compiled_paths(case: str) -> str:
+    fields = PATHS.split() * case.startswith(("paper", "asearcher")) + ["slots=64"] * case.startswith("paper_7b")
+    return " ".join([case, *(f"--config.engine.{field}" for field in fields)])
+
+
+def compile_case(case: str, tpu: str, quick: bool, shipped: bool, earlier: list[dict]) -> dict:
+    name, *flags = (case if shipped else on_compiled_paths(case)).split()
     config, where = load_config(name, flags), find_slice(tpu)
     architecture = plan.architecture_of(config)
-    program = hashlib.sha256(plan.abstract_step(config, architecture, where).lower().as_text().encode()).hexdigest()
+    program = hashlib.sha256(plan.abstract_step(config, architecture, where).program.lower().as_text().encode()).hexdigest()
     for row in earlier:
         if (row["program"], row["tpu"], row["quick"]) == (program, tpu, quick):
             return row | {"case": case}
@@ -66,13 +74,14 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--table-only", action="store_true")
     parser.add_argument("--full", action="store_true", help="optimise as a run does, and not as `plan --quick`")
+    parser.add_argument("--shipped", action="store_true", help="keep the lowered paths; give it a file of its own")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     rows = [json.loads(line) for line in args.results.read_text().splitlines()] if args.results.exists() else []
     cases = [(*case, not args.full) for case in MAIN + OTHERS]
     for case in [] if args.table_only else cases:
         if not any((row["case"], row["tpu"], row["quick"]) == case for row in rows):
-            rows.append(compile_case(*case, rows))
+            rows.append(compile_case(*case, args.shipped, rows))
             with args.results.open("a") as file:
                 print(json.dumps(rows[-1]), file=file)
             jax.clear_caches()

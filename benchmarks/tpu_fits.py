@@ -47,7 +47,9 @@ def compile_case(case: str, tpu: str, quick: bool, shipped: bool, earlier: list[
     name, *flags = (case if shipped else on_compiled_paths(case)).split()
     config, where = load_config(name, flags), find_slice(tpu)
     architecture = plan.architecture_of(config)
-    program = hashlib.sha256(plan.abstract_step(config, architecture, where).program.lower().as_text().encode()).hexdigest()
+    program = hashlib.sha256(
+        plan.abstract_step(config, architecture, where).program.lower().as_text().encode()
+    ).hexdigest()
     for row in earlier:
         if (row["program"], row["tpu"], row["quick"]) == (program, tpu, quick):
             return row | {"case": case}

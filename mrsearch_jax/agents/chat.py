@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken
+from tokenizers import AddedToken, decoders
 
 from mrsearch_jax.errors import UserError
 
@@ -45,6 +45,8 @@ class Chat:
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
         self.encode = functools.lru_cache(maxsize=4096)(self._encode)  # prompts and passages recur
+        self._piece = functools.cache(lambda token: self._plain.decode([token], skip_special_tokens=False))
+        self._joins = isinstance(self._plain.decoder, decoders.ByteLevel)  # other decoders look at a token's neighbours
 
         name = "config.chat.template" if template else f"the chat template of {tokenizer.name_or_path}"
         if not template and tokenizer.chat_template:
@@ -92,6 +94,9 @@ class Chat:
         return tuple(self._plain.encode_batch_fast([_valid_unicode(text)], add_special_tokens=False)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Every chip waits for this. Pieces are several times quicker, and right unless one splits a character."""
+        if self._joins and "\ufffd" not in (text := "".join(map(self._piece, tokens))):
+            return text
         return self._plain.decode(tokens, skip_special_tokens=False)
 
     def opening(self, message: str) -> Tokens:

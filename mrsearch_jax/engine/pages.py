@@ -30,7 +30,8 @@ class PagePool:
         if kept % size and self._users[lease.pages[kept // size]] > 1:
             kept -= kept % size
         for donor in donors:
-            if min(len(donor.tokens), len(tokens)) // size * size > kept:
+            last = (kept // size + 1) * size - 1  # of the first page that a donor could add
+            if min(len(donor.tokens), len(tokens)) > last and donor.tokens[last] == tokens[last]:
                 shared = common_length(donor.tokens, tokens) // size * size
                 if shared > kept:
                     source, kept = donor, shared

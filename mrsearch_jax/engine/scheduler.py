@@ -50,6 +50,7 @@ class Scheduler:
         self._waiting: dict[futures.Future, list[Rollout]] = {}
         self._to_score: list[tuple[Rollout, Score]] = []
         self._leases: dict[Rollout, Lease] = {}
+        self._seated: defaultdict[int, dict[Rollout, Lease]] = defaultdict(dict)  # the same, by group
         self._last_finished = Lease()  # kept for the prompt, which the next rollout to start may share
         self._final_sizes: list[int] = []  # the tokens that finished rollouts had in the cache
         self._tiles = TileQueue()
@@ -75,7 +76,7 @@ class Scheduler:
         log_probs = report.log_probs.view(np.float32)
         if not np.isfinite(log_probs).all():
             raise UserError("the model's log-probabilities are not finite: its weights are damaged or have diverged")
-        slots, nth = np.nonzero(np.arange(BURST_TOKENS) < counts[:, None])
+        slots, nth = np.nonzero(np.arange(counts.max()) < counts[:, None])
         steps, places = self._first_steps()[slots] + nth, self._slots.offset[slots] + nth
         self._ids[slots, places], self._log_probs[slots, places] = report.tokens[slots, steps], log_probs[slots, steps]
         self._slots = Slots(*np.array(report.slots))
@@ -103,6 +104,7 @@ class Scheduler:
             rollout.result = end.value
             self._pool.release(self._last_finished)
             self._last_finished = self._leases.pop(rollout, Lease())
+            self._seated[rollout.group].pop(rollout, None)
             self._final_sizes.append(len(self._last_finished.tokens))
             self._finish(rollout)
             return
@@ -182,7 +184,7 @@ class Scheduler:
         if self._ready and not self._starts_early():
             if self._reserved.sum() + self._pages_of(self._ready[0]) > self._layout.pages:
                 return False
-            self._seat(self._ready.popleft(), next(s for s in range(self._layout.slots) if s not in self._running))
+            self._seat(self._ready.popleft(), int(self._reserved.argmin()))  # only a free slot has none
             return True
         # With pages short, one more rollout would only evict those that are about to come back.
         crowded = bool(self._waiting or self._to_score) and len(self._pool.free) < self._layout.pages // 4
@@ -205,16 +207,17 @@ class Scheduler:
     def _seat(self, rollout: Rollout, slot: int) -> None:
         request = rollout.calls[-1].request
         prefix = as_array(request.context)[:-1]  # the last token is the first input of decoding
-        donors = [lease for other, lease in self._leases.items() if other.group == rollout.group]
-        donors += [self._last_finished, *itertools.islice(reversed(self._leases.values()), 1)]
-        lease = self._leases.setdefault(rollout, Lease())
+        siblings = self._seated[rollout.group]
+        donors = [*siblings.values(), self._last_finished, *itertools.islice(reversed(self._leases.values()), 1)]
+        lease = self._leases[rollout] = siblings[rollout] = siblings.get(rollout) or Lease()
         self._running[slot] = rollout
         self._pool.keep_prefix(lease, prefix, donors)
         self._pool.grow(lease, len(prefix) + request.max_tokens, self._evictable())
         self._tiles.add(slot, prefix, len(lease.tokens))
         # All that are queued, since the pages that it shares may be among them.
         self._awaited[slot], self._reserved[slot] = len(self._tiles) * self._layout.mixed, len(lease.pages)
-        self.counts.update(prefilled_tokens=len(prefix) - len(lease.tokens), reused_tokens=len(lease.tokens))
+        self.counts["prefilled_tokens"] += len(prefix) - len(lease.tokens)
+        self.counts["reused_tokens"] += len(lease.tokens)
         lease.tokens = prefix
         self._page_table[slot, : len(lease.pages)] = lease.pages
         state = Slots(

@@ -103,6 +103,10 @@ class Program:
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """For the mesh's own devices, or for another `platform`."""
+        if platform == "tpu":  # the ragged kernel asks which chip a device is; JAX has no public way to say
+            from jax._src.pallas.mosaic import tpu_info
+
+            tpu_info.registry.setdefault("cpu", lambda: tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V5P, 2))
         with jax.set_mesh(self.host.mesh):
             return self._traced.lower(lowering_platforms=(platform,) if platform else None)
 

@@ -110,3 +110,12 @@ def test_of_several_templates_the_default_is_used(tiny):
 def test_a_template_that_cannot_work_is_refused(tiny, template, named):
     with pytest.raises(UserError, match=named):
         Chat(tiny, template=template, system="Be brief.")
+
+
+def test_any_tokens_read_as_the_tokenizer_reads_them():
+    tokenizer = tiny_card(["né", " two words"]).tokenizer
+    chat, rng = Chat(tokenizer), random.Random(0)
+    parts = [*([token] for token in range(len(tokenizer))), *(tokenizer.encode(text) for text in "é日😀\ufffd" * 20)]
+    for _ in range(2000):
+        tokens = [token for part in rng.choices(parts, k=rng.randint(0, 4)) for token in part]
+        assert chat.decode(tokens) == tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False)

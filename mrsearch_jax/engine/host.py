@@ -20,7 +20,7 @@ class Host:
     """An exception that escapes a callback hangs every process. So it is kept here, and the device gets a flag."""
 
     def __init__(self, mesh: Mesh) -> None:
-        check_platforms(jax.config.jax_platforms)
+        check_platforms(jax.config.values["jax_platforms"])
         self.mesh = mesh
         self.error: BaseException | None = None
         self.served: Any = None  # whom the program runs for just now; it outlives each of them

@@ -42,7 +42,8 @@ def costs_per_trip(text: str, chip: Chip, counted: Collection[str]) -> dict[Loop
         costs: dict[Loop, Counter[str]] = defaultdict(Counter)
         shapes = {each.name: each.shape for each in computations[name]}
         for each in computations[name]:
-            inner, times, scope = {}, 1, ()
+            scope: Loop = ()
+            inner, times = {}, 1
             if each.operation == "call":
                 inner = walk(each.field(r"to_apply=(%[\w.-]+)"))
             elif each.operation == "conditional":

@@ -105,7 +105,7 @@ def _rounded(values: Any, digits: int) -> dict[str, float]:
 
 def _parts(costs: dict[Loop, Counter[str]], counts: Counts, rates: dict[str, tuple[str, float]]) -> dict[str, Any]:
     """Seconds by part of the step and kind of operation."""
-    parts: dict[str, Any] = {"rounds": Counter(callbacks=counts["sample"] * CALLBACK_SECONDS)}
+    parts: dict[str, Any] = {"rounds": Counter({"callbacks": counts["sample"] * CALLBACK_SECONDS})}
     for loop, cost in costs.items():
         scope = loop[-1] if loop else "step"  # outside any loop, the sampling copy of the weights is gathered
         if loop[:2] == ("sample", "score") or not counts[scope]:  # the assumed agents ask for no scores
@@ -155,8 +155,9 @@ def _partitioned(config: ConfigDict, architecture: Architecture) -> tuple[Any, s
         tempfile.TemporaryDirectory() as folder,
     ):
         step = abstract_step(config, architecture, SimpleNamespace(devices=jax.devices()))  # type: ignore[arg-type]
-        dump = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
-        step.program.lower().compile(dump | {"xla_backend_optimization_level": 0})
+        dump: dict[str, Any] = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
+        dump["xla_backend_optimization_level"] = 0
+        step.program.lower().compile(dump)
         dumps = [*Path(folder).glob("*after_spmd-partitioning*.txt")] or Path(folder).glob("*before_optimizations.txt")
         return step, max(dumps).read_text()  # one chip's program is not partitioned
 

@@ -132,7 +132,7 @@ def play_round(layout: Layout, orders: Sequence[Orders], lengths_BS: np.ndarray)
 
     tile_ends = np.stack([each.tile_positions[:passes].max(-1) + 1 for each in orders])
     tile_rounds = _whole(_whole(tile_ends, BLOCK_TOKENS).sum(-1), layout.tiles).max(0, initial=0).sum()
-    counts = Counts(
+    counts: Counts = Counter(
         sample=1,
         decode=steps - mixed,
         sampled=made.sum(),

@@ -12,6 +12,8 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.plugins.resolver import Part
 
+_NAME_OR_NUMBER = re.compile(r"(?<=[a-z,] )[A-Z\d]\w+(?: [A-Z\d]\w*){0,3}")  # not a sentence's first word
+
 
 def demonstrate(cast: Cast, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
     def write(play: Play, request: Generate) -> Call:
@@ -37,8 +39,8 @@ def recall_last_action(play: Play, tags: tuple[str, ...]) -> str:
 def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
     """For any questions. It searches, and gives a gold answer only if the passages show it.
 
-    Otherwise it guesses from what it has read: a title, or a passage's first words. Without a search engine there is
-    nothing to read, and the lesson is the gold answer.
+    Otherwise it guesses a name or number that it has read, at random: a small model would learn a fixed guess, such
+    as the title, in place of reading. Without a search engine there is nothing to read, and it gives the gold answer.
     """
     if "answer" not in tags:
         return recall_last_action(play, tags)
@@ -55,8 +57,10 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random) -> st
         if turns:  # try again with fewer words
             words = [word for word in words if len(word) > 3 and rng.random() < 0.8] or words
         return f"<search>{' '.join(words)}</search>"
-    guesses = (hit.title * titled or " ".join(hit.text.split()[:2]) for hit in hits)
-    return f"<answer>{next(filter(None, guesses), 'unknown')}</answer>"
+    if earlier := [call.argument for call in turns if call.action == "answer"]:
+        return f"<answer>{earlier[-1]}</answer>"
+    read = "\n".join(hit.text for hit in hits)
+    return f"<answer>{rng.choice(_NAME_OR_NUMBER.findall(read) or read.split() or ['unknown'])}</answer>"
 
 
 def game_teacher(memory: str, play: Play, tags: tuple[str, ...], rng: random.Random) -> str:

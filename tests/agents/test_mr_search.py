@@ -173,12 +173,21 @@ def test_the_first_closing_tag_decides_the_action():
     assert parse("<search>a</answer>") == ("invalid", "")
 
 
-@pytest.mark.parametrize(("passage", "answer"), [("Found by MARIE CURIE.", "MARIE CURIE"), ("A metal.", "Title")])
+@pytest.mark.parametrize(("passage", "answer"), [("By MARIE CURIE.", "MARIE CURIE"), ("Found in 1898.", "1898")])
 def test_the_teacher_gives_the_gold_answer_only_if_it_was_read(chat, passage, answer):
     calls = demonstrate(make_agent(chat, [passage]), Part(reading_teacher, ""), QUESTION, random.Random(0))
     actions = [parse(chat.decode(call.ids)) for call in calls]
     assert actions[:2] == [("search", "Who found radium"), ("answer", answer)]
-    assert len(actions) == (4 if answer == "Title" else 3)
+    assert len(actions) == (4 if answer == "1898" else 3)
+
+
+def test_the_teacher_guesses_any_name_or_number_that_it_has_read_and_keeps_to_it(chat):
+    agent, guesses = make_agent(chat, ["Mined in Czech Lands since 1898. It glows, said Bohr."]), set()
+    for seed in range(20):
+        calls = demonstrate(agent, Part(reading_teacher, ""), QUESTION, random.Random(seed))
+        (guess,) = {call.argument for call in calls if call.action == "answer"}
+        guesses.add(guess)
+    assert guesses == {"Czech Lands", "1898", "Bohr"}
 
 
 def answers(*names):
@@ -231,7 +240,7 @@ def test_without_search_a_query_is_invalid(chat):
     assert [(turn.action, turn.hits) for turn in trajectory.turns()] == [("invalid", []), ("answer", [])]
 
 
-@pytest.mark.parametrize(("passages", "guess"), [(["A rare metal."], "A rare"), ([], "unknown")])
+@pytest.mark.parametrize(("passages", "guess"), [(["metal"], "metal"), ([], "unknown")])
 def test_without_titles_the_teacher_still_never_writes_an_answer_that_it_has_not_read(chat, passages, guess):
     agent = make_agent(chat, passages, title="")
     calls = demonstrate(agent, Part(reading_teacher, ""), QUESTION, random.Random(0))

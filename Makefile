@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Packages are installed without bytecode, so Python must keep what it compiles, or every process starts slowly.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint install
 

@@ -87,7 +87,7 @@ def test_smollm2_continues_as_transformers_does():
     prompts = [chat.opening(text) for text in ("Why is the sky blue?", "Name three rivers of Europe, and their seas.")]
 
     def agent(prompt):
-        return (yield Generate(prompt, 40)).tokens
+        return (yield Generate(prompt, 40)).ids
 
     sampler = Sampler(config, model.mesh, (), stop_table(chat.token_texts(), (), chat.end_tokens))
     rollouts = sampler.run({"policy": model.load()}, [[agent(prompt)] for prompt in prompts])

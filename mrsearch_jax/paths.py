@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from mrsearch_jax.errors import NoRoom, UserError
+from mrsearch_jax.errors import NoRoom, Outage, UserError
 
 if TYPE_CHECKING:
     from etils import epath
@@ -67,10 +67,12 @@ def bucket_errors(path: PathLike) -> Iterator[None]:
     """Reports what a bucket's client raises as the user's to put right. `path` may lead to a bucket indirectly."""
     try:
         yield
-    except UserError:
+    except (UserError, Outage):
         raise
     except Exception as error:  # the storage clients' errors share no narrower base
-        if is_remote(path) or type(error).__module__.partition(".")[0] in ("gcsfs", "google", "aiohttp"):
+        if (package := type(error).__module__.partition(".")[0]) in ("jax", "jaxlib"):
+            raise  # a device or a host was lost, and trying again may help
+        if is_remote(path) or package in ("gcsfs", "google", "aiohttp"):
             cause = f"{str(error) or repr(error):.300} (check the bucket's name and your access to it)"
         elif isinstance(error, OSError):
             cause = str(error)

@@ -41,10 +41,17 @@ def gather(value: Value) -> list[Value]:
     if count() == 1:
         return [value]
     data = pickle.dumps((host_number(), value))
-    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    longest = int(_all_gather(np.int32(len(data))).max())
     padded = np.frombuffer(data.ljust(1 << max(longest.bit_length(), 16)), np.uint8)  # few sizes, so few compilations
-    values = dict(pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded))
+    values = dict(pickle.loads(row.tobytes()) for row in _all_gather(padded))
     return [values[host] for host in range(count())]
+
+
+def _all_gather(array: Any) -> np.ndarray:
+    try:
+        return multihost_utils.process_allgather(array)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either for a lost peer
+        raise Outage(f"another host was lost: {error}") from error
 
 
 def wait_for_all() -> None:

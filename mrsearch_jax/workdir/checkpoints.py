@@ -101,6 +101,8 @@ class Checkpoints:
                 arrays = checkpointer.restore(folder / "default", args=args)
             if missing := [name for name in wanted if not isinstance(arrays[name], jax.Array)]:
                 raise KeyError(missing[0])
+        except jax.errors.JaxRuntimeError:
+            raise  # of a device or a host, and not of the files
         except Exception as error:
             advice = "if it is damaged, move it away to use the one before"
             raise UserError(f"cannot read {folder}; {advice}. {error!r:.300}") from error

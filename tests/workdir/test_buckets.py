@@ -15,7 +15,7 @@ import pytest
 
 from mrsearch_jax import paths
 from mrsearch_jax.config import load_config
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.experiments import compare, run_all
 from mrsearch_jax.report import write_report
 from mrsearch_jax.workdir import lease
@@ -86,6 +86,7 @@ def check_lease():
 
 
 @pytest.mark.parametrize("check", ["check_files", "check_lease"])
+@pytest.mark.slow
 def test_in_a_bucket(check, tmp_path):
     from trainer.bucket import running_bucket
 
@@ -97,6 +98,15 @@ def test_in_a_bucket(check, tmp_path):
 def test_other_places_are_refused(path):
     with pytest.raises(UserError, match="must be a local path, or gs://BUCKET/FOLDER"):
         paths.as_path(path)
+
+
+def test_a_lost_host_is_not_blamed_on_the_bucket():
+    """A launcher restarts a job after these, and gives up after a `UserError`."""
+    from jax.errors import JaxRuntimeError
+
+    for kind, reported in ((JaxRuntimeError, JaxRuntimeError), (Outage, Outage), (ValueError, UserError)):
+        with pytest.raises(reported), paths.bucket_errors("gs://runs/a"):
+            raise kind("connection closed")
 
 
 if __name__ == "__main__":

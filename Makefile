@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MARKS ?= not slow
+PYTEST := $(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # Packages are installed without bytecode, so Python must keep what it compiles, or every process starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,10 +12,10 @@ demo: install
 	$(BIN)/mrsearch train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m "not slow"
+	$(PYTEST) -m "$(MARKS)"
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -12,6 +12,12 @@ os.environ.update(TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9", GCE_METADATA_RO
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 
 
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that both workers end together."""
+    rank = {"trainer": -3, "experiments": -2, "perf": -2, "search": -1, "model": -1}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, 0))
+
+
 @pytest.fixture(scope="session")
 def unavailable():
     """Skips a test for want of something, except in CI, which must have everything."""

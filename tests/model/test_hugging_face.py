@@ -80,6 +80,7 @@ def test_scaled_rotations_match_transformers_at_real_sizes(scaling):
         np.testing.assert_array_less(np.abs(found[:, :, 0] - expected.numpy()[..., :64]), rounding)
 
 
+@pytest.mark.slow
 def test_smollm2_continues_as_transformers_does():
     config = make_config_for(SMOL, engine={"slots": 2, "prefill_tokens": 32})
     model = Model(SMOL, config)

@@ -45,6 +45,7 @@ def test_a_trip_costs_its_products_and_rings(memory, product):
     assert costs["decode",] == pytest.approx({kind: 3 * value for kind, value in by_layer.items()})
 
 
+@pytest.mark.slow
 def test_the_7b_step_costs_what_its_shapes_say():
     price = price_here(load_config("paper_7b", ["--config.questions_per_step=8"]), find_slice("v5p-8"), 0.05)
     parts, trips, seconds = price["priced_parts"], price["priced_trips"], price["priced_seconds"]

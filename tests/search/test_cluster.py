@@ -11,7 +11,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.rewards import normalize_answer
 from mrsearch_jax.search import Hit, SearchError, SearchOptions, build_index, building, ensure_index
 
-pytestmark = pytest.mark.xdist_group("search-cluster")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

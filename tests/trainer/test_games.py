@@ -72,6 +72,7 @@ def test_the_docs_show_the_example():
     assert EXAMPLE.read_text() in (ROOT / "docs" / "games.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_example_trains_until_an_exception_in_it_stops_the_run_cleanly(tmp_path, capsys):
     file, workdir = tmp_path / "mine.py", tmp_path / "run"
     file.write_text(f"""{EXAMPLE.read_text()}

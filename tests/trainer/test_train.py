@@ -76,6 +76,7 @@ def test_a_run_logs_what_it_promises(finished):
     assert (finished / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(finished, warm, capsys):
     command = [sys.executable, "-m", "mrsearch_jax", *train_command(warm, "--config.steps=1000")]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

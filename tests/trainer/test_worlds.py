@@ -1,6 +1,10 @@
 """The worlds' derivations hold: scripted policies earn exactly what tasks/fork.py and tasks/doors.py say."""
 
+import json
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -62,9 +66,20 @@ def test_each_further_door_adds_a_sixth(tmp_path):
     np.testing.assert_allclose(rewards, np.minimum(np.arange(1, 8) / len(doors.DOORS), 1))
 
 
+def train_on_both_sides():
+    with Trainer(load_config("fork", {"gamma": 0.45, "steps": 40})) as start:
+        return [start.fork({"options.rumour": share}).train()[-1] for share in (0.15, 0.45)]
+
+
 @pytest.mark.slow
 def test_rl_explores_on_the_derived_side_of_the_boundary_only():
-    with Trainer(load_config("fork", {"gamma": 0.45, "steps": 40, "mesh.data": 1})) as start:
-        low, high = (start.fork({"options.rumour": share}).train()[-1] for share in (0.15, 0.45))
+    """In a process of its own, since it runs for long enough to repay optimised code."""
+    fast = {"XLA_FLAGS": "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"}
+    environment = os.environ | fast | {"JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "2"}
+    low, high = json.loads(subprocess.check_output([sys.executable, __file__], env=environment, timeout=900))
     assert low["eval/em_episode_1"] < 0.1 and low["eval/em_episode_2"] > 0.75
     assert high["eval/em_episode_1"] > 0.3 and high["eval/em_episode_2"] < 0.6
+
+
+if __name__ == "__main__":
+    print(json.dumps(train_on_both_sides()))

@@ -40,7 +40,7 @@ def study(name: str, folder: str) -> None:
     config, *methods = STUDIES[name]
     control, ours = (scores(f"{config}:{method}", folder) for method in methods)
     print(f"| | {' | '.join(methods)} | difference |\n|---|---|---|---|")
-    figure = Figure(figsize=(4.5 * len(ours), 3.2), layout="constrained")
+    figure = Figure(figsize=(4.5 * len(ours), 3.6), layout="constrained")
     for score, axes in zip(ours, figure.subplots(1, len(ours), squeeze=False)[0], strict=True):
         both = np.array([control[score], ours[score]])
         rows = {"before RL": both[:, 0], "after RL": both[:, 1], "gain from RL": both[:, 1] - both[:, 0]}
@@ -49,7 +49,7 @@ def study(name: str, folder: str) -> None:
         for index, method in enumerate(methods):
             axes.plot(["before RL", "after RL"], both[index], f"C{index}.-", alpha=0.6)[0].set_label(method)
         axes.set(ylabel=f"held-out {score} %", xmargin=0.2)
-        axes.legend(title="a line for each seed")
+    figure.legend(*axes.get_legend_handles_labels(), title="a line for each seed", loc="outside upper center", ncols=2)
     figure.savefig(f"{folder}/{name}.png", dpi=100)
 
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct on your own files, sized for a laptop's CPU. Measured in docs/results.md.
+"""SmolLM2-135M-Instruct on your own files, sized for a laptop's CPU.
 
 mrsearch train --config=smol --workdir=runs/smol --config.data.corpus=corpus.jsonl \
     --config.data.train=train.jsonl --config.data.eval=test.jsonl

@@ -64,11 +64,17 @@ def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
 
 
 def pack(segments: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:
-    """Longest first packs tightly; prompt by prompt, they are shared. Whichever leaves less to compute wins."""
+    """Whichever of three orders leaves least to compute.
+
+    Longest first packs tightly. Prompt by prompt, a group shares its prompt. Call by call, rollouts that made the same
+    search share its results too, at the price of reading some sampled tokens twice.
+    """
     longest_first = sorted(segments, key=lambda segment: -len(segment.tokens))
     packings = [_first_fit(longest_first, length, share=False)]
     if share:
-        packings.append(_first_fit(sorted(longest_first, key=lambda segment: segment.prompt), length, share=True))
+        by_call = [segments_of([pair])[0] for segment in longest_first for pair in segment.calls]
+        for pieces in (longest_first, by_call):
+            packings.append(_first_fit(sorted(pieces, key=lambda segment: segment.prompt), length, share=True))
     return min(packings, key=lambda rows: (len(rows), sum(segment.size for row in rows for segment in row)))
 
 

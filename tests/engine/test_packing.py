@@ -51,6 +51,17 @@ def test_a_groups_prompt_is_in_a_row_once():
     assert row.positions.tolist() == [0, 1, 2, 3, 4, 5, 4, 5, 2, 3, 4, 5, 4, 5]
 
 
+def test_the_results_of_a_search_that_several_rollouts_made_are_in_a_row_once():
+    prompt, query, results = (1, 2), (3, 4), tuple(range(10, 20))
+    search = Call.of(Generate(prompt, 9), query, (0, 0))
+    answers = [Call.of(Generate(prompt + query + results, 9), (first, 0), (0, 0)) for first in (7, 8)]
+    rollouts = [segments_of([(2 * n, search), (2 * n + 1, answer)])[0] for n, answer in enumerate(answers)]
+    (segments,) = pack(rollouts, 19, share=True)
+    row = fill_row(segments, 19)
+    assert row.tokens.tolist() == [1, 2, 3, 2, 3, 4, *results, 7, 19, 8]
+    assert row.records.tolist() == [-1, 0, 0, 2, 2, *[-1] * 10, 1, 1, 3, 3]
+
+
 def test_appended_turns_share_a_segment_that_ends_with_the_last_one_given():
     first, second = Call.of(Generate((1, 2), 9), (3, 4)), Call.of(Generate((1, 2, 3, 4, 5), 9), (6, 7))
     assert [segment.tokens for segment in segments_of(enumerate([first, second]))] == [(1, 2, 3, 4, 5, 6)]

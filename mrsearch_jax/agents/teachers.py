@@ -36,11 +36,12 @@ def recall_last_action(play: Play, tags: tuple[str, ...]) -> str:
     return f"<{tags[0]}>{text}</{tags[0]}>" if tags else text
 
 
-def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
+def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, search_again: bool = True) -> str:
     """For any questions. It searches, and gives a gold answer only if the passages show it.
 
     Otherwise it guesses a name or number that it has read, at random: a small model would learn a fixed guess, such
     as the title, in place of reading. Without a search engine there is nothing to read, and it gives the gold answer.
+    Without `search_again`, a later episode guesses anew from the same passages, which keeps contexts short.
     """
     if "answer" not in tags:
         return recall_last_action(play, tags)
@@ -52,12 +53,12 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random) -> st
     for answer in play.question.golden_answers:
         if found := re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", seen, re.IGNORECASE):
             return f"<answer>{found[0]}</answer>"
-    if not actions_now(play) and play.settings.max_turns > 1:
+    if not actions_now(play) and play.settings.max_turns > 1 and (search_again or not turns):
         words = play.question.question.rstrip("?").split()
         if turns:  # try again with fewer words
             words = [word for word in words if len(word) > 3 and rng.random() < 0.8] or words
         return f"<search>{' '.join(words)}</search>"
-    if earlier := [call.argument for call in turns if call.action == "answer"]:
+    if search_again and (earlier := [call.argument for call in turns if call.action == "answer"]):
         return f"<answer>{earlier[-1]}</answer>"
     read = "\n".join(hit.text for hit in hits)
     return f"<answer>{rng.choice(_NAME_OR_NUMBER.findall(read) or read.split() or ['unknown'])}</answer>"

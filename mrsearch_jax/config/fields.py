@@ -25,7 +25,7 @@ SEAMS = {
     "search": (),
     "world": ("relations", "fork", "doors"),
     "env.name": ("", *GAMES),
-    "warm_start.teacher": ("",),
+    "warm_start.teacher": ("", "search_once"),
     "credit.estimator": ("rloo", "grpo", "mt_grpo", "gigpo", "gae"),
     "ppo.loss": ("ppo",),
     "optimizer.name": ("adamw",),
@@ -126,7 +126,7 @@ def default_config() -> ConfigDict:
         },
         "warm_start": {
             **{"steps": 0, "batch_size": 8, "learning_rate": 1e-5},
-            "teacher": "",  # empty means the task's own; or a file of traces
+            "teacher": "",  # empty means the task's own; or "search_once", or a file of traces
             "min_reward": 1.0,  # of a trace's last episode
             "episodes": 0,  # that a teacher demonstrates; 0 means as many as RL plays
         },

@@ -78,7 +78,8 @@ class SearchTask(Task):
             if self.config.world in list(_WORLDS):
                 return Part(self.world.teacher, "the world's teacher")
             return resolve("world", self.world.teacher, {}, self.config.code_timeout)
-        return self._resolve("warm_start.teacher", {"": reading_teacher})
+        search_once = functools.partial(reading_teacher, search_again=False)
+        return self._resolve("warm_start.teacher", {"": reading_teacher, "search_once": search_once})
 
     @functools.cached_property
     def _reward(self) -> Part:

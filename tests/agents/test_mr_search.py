@@ -1,3 +1,5 @@
+import functools
+import itertools
 import random
 
 import pytest
@@ -188,6 +190,16 @@ def test_the_teacher_guesses_any_name_or_number_that_it_has_read_and_keeps_to_it
         (guess,) = {call.argument for call in calls if call.action == "answer"}
         guesses.add(guess)
     assert guesses == {"Czech Lands", "1898", "Bohr"}
+
+
+def test_a_teacher_that_searches_once_guesses_anew(chat):
+    agent = make_agent(chat, ["Mined in Czech Lands since 1898."])
+    teacher, guesses = Part(functools.partial(reading_teacher, search_again=False), ""), set()
+    for seed in range(20):
+        calls = demonstrate(agent, teacher, QUESTION, random.Random(seed))
+        assert [call.action for call in calls] == ["search", "answer", "answer"]
+        guesses.add(tuple(call.argument for call in calls[1:]))
+    assert guesses == set(itertools.product(["Czech Lands", "1898"], repeat=2))
 
 
 def answers(*names):

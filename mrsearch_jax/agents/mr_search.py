@@ -24,29 +24,29 @@ def mr_search(play: Play) -> Agent[None]:
             remark, verdict = chat.follow_up(verdict + play.fill(prompts.review)), ""
             call = yield from play.generate(context + added + remark, ["remark"], reflection=True)
             remark += chat.written(call.ids)
-        seen = {"all": context + added, "last": lasting + added, "none": lasting}[settings.memory]
-        context = seen + remark + chat.follow_up(verdict + play.fill(prompts.reflection))
+        kept, recalled = {"all": (context, added), "last": (lasting, added), "none": (lasting, ())}[settings.memory]
+        context = kept + (recalled + remark + chat.follow_up(verdict + play.fill(prompts.reflection)))
         lasting += remark
 
 
 def attempt(play: Play, context: Tokens) -> Agent[Tokens]:
     """Plays and finishes one episode, using tools until the model answers. Returns what it added to the context."""
-    start, anchor, answer = len(context), "", None
+    added, anchor, answer = tuple[int, ...](), "", None
     for _ in range(play.settings.max_turns):
-        call = yield from play.generate(context)
+        call = yield from play.generate(context + added)  # a long context is copied once for each call
         call.anchor = anchor
-        context += play.chat.written(call.ids)
+        added += play.chat.written(call.ids)
         if call.action == "answer":
             answer = call.argument
             break
         if call.action in play.tools:
-            context += yield from play.use(call.action, call.argument)
+            added += yield from play.use(call.action, call.argument)
             anchor = call.observation or repr([hit.id for hit in call.hits])
         else:
             call.action = "invalid"
-            context += play.chat.encode(play.fill(play.prompts.invalid))
+            added += play.chat.encode(play.fill(play.prompts.invalid))
     yield from play.finish(answer)
-    return context[start:]
+    return added
 
 
 def _answers_agree(play: Play) -> bool:

@@ -52,15 +52,19 @@ def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
 
     A segment ends with the last call given, so leaving out the calls that need no training drops their tails.
     """
-    segments: list[Segment] = []
+    runs: list[list[tuple[int, Call]]] = []
     for record, call in calls:
-        context = call.request.context
-        earlier = segments[-1].tokens if segments else None
-        if earlier is None or len(context) <= len(earlier) or context[: len(earlier)] != earlier:
-            segments.append(Segment((), []))
-        segments[-1].tokens = context + call.ids[:-1]
-        segments[-1].calls.append((record, call))
-    return segments
+        if not (runs and _extends(call.request.context, runs[-1][-1][1])):
+            runs.append([])
+        runs[-1].append((record, call))
+    return [Segment(run[-1][1].request.context + run[-1][1].ids[:-1], run) for run in runs]
+
+
+def _extends(context: tuple[int, ...], call: Call) -> bool:
+    """Whether it starts with all that the call read, and goes on."""
+    before, read = call.request.context, call.ids[:-1]
+    start, end = len(before), len(before) + len(read)
+    return len(context) > end and context[start:end] == read and context[:start] == before
 
 
 def pack(segments: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:

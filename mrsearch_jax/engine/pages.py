@@ -75,4 +75,4 @@ def common_length(a: np.ndarray, b: np.ndarray) -> int:
 
 def as_array(tokens: Sequence[int]) -> np.ndarray:
     """Read-only, and twice as quick as `np.array`."""
-    return np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
+    return np.frombuffer(struct.Struct(f"{len(tokens)}i").pack(*tokens), np.int32)

@@ -1,5 +1,7 @@
 """The tokens that wait to be prefilled, in the order in which they must be."""
 
+from collections import deque
+
 import numpy as np
 
 from mrsearch_jax.engine.messages import TILE_TOKENS, Orders
@@ -7,7 +9,7 @@ from mrsearch_jax.engine.messages import TILE_TOKENS, Orders
 
 class TileQueue:
     def __init__(self) -> None:
-        self._parts = [np.zeros((0, 3, TILE_TOKENS), np.int32)]  # for each tile: its slot, tokens and positions
+        self._parts = deque[np.ndarray]()  # [tile, 3, TILE_TOKENS]: its slot, tokens and positions
         self._length = 0
 
     def __len__(self) -> int:
@@ -25,17 +27,19 @@ class TileQueue:
 
     def write(self, orders: Orders) -> int:
         """Puts the first tiles into blank orders, as many as fit, and returns their number. They stay in the queue."""
-        first = self._joined()[: orders.tile_slot.size]
-        orders.tile_slot.reshape(-1)[: len(first)] = first[:, 0, 0]
-        orders.tile_tokens.reshape(-1, TILE_TOKENS)[: len(first)] = first[:, 1]
-        orders.tile_positions.reshape(-1, TILE_TOKENS)[: len(first)] = first[:, 2]
-        return len(first)
+        slots, done = orders.tile_slot.reshape(-1), 0
+        tokens, positions = (x.reshape(-1, TILE_TOKENS) for x in (orders.tile_tokens, orders.tile_positions))
+        for part in self._parts:
+            if done == len(slots):
+                break
+            part = part[: len(slots) - done]
+            places, done = slice(done, done + len(part)), done + len(part)
+            slots[places], tokens[places], positions[places] = part[:, 0, 0], part[:, 1], part[:, 2]
+        return done
 
     def drop(self, count: int) -> None:
-        self._parts = [self._joined()[count:]]
-        self._length = len(self._parts[0])
-
-    def _joined(self) -> np.ndarray:
-        if len(self._parts) > 1:
-            self._parts = [np.concatenate(self._parts)]
-        return self._parts[0]
+        self._length = max(self._length - count, 0)
+        while self._parts and len(self._parts[0]) <= count:
+            count -= len(self._parts.popleft())
+        if self._parts:
+            self._parts[0] = self._parts[0][count:]

@@ -1,5 +1,6 @@
 """Downloading from the Hugging Face hub, and telling the user's mistakes from the hub's troubles."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -15,10 +16,17 @@ _SIGN_IN = "set HF_TOKEN to a token of yours, or run `hf auth login`"
 
 def download(model: str, patterns: list[str]) -> Path:
     """The cache's folder, with the files that match. If they are all there, the hub need not answer."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 
     def fetch() -> str:
-        return snapshot_download(model, allow_patterns=patterns)
+        commit = None
+        # A mirror can list a commit that it does not hold, so ask which one it serves.
+        with contextlib.suppress(Exception):  # the download then reports the trouble, or uses the cache
+            commit = get_hf_file_metadata(hf_hub_url(model, "config.json")).commit_hash
+        folder = snapshot_download(model, revision=commit, allow_patterns=patterns)
+        if commit:
+            hf_hub_download(model, "config.json")  # notes that commit as the newest, for use offline
+        return folder
 
     return _patiently(fetch, f"model {model!r}", "name a folder", functools.partial(_explained, model))
 

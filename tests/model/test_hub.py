@@ -32,7 +32,9 @@ class Handler(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             body = json.dumps([{"type": "file", "path": n, "size": len(c), "oid": COMMIT} for n, c in FILES.items()])
         else:
-            body = json.dumps({"id": MODEL, "sha": COMMIT})
+            body = json.dumps({"id": MODEL, "sha": self.server.listed})
+        if "/tree/" in path and COMMIT not in path:
+            status = 404
         if (MODEL in path or "/datasets/" in path) and self.server.failing in path and self.server.failures:
             (status, headers), body = self.server.failures.pop(0), b""
         body = body.encode() if isinstance(body, str) else body
@@ -59,7 +61,7 @@ def point_at(monkeypatch, port):
 def server(tmp_path, monkeypatch):
     """It answers requests whose path contains `failing` with its `failures`, until those run out."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.failures, server.failing, server.waits = [], "", []
+        server.failures, server.failing, server.waits, server.listed = [], "", [], COMMIT
         point_at(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -101,12 +103,17 @@ def test_a_wrong_path_and_offline_mode_are_mistakes(server, tmp_path, monkeypatc
         find_folder(MODEL, weights=False)
 
 
-@pytest.mark.parametrize(("failing", "count"), [("", 2), ("model.safetensors", 10)])  # the client retries files itself
+@pytest.mark.parametrize(("failing", "count"), [("", 10), ("/tree/", 10), ("model.safetensors", 10)])
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_tried_again(server, failing, count, status):
     server.failing, server.failures = failing, [(status, {})] * count
     assert (find_folder(MODEL, weights=True) / "model.safetensors").read_bytes() == b"weights"
     assert server.waits
+
+
+def test_a_mirror_that_lists_a_commit_which_it_lacks_still_serves(server):
+    server.listed = "b" * 40
+    assert (find_folder(MODEL, weights=True) / "model.safetensors").read_bytes() == b"weights"
 
 
 def test_during_an_outage_the_cache_serves_only_what_it_has(server):

@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MARKS ?= not slow
-PYTEST := $(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# With huge pages, the compiler's heap takes fewer faults.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 \
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # Packages are installed without bytecode, so Python must keep what it compiles, or every process starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -1,4 +1,6 @@
+import gc
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,10 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PJRT_NPROC="16",
 os.environ.update(NO_GCE_CHECK="true", STORAGE_EMULATOR_HOST="http://127.0.0.1:9")
 os.environ.update(TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9", GCE_METADATA_ROOT="127.0.0.1:9")
 # The models are tiny, so compiling is most of the time.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")  # 0.12 aborts on it
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+os.environ.update(JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0", JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS="0")
+gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects that live long
 
 
 def pytest_collection_modifyitems(items):

@@ -74,7 +74,7 @@ def train_on_both_sides():
 @pytest.mark.slow
 def test_rl_explores_on_the_derived_side_of_the_boundary_only():
     """In a process of its own, since it runs for long enough to repay optimised code."""
-    fast = {"XLA_FLAGS": "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"}
+    fast = {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("level=0", "level=1")}
     environment = os.environ | fast | {"JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "2"}
     low, high = json.loads(subprocess.check_output([sys.executable, __file__], env=environment, timeout=900))
     assert low["eval/em_episode_1"] < 0.1 and low["eval/em_episode_2"] > 0.75

@@ -38,6 +38,7 @@ class _End(NamedTuple):
     code: int
     message: str
     host: int
+    kind: str = "error"
 
 
 def _cluster() -> Any:
@@ -193,17 +194,15 @@ def _end_of(error: BaseException) -> _End:
         return _End(1, str(error), host_number())
     if isinstance(error, Outage):
         return _End(3, str(error), host_number())
-    return _End(3, "".join(traceback.format_exception(error)).rstrip(), host_number())
+    return _End(3, "".join(traceback.format_exception(error)).rstrip(), host_number(), "crashed")
 
 
 def _exit(end: _End, joined: bool) -> NoReturn:
     """Skips Python's clean-up, which would wait for threads that are stuck in a collective or a search."""
     where = "" if end.host == host_number() else f"on host {end.host}: "
-    kind = {1: "error", 3: "crashed"}.get(end.code)
+    message = "interrupted" if end.code == 130 else f"{end.kind}: {where}{end.message}"
     with suppress(OSError):  # nobody reads any more
-        print(
-            f"mrsearch: {kind}: {where}{end.message}" if kind else "mrsearch: interrupted", file=sys.stderr, flush=True
-        )
+        print(f"mrsearch: {message}", file=sys.stderr, flush=True)
         sys.stdout.flush()
     if joined:
         leaving = threading.Thread(target=jax.distributed.shutdown, daemon=True)

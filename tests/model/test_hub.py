@@ -132,7 +132,7 @@ def test_a_lasting_outage_asks_for_a_restart(server, tmp_path, capsys, status):
     assert sum(server.waits) > 300
     with pytest.raises(Outage) as raised:
         read_shapes(MODEL)
-    assert job._end_of(raised.value)[:2] == (3, str(raised.value))
+    assert job._end_of(raised.value) == (3, str(raised.value), 0, "error")
 
 
 def test_an_unreachable_hub_is_an_outage(server, monkeypatch):

@@ -13,7 +13,7 @@ os.environ.update(TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9", GCE_METADATA_RO
 # The models are tiny, so compiling is most of the time.
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")  # 0.12 aborts on it
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
-os.environ.update(JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0", JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS="0")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects that live long
 
 

@@ -76,7 +76,10 @@ def _fixed_trips(loop: _Instruction, condition: list[_Instruction]) -> int:
 def _seconds(each: _Instruction, shapes: dict[str, str], chip: Chip) -> dict[str, float]:
     if each.operation != "dot" and each.operation not in _LAPS:
         return {}
-    operands = [shapes[name] for name in re.findall(r"%[\w.-]+", each.rest.partition(")")[0])]
+    operands = [  # newer XLA writes a tuple's element as %name#index
+        re.findall(r"\w+\[[\d,]*\]", shapes[name])[int(index)] if index else shapes[name]
+        for name, index in re.findall(r"(%[\w.-]+)(?:#(\d+))?", each.rest.partition(")")[0])
+    ]
     read = sum(map(_bytes, operands))
     if each.operation == "dot":
         left, result = (_integers(shape.partition("[")[2].partition("]")[0]) for shape in (operands[0], each.shape))

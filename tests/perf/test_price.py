@@ -45,6 +45,12 @@ def test_a_trip_costs_its_products_and_rings(memory, product):
     assert costs["decode",] == pytest.approx({kind: 3 * value for kind, value in by_layer.items()})
 
 
+def test_an_element_of_a_tuple_costs_as_the_array_itself():
+    state = "%state = (s32[], bf16[999,999]{1,0}, /*index=2*/bf16[8,4]{1,0}) parameter(0)"
+    newer = PROGRAM.replace("%x = bf16[8,4]{1,0} parameter(0)", state).replace("dot(%x,", "dot(%state#2,")
+    assert costs_per_trip(newer, Chip(10, 1, 2, 1), ["decode"])["decode",]["products"] == 3 * (64 + 16 + 64)
+
+
 @pytest.mark.slow
 def test_the_7b_step_costs_what_its_shapes_say():
     price = price_here(load_config("paper_7b", ["--config.questions_per_step=8"]), find_slice("v5p-8"), 0.05)

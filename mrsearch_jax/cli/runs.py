@@ -39,7 +39,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         return parser
 
     parser = command("train", "train with MR-Search, or resume the run in the workdir", _train)
-    parser.add_argument("--config", required=True, help=_CONFIG)
+    parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints and logs, local or gs://")
     parser.add_argument("--continue-from", default="", metavar="WORKDIR", help="begin a new workdir as a copy of that")
     parser.add_argument("--profile", metavar="FOLDER", type=_local_folder, help=_PROFILE)
@@ -84,7 +84,12 @@ def _train(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import load_config
     from mrsearch_jax.config.fields import check_trainable
 
-    config = load_config(args.config, args.overrides)
+    if args.config:
+        config = load_config(args.config, args.overrides)
+    else:
+        from mrsearch_jax.workdir.folder import Workdir
+
+        config = Workdir(args.continue_from or args.workdir).config(args.overrides)
     check_trainable(config)
     from mrsearch_jax.cli.display import print_conclusion
     from mrsearch_jax.hosts import together

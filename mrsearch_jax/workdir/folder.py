@@ -8,6 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ml_collections import ConfigDict
+
+from mrsearch_jax.config.loading import Overrides
+from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosts import together
 from mrsearch_jax.model import hugging_face
@@ -54,6 +58,11 @@ class Workdir:
 
     def read(self) -> dict[str, Any]:
         return read_run(self.path)
+
+    def config(self, overrides: Overrides = ()) -> ConfigDict:
+        if not self._run.is_file():
+            raise UserError(f"{self.path} holds no run to resume: name a config with --config, such as demo or smol")
+        return from_json(self.read()["config"], overrides)
 
     def read_card(self) -> hugging_face.ModelCard:
         return hugging_face.read_card(local_copy(self.path / "model"))

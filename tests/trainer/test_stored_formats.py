@@ -43,7 +43,7 @@ def test_a_format_1_checkpoint_opens_whole(run):
 
 def test_a_format_1_run_and_its_index_resume(run):
     before = (run / "metrics.jsonl").read_text()
-    assert main(["train", "--config=config.py", f"--workdir={run}", "--config.steps=2"]) == 0
+    assert main(["train", f"--workdir={run}", "--config.steps=2"]) == 0  # under the config that it stored
     assert json.loads((run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
     with closing(open_retriever("run/index")) as retriever:
         assert [hit.text for hit in retriever.search(["rival"], 3)[0]] == ["The rival of Dirak is Lonok."]
@@ -78,6 +78,12 @@ def test_a_format_2_run_resumes_and_its_adapters_alone_give_a_policy(lora_run):
     assert main(["export", str(lora_run), "out"]) == 0
     exported = torch_model("out").model.layers[0].self_attn.q_proj.weight.detach()
     np.testing.assert_allclose(exported.T, expected[0], atol=1e-6)
+
+
+def test_without_a_config_there_must_be_a_run(tmp_path, capsys):
+    assert main(["train", f"--workdir={tmp_path / 'run'}"]) == 1
+    assert "holds no run to resume: name a config with --config" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_later_format_is_refused(run, capsys):

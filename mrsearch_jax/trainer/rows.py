@@ -29,14 +29,15 @@ def row_tokens(config: ConfigDict) -> int:
     return whole_blocks(config.engine.micro_batch_tokens or config.context_tokens * (1 + config.engine.split_rows))
 
 
-def row_lengths(config: ConfigDict, shards: int) -> list[int]:
-    """The lengths at which a row can run, longest first. Each is compiled, which pays only in a small mini-batch.
+def row_lengths(config: ConfigDict, shards: int, platform: str) -> list[int]:
+    """The lengths at which a row can run, longest first. Compiling several pays on a CPU, or in a small mini-batch.
 
-    There, packing leaves many rows a little short of full, and at most one below half.
+    Packing leaves many rows a little short of full, and at most one below half.
     """
     full = row_tokens(config)
     sequences = config.ppo.mini_batch_calls or config.questions_per_step * config.group_size / config.ppo.mini_batches
-    shorter = {whole_blocks(full * eighths // 8) for eighths in (7, 6, 3) if sequences / shards <= _FEW_SEQUENCES}
+    pays = platform == "cpu" or sequences / shards <= _FEW_SEQUENCES
+    shorter = {whole_blocks(full * eighths // 8) for eighths in (7, 6, 3) if pays}
     return [full, *sorted((length for length in shorter if _SHORTEST_ROW <= length < full), reverse=True)]
 
 

@@ -49,8 +49,9 @@ def train_step(
 ) -> tuple[State, dict[str, Any]]:
     models = {name: learner.weights for name, learner in state.items()} | frozen
     shape_QGC, shards = (config.questions_per_step, config.group_size, max_calls), host.mesh.shape["data"]
-    lengths = config.decide("row lengths", lambda plain: row_lengths(plain, shards))
-    rows = Rows(host, shape_QGC, lengths[0], models["policy"].backend)
+    backend = models["policy"].backend
+    lengths = config.decide("row lengths", lambda plain: row_lengths(plain, shards, backend.platform))
+    rows = Rows(host, shape_QGC, lengths[0], backend)
 
     totals, fault = sample(host, config.sampling, models, seed_and_step, stop_table)
     records, fault = rows.records(recipe.signals_read(shape_QGC, config), recipe.estimator.label, fault)

@@ -3,8 +3,10 @@ import random
 import numpy as np
 import pytest
 
+from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.packing import fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Call, Generate
+from mrsearch_jax.trainer.rows import row_lengths
 
 
 @pytest.mark.parametrize("share", [False, True])
@@ -66,3 +68,9 @@ def test_appended_turns_share_a_segment_that_ends_with_the_last_one_given():
     first, second = Call.of(Generate((1, 2), 9), (3, 4)), Call.of(Generate((1, 2, 3, 4, 5), 9), (6, 7))
     assert [segment.tokens for segment in segments_of(enumerate([first, second]))] == [(1, 2, 3, 4, 5, 6)]
     assert [segment.tokens for segment in segments_of(enumerate([first]))] == [(1, 2, 3)]
+
+
+def test_a_large_mini_batch_has_shorter_rows_on_a_cpu_only():
+    config = make_config({"questions_per_step": 64, "context_tokens": 2048})
+    assert row_lengths(config, 1, "cpu") == row_lengths(config, 8, "tpu") == [2048, 1792, 1536]
+    assert row_lengths(config, 1, "tpu") == [2048]

@@ -17,7 +17,7 @@ from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config.fields import flatten
 from mrsearch_jax.config.loading import make_config
-from mrsearch_jax.config.saving import as_json, from_json
+from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.hosted.judge import JUDGE, Judge, final_verdict
@@ -77,7 +77,7 @@ def find_run(model: str) -> tuple[Workdir, int] | None:
 def own_index(config: ConfigDict, model: str) -> tuple[ConfigDict, Path | None]:
     """If the model's run has indexed the config's corpus already: the config without it, and that index's home."""
     if checkpoint := find_run(model):
-        trained, home = from_json(checkpoint[0].read()["config"]), index_home(checkpoint[0].path)
+        trained, home = checkpoint[0].config(), index_home(checkpoint[0].path)
         same = config.data.corpus in ("", trained.data.corpus) and not config.search
         if config.data.corpus == CORPUS:
             same &= all(as_json(config)[name] == as_json(trained)[name] for name in ("world", "options"))

@@ -15,7 +15,6 @@ from flax import nnx
 from mrsearch_jax import progress
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config import default_config
-from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.hugging_face import ModelCard, weight_reader, write_model
 from mrsearch_jax.model.peft import write_adapters
@@ -35,7 +34,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty: name a new folder")
     run, step = checkpoint
-    config = from_json(run.read()["config"]).to_dict()
+    config = run.config().to_dict()
     config["prompts"] |= run.read()["config"].get("prompts", {})  # as they were written
     if adapter and not config["lora"]["rank"]:
         raise UserError(f"{workdir} was trained without LoRA, so it has no adapter: leave out --adapter")

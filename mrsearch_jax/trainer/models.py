@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from mrsearch_jax.config.saving import TINY, from_json
+from mrsearch_jax.config.saving import TINY
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
@@ -30,7 +30,7 @@ class Model:
         # A Hugging Face folder in a bucket is downloaded. A run's checkpoints are read where they are.
         self.name = str(local_copy(name)) if is_remote(name) and not self.checkpoint else name
         if self.checkpoint:
-            self._lora = from_json(self.checkpoint[0].read()["config"]).lora
+            self._lora = self.checkpoint[0].config().lora
             self.card = self.checkpoint[0].read_card()
         elif name == TINY:
             self.card = tiny_card(words)

@@ -41,9 +41,10 @@ def test_a_format_1_checkpoint_opens_whole(run):
     np.testing.assert_allclose(sums, [466.693, 0.5716604, 8.202105e-05, 2.0], rtol=1e-5)  # as read by Orbax alone
 
 
-def test_a_format_1_run_and_its_index_resume(run):
+@pytest.mark.parametrize("config", [["--config=config.py"], []], ids=["its file", "as stored"])
+def test_a_format_1_run_and_its_index_resume(run, config):
     before = (run / "metrics.jsonl").read_text()
-    assert main(["train", f"--workdir={run}", "--config.steps=2"]) == 0  # under the config that it stored
+    assert main(["train", *config, f"--workdir={run}", "--config.steps=2"]) == 0
     assert json.loads((run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
     with closing(open_retriever("run/index")) as retriever:
         assert [hit.text for hit in retriever.search(["rival"], 3)[0]] == ["The rival of Dirak is Lonok."]

@@ -29,10 +29,10 @@ from mrsearch_jax.engine.scheduler import Scheduler
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.perf.replay import play_round
 from mrsearch_jax.search import Hit
+from mrsearch_jax.step.rows import Rows, row_tokens
+from mrsearch_jax.step.sampler import layout_of
 from mrsearch_jax.tasks.search import SearchTask
-from mrsearch_jax.trainer.batches import Batch
-from mrsearch_jax.trainer.rows import Rows, row_tokens
-from mrsearch_jax.trainer.sampler import layout_of
+from mrsearch_jax.train.batches import Batch
 
 SEARCH_SECONDS, STEP_SECONDS, PREFILL_TOKEN_SECONDS = 0.05, 2.5e-3, 14e-6  # about as v5p-32 is priced
 seconds: Counter[str] = Counter()

@@ -12,28 +12,28 @@ if TYPE_CHECKING:
     from mrsearch_jax.agents.tools import Tool
     from mrsearch_jax.config import load_config
     from mrsearch_jax.errors import UserError
-    from mrsearch_jax.plugins.resolver import declare
+    from mrsearch_jax.evaluate.policy import load_policy
+    from mrsearch_jax.runtime.parts import declare
     from mrsearch_jax.tasks.world import World
-    from mrsearch_jax.trainer.policy import load_policy
-    from mrsearch_jax.trainer.trainer import Trainer
+    from mrsearch_jax.train.trainer import Trainer
 
 __all__ = ["Tool", "Trainer", "UserError", "World", "attempt", "declare", "load_config", "load_policy"]
 
 _MODULES = {
     "Tool": "agents.tools",
-    "Trainer": "trainer.trainer",
+    "Trainer": "train.trainer",
     "UserError": "errors",
     "World": "tasks.world",
     "attempt": "agents.mr_search",
-    "declare": "plugins.resolver",
+    "declare": "runtime.parts",
     "load_config": "config",
-    "load_policy": "trainer.policy",
+    "load_policy": "evaluate.policy",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _MODULES[name].startswith("trainer."):
-        importlib.import_module(f"{__name__}.environment").prepare_jax()
+    if _MODULES[name].startswith(("train.", "evaluate.")):
+        importlib.import_module(f"{__name__}.runtime.environment").prepare_jax()
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

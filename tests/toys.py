@@ -8,9 +8,9 @@ from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
-from mrsearch_jax.trainer.models import Model
-from mrsearch_jax.trainer.sampler import Sampler
-from mrsearch_jax.trainer.stepper import Stepper
+from mrsearch_jax.step.sampler import Sampler
+from mrsearch_jax.step.updater import Stepper
+from mrsearch_jax.workdir.models import Model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 torch.set_num_threads(1)  # the models are tiny, and idle threads spin against other test processes

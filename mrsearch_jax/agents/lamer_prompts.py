@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mrsearch_jax.agents.trajectory import Episode
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs.options import EnvOptions
-from mrsearch_jax.templates import fill
+from mrsearch_jax.runtime.templates import fill
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Agent, Call, Generate, Score, UseTool
 from mrsearch_jax.envs.game import Game
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.plugins.resolver import Part
-from mrsearch_jax.templates import fill
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.templates import fill
 
 
 class Overflow(UserError):
@@ -43,7 +43,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Cast:
+class RolloutSpec:
     """What all the rollouts of a run share."""
 
     agent: Part
@@ -83,7 +83,7 @@ def _request(method: Callable[..., Agent[Any]]) -> Callable[..., Agent[Any]]:
 class Play:
     """Write `yield from` before `generate`, `use`, `score` and `finish`. docs/extending.md describes every member."""
 
-    def __init__(self, cast: Cast, question: Question, watch: Watch | None = None) -> None:
+    def __init__(self, cast: RolloutSpec, question: Question, watch: Watch | None = None) -> None:
         self.chat, self.prompts, self.settings, self.options = cast.chat, cast.prompts, cast.settings, cast.options
         self.tools = {name: tool.part.value for name, tool in cast.tools.items()}
         self.game = cast.new_game and cast.new_game(question)

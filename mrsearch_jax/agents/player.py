@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from mrsearch_jax.agents.play import Cast, Overflow, Play
+from mrsearch_jax.agents.play import Overflow, Play, RolloutSpec
 from mrsearch_jax.agents.relay import relay
 from mrsearch_jax.agents.scoring import checked_signals, number
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Watch
@@ -14,12 +14,12 @@ from mrsearch_jax.engine.requests import Agent, Call, Generate, Score
 Script = Callable[[Play, Generate], Call | None]  # None ends the rollout there
 
 
-def rollout(cast: Cast, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
+def rollout(cast: RolloutSpec, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
     """It does nothing until it is started."""
     return (yield from _run(cast, Play(cast, question, watch)))
 
 
-def _run(cast: Cast, play: Play) -> Agent[Trajectory]:
+def _run(cast: RolloutSpec, play: Play) -> Agent[Trajectory]:
     part, trajectory, episodes = cast.agent, play.trajectory, play.trajectory.episodes
     agent = part.run(part.value, play)
     part.require(inspect.isgenerator(agent), "an agent must be a generator, which writes `yield from`", agent)
@@ -46,7 +46,7 @@ def _run(cast: Cast, play: Play) -> Agent[Trajectory]:
     return trajectory
 
 
-def scripted(cast: Cast, question: Question, script: Script) -> Trajectory:
+def scripted(cast: RolloutSpec, question: Question, script: Script) -> Trajectory:
     """The real agent and tools without a model, so that contexts are exactly those of RL. Every score is 0."""
     play = Play(cast, question)
     agent = _run(cast, play)
@@ -65,6 +65,6 @@ def scripted(cast: Cast, question: Question, script: Script) -> Trajectory:
             reply = request.tool([request.argument])[0]
 
 
-def fits(cast: Cast, question: Question) -> bool:
+def fits(cast: RolloutSpec, question: Question) -> bool:
     """Whether the first call has any room."""
     return not scripted(cast, question, lambda *_: None).overflowed

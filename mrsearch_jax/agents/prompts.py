@@ -3,38 +3,53 @@
 from dataclasses import dataclass
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.templates import check_placeholders
+from mrsearch_jax.runtime.templates import check_placeholders
+from mrsearch_jax.schema import ROLLOUTS, Section, field
 
 _EVERYWHERE = ("question", "answer", "episode", "episodes", "tools")  # {answer} is the model's latest
 _OWN = {"observation": ("passages",), "passage": ("rank", "title", "text")}
 
 
 @dataclass(frozen=True)
-class Prompts:
-    question: str = (
+class Prompts(Section):
+    """Everything that the search agent is told. docs/training.md lists the placeholders."""
+
+    question: str = field(
         "Work out the answer to the question below, with the help of a search engine. "
         "Reason between <think> and </think> whenever you learn something. "
         "To look something up, write <search>your query</search>; the results then appear between "
         "<information> and </information>. When you are sure, write the answer alone, in as few words "
-        "as you can, like this: <answer>Marie Curie</answer>.\n\nQuestion: {question}"
+        "as you can, like this: <answer>Marie Curie</answer>.\n\nQuestion: {question}",
+        "The first user message.",
+        affects=ROLLOUTS,
     )
-    reflection: str = (
+    reflection: str = field(
         "Look back over your attempt. Does the evidence really support that answer, and what did you leave unchecked? "
         "Think it through between <think> and </think>, fill any gap with <search>your query</search>, "
-        "and then answer once more between <answer> and </answer>."
+        "and then answer once more between <answer> and </answer>.",
+        "The user message that begins each later episode.",
+        affects=ROLLOUTS,
     )
-    review: str = (  # asks for a separate reflection
+    review: str = field(
         "Before you try again, go over that attempt: what did the searches settle, and what is still open? "
-        "End with a short plan for the next attempt, between <remark> and </remark>."
+        "End with a short plan for the next attempt, between <remark> and </remark>.",
+        "The user message that asks for a separate reflection.",
+        affects=ROLLOUTS,
     )
-    right: str = "That answer was right. "  # these two begin the next message if the outcome is revealed
-    wrong: str = "That attempt did not find the right answer. "
-    invalid: str = (
+    right: str = field(
+        "That answer was right. ", "The verdict on a success, if outcomes are revealed.", affects=ROLLOUTS
+    )
+    wrong: str = field("That attempt did not find the right answer. ", "The verdict on a failure.", affects=ROLLOUTS)
+    invalid: str = field(
         "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
-        "and an answer between <answer> and </answer>.\n"
+        "and an answer between <answer> and </answer>.\n",
+        "The reply to a call that does not parse.",
+        affects=ROLLOUTS,
     )
-    observation: str = "\n<information>\n{passages}</information>\n"
-    passage: str = "[{rank}] {title}: {text}"
+    observation: str = field(
+        "\n<information>\n{passages}</information>\n", "The wrapper of a tool's reply.", affects=ROLLOUTS
+    )
+    passage: str = field("[{rank}] {title}: {text}", "One passage of a search's reply.", affects=ROLLOUTS)
 
     def __post_init__(self) -> None:
         for name, placeholder in (("question", "{question}"), ("observation", "{passages}"), ("passage", "{text}")):

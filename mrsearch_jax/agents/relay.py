@@ -3,7 +3,7 @@
 from typing import Any
 
 from mrsearch_jax.engine.requests import Agent, Request, on_a_worker
-from mrsearch_jax.plugins.resolver import Part
+from mrsearch_jax.runtime.parts import Part
 
 
 def relay(part: Part, generator: Agent[Any], on_workers: bool = False) -> Agent[Any]:

@@ -9,8 +9,8 @@ import numpy as np
 from mrsearch_jax.agents.relay import relay
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.engine.requests import Agent, on_a_worker
-from mrsearch_jax.plugins.guard import NO_JAX
-from mrsearch_jax.plugins.resolver import Part
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.user_code import NO_JAX
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -6,16 +6,16 @@ A teacher writes the text of the next call, given the rollout so far and the tag
 import random
 import re
 
-from mrsearch_jax.agents.play import Cast, Play
+from mrsearch_jax.agents.play import Play, RolloutSpec
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call, Generate
-from mrsearch_jax.plugins.resolver import Part
+from mrsearch_jax.runtime.parts import Part
 
 _NAME_OR_NUMBER = re.compile(r"(?<=[a-z,] )[A-Z\d]\w+(?: [A-Z\d]\w*){0,3}")  # not a sentence's first word
 
 
-def demonstrate(cast: Cast, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
+def demonstrate(cast: RolloutSpec, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
     def write(play: Play, request: Generate) -> Call:
         text = teacher.run(teacher.value, play, tuple(stop[2:-1] for stop in request.stops), rng)
         teacher.require(isinstance(text, str) and text, "a teacher must return the text of the next call", text)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from mrsearch_jax.agents.chat import Chat, Tokens
 from mrsearch_jax.agents.prompts import Prompts
-from mrsearch_jax.plugins.resolver import Part
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.templates import fill
 from mrsearch_jax.search import Hit
-from mrsearch_jax.templates import fill
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from rich.table import Table
 
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.paths import as_path
-from mrsearch_jax.progress import note, plain
+from mrsearch_jax.runtime.paths import as_path
+from mrsearch_jax.runtime.progress import note, plain
 from mrsearch_jax.workdir.curve import is_game
 from mrsearch_jax.workdir.scores import episode_scores
 

@@ -36,7 +36,7 @@ def _table(args: argparse.Namespace) -> None:
     from mrsearch_jax.experiments.jobs import Crash
     from mrsearch_jax.experiments.runner import commands, run_all
     from mrsearch_jax.experiments.tables import Table
-    from mrsearch_jax.paths import as_path, write_atomically
+    from mrsearch_jax.runtime.paths import as_path, write_atomically
 
     at_desk = args.scale == "desk"
     changes = dict(parse_flags(args.overrides)) | ({"search": args.search} if args.search else {})

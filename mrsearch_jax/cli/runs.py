@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from mrsearch_jax.environment import has_tpu, prepare_jax
-from mrsearch_jax.paths import Scratch, expand_home
-from mrsearch_jax.threads import stopping_on_signals
+from mrsearch_jax.runtime.environment import has_tpu, prepare_jax
+from mrsearch_jax.runtime.paths import Scratch, expand_home
+from mrsearch_jax.runtime.threads import stopping_on_signals
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder, a hub id, or a hosted http(s)://HOST/v1#NAME"
@@ -24,7 +24,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         def run(args: argparse.Namespace) -> None:
             prepare_jax()
             if name in _JOBS:
-                from mrsearch_jax.hosts import job
+                from mrsearch_jax.runtime import job
 
                 job.run(lambda: handler(args), on_tpu=has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu")
             else:
@@ -92,22 +92,22 @@ def _train(args: argparse.Namespace) -> None:
         config = Workdir(args.continue_from or args.workdir).config(args.overrides)
     check_trainable(config)
     from mrsearch_jax.cli.display import print_conclusion
-    from mrsearch_jax.hosts import together
     from mrsearch_jax.perf.profiling import trace_folder, tracing
-    from mrsearch_jax.trainer.commands import train  # slow, so only once the config has passed
+    from mrsearch_jax.runtime import multihost
+    from mrsearch_jax.train.command import train  # slow, so only once the config has passed
 
     first_step = tracing(trace_folder(args.profile)) if args.profile else None
     rows, evaluated = train(config, args.workdir, args.continue_from, first_step)
-    if together.is_first():
+    if multihost.is_first():
         print_conclusion(args.workdir, rows, evaluated)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
     from mrsearch_jax.cli.display import print_results
     from mrsearch_jax.errors import UserError
-    from mrsearch_jax.hosts import together
-    from mrsearch_jax.trainer.evaluate import evaluate
-    from mrsearch_jax.trainer.policy import config_for
+    from mrsearch_jax.evaluate.policy import config_for
+    from mrsearch_jax.evaluate.scoring import evaluate
+    from mrsearch_jax.runtime import multihost
 
     config = config_for(args.model or "", args.config, args.overrides)
     if not (model := args.model or config.model):
@@ -116,14 +116,14 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise UserError(f"--limit must be at least 0, not {args.limit}")
     scratch = Scratch()  # without --out, the scores are only printed
     results = evaluate(config, model, args.out or scratch.path, args.limit)
-    if together.is_first():
+    if multihost.is_first():
         print_results(results["datasets"])
 
 
 def _ask(args: argparse.Namespace) -> None:
     from mrsearch_jax.cli.display import print_answer, turn_printer
-    from mrsearch_jax.trainer.evaluate import as_questions
-    from mrsearch_jax.trainer.policy import load_policy
+    from mrsearch_jax.evaluate.policy import load_policy
+    from mrsearch_jax.evaluate.scoring import as_questions
 
     (question,), search = as_questions(args.question), [f"--config.search={args.search}"] if args.search else []
     changes = ["--config.engine.slots=1", *(search and ["--config.data.corpus=", *search]), *args.overrides]
@@ -132,18 +132,18 @@ def _ask(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from mrsearch_jax.trainer.export import export
+    from mrsearch_jax.export.folder import export
 
     export(args.workdir, expand_home(args.out), args.dtype, args.adapter)
     print(f"Wrote {args.out}")
 
 
 def _bench(args: argparse.Namespace) -> None:
-    from mrsearch_jax.hosts import together
     from mrsearch_jax.perf.bench import bench
+    from mrsearch_jax.runtime import multihost
 
     figures = bench(args.workload, args.overrides, args.profile)
-    if together.is_first():
+    if multihost.is_first():
         print(json.dumps(figures))
 
 
@@ -152,15 +152,15 @@ def _check(args: argparse.Namespace) -> None:
 
     from mrsearch_jax.config import load_config
     from mrsearch_jax.errors import UserError
-    from mrsearch_jax.hosts import together
     from mrsearch_jax.perf.check import Stuck, Trial, run_parts
+    from mrsearch_jax.runtime import multihost
 
     if not 0 < args.limit <= 86400:
         raise UserError(f"--limit must be above 0 seconds and at most a day, not {args.limit:g}")
     mesh = [] if args.config else [f"--config.mesh.model={math.gcd(jax.local_device_count(), 4)}"]
     trial, failed = Trial(load_config(args.config or "paper_7b", mesh + args.overrides), args.workdir), []
-    if show := together.is_first():
-        print(f"{jax.device_count()} x {jax.devices()[0].device_kind} on {together.count()} host(s)", flush=True)
+    if show := multihost.is_first():
+        print(f"{jax.device_count()} x {jax.devices()[0].device_kind} on {multihost.count()} host(s)", flush=True)
     try:
         for name, passed, seconds, detail in run_parts(trial.parts(), args.limit):
             failed += [] if passed else [f"{name}: {detail}"]
@@ -172,4 +172,4 @@ def _check(args: argparse.Namespace) -> None:
         print(f"mrsearch: error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # Python's clean-up would wait for the devices
     if failed:
-        together.raise_together(UserError("the check failed in " + "; and in ".join(failed)))
+        multihost.raise_together(UserError("the check failed in " + "; and in ".join(failed)))

@@ -9,11 +9,11 @@ from dataclasses import asdict, fields, replace
 from pathlib import PurePath
 from typing import Any
 
-from mrsearch_jax.environment import prepare_jax
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.environment import prepare_jax
+from mrsearch_jax.runtime.threads import stopping_on_signals
 from mrsearch_jax.search import Retriever, SearchOptions, build_index, open_retriever
 from mrsearch_jax.search.spec import FORMS
-from mrsearch_jax.threads import stopping_on_signals
 
 TOP_K = 3
 PATIENCE_AT_A_TERMINAL = 10.0  # a person who asks a stopped server would rather hear so than wait for it
@@ -52,11 +52,11 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _add_options(parser: argparse.ArgumentParser, omit: tuple[str, ...], **defaults: Any) -> None:
     group = parser.add_argument_group("search options")
-    for field in fields(SearchOptions):
-        if field.name not in omit:
-            default = defaults.get(field.name, field.default)
-            meaning = field.metadata["help"] + (f" (default: {default})" if default != "" else "")
-            group.add_argument(f"--{field.name.replace('_', '-')}", type=type(default), help=meaning)
+    for name, spec in SearchOptions.specs():
+        if name not in omit:
+            default = defaults.get(name, spec.default)
+            meaning = spec.meaning + (f" (default: {default})" if default != "" else "")
+            group.add_argument(f"--{name.replace('_', '-')}", type=type(default), help=meaning)
 
 
 def _options(args: argparse.Namespace, **defaults: Any) -> SearchOptions:
@@ -140,8 +140,8 @@ def _serve(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
 
 def _serve_agent(args: argparse.Namespace) -> None:
     prepare_jax()
-    from mrsearch_jax.hosted.server import AgentServer
-    from mrsearch_jax.trainer.policy import load_policy
+    from mrsearch_jax.endpoints.server import AgentServer
+    from mrsearch_jax.evaluate.policy import load_policy
 
     changes = {f"search_options.{name}": value for name, value in _given_options(args).items()}
     changes |= {"data.corpus": "", "search": args.search} if args.search else {}

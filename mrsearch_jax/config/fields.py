@@ -8,12 +8,12 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.config.resolver import check_name, is_import_path
 from mrsearch_jax.data.records import DATA_SUFFIX
+from mrsearch_jax.endpoints.options import HostedOptions, JudgeOptions, is_hosted, parse_address
 from mrsearch_jax.envs.options import GAMES, EnvOptions
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.hosted.options import HostedOptions, JudgeOptions, is_hosted, parse_address
-from mrsearch_jax.paths import expand_home
-from mrsearch_jax.plugins.resolver import check_name, is_import_path
+from mrsearch_jax.runtime.paths import expand_home
 from mrsearch_jax.search import SearchOptions, check_spec
 from mrsearch_jax.search.retriever import MAX_TOP_K
 
@@ -160,6 +160,7 @@ def default_config() -> ConfigDict:
     return config
 
 
+_SECTIONS = dict([*EnvOptions.specs("env."), *HostedOptions.specs("hosted."), *JudgeOptions.specs("judge.")])
 _CHOICES = {
     "credit.returns": ("code", "paper"),
     "dtype": ("auto", "float32", "bfloat16"),
@@ -195,13 +196,11 @@ def check_values(config: ConfigDict) -> None:
     for name, value in flatten(config.to_dict()):
         if name.startswith("options."):
             continue
-        if (
-            name in SEAMS
-            and name not in ("search", "env.name")
-            and not (name == "warm_start.teacher" and is_traces(value))
-        ):
+        if name in SEAMS and name != "search" and not (name == "warm_start.teacher" and is_traces(value)):
             for spec in listed(value) if name == "agent.tools" else [value]:
                 check_name(name, spec, SEAMS[name])
+        if name in _SECTIONS:
+            _SECTIONS[name].check(f"config.{name}", value)
         if name in _CHOICES and value not in _CHOICES[name]:
             raise UserError(f"config.{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {value!r}")
         low, high = _AT_LEAST.get(name, 0), _AT_MOST.get(name, math.inf)

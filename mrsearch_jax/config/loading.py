@@ -13,10 +13,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mrsearch_jax.config.fields import SEAMS, check_values, default_config, flatten
+from mrsearch_jax.config.resolver import run_file
 from mrsearch_jax.config.variants import apply_variant
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import expand_home
-from mrsearch_jax.plugins.resolver import run_file
+from mrsearch_jax.runtime.paths import expand_home
 
 Overrides = Sequence[str] | Mapping[str, Any]  # flags such as "--config.gamma=0.5", or {"gamma": 0.5}
 

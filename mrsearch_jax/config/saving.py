@@ -6,14 +6,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.config import resolver
 from mrsearch_jax.config.fields import SEAMS, flatten, is_own_retriever, is_traces, listed
+from mrsearch_jax.config.fingerprint import code_digest
 from mrsearch_jax.config.loading import Overrides, make_config
 from mrsearch_jax.data.layouts import absolute_source
 from mrsearch_jax.envs.options import EnvOptions
-from mrsearch_jax.paths import expand_home
-from mrsearch_jax.plugins import resolver
-from mrsearch_jax.plugins.digest import code_digest
-from mrsearch_jax.templates import escape_unknown
+from mrsearch_jax.runtime.paths import expand_home
+from mrsearch_jax.runtime.templates import escape_unknown
 
 TINY = "tiny"
 _FILES = (

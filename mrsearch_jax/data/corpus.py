@@ -12,7 +12,7 @@ from mrsearch_jax.data.table_records import NoHeader
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.data.wiki18 import title_and_text, unquoted
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import bucket_errors, source_path
+from mrsearch_jax.runtime.paths import bucket_errors, source_path
 
 # In prose, a line that says "Contents" is no header.
 _TABLE_IN_TEXT_FILE = replace(PASSAGES, required=("text", "id title"), unheaded=())

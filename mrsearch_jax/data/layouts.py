@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from mrsearch_jax.data.fields import BadRecord, Record, field_name, lookup
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import as_path, expand_home
+from mrsearch_jax.runtime.paths import as_path, expand_home
 
 Source = str | os.PathLike[str]
 _SUFFIX = re.compile(r"(?:#\w+=[^#]+)+$")

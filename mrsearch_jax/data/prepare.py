@@ -12,8 +12,8 @@ from mrsearch_jax.data.records import DATA_SUFFIX
 from mrsearch_jax.data.tfds_records import FEATURES_FILE, default_data_dir, import_tfds, split_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.hub import download_data
-from mrsearch_jax.paths import bucket_errors, source_path, write_atomically
+from mrsearch_jax.runtime.hub import download_data
+from mrsearch_jax.runtime.paths import bucket_errors, source_path, write_atomically
 
 FORMAT_VERSION = "1.0.0"
 _FLASHRAG = "RUC-NLPIR/FlashRAG_datasets"

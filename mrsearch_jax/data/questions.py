@@ -12,7 +12,7 @@ from mrsearch_jax.data.layouts import QUESTIONS, Layout, Source, is_tfds, split_
 from mrsearch_jax.data.records import DATA_SUFFIX, SHARD_NUMBER, read_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import bucket_errors
+from mrsearch_jax.runtime.paths import bucket_errors
 
 _NUMBERED = re.compile(r"(?:golden|gold|alt)?(?:answers?|alias(?:es)?)\d+")  # a list spread over columns: "Answer 2"
 _ARTICLES, _NO_PUNCTUATION = {"a", "an", "the"}, str.maketrans("", "", string.punctuation)  # as in the scorer

@@ -14,7 +14,7 @@ from mrsearch_jax.data.layouts import Layout, Source, is_tfds
 from mrsearch_jax.data.table_records import sheet_as_csv, table_records
 from mrsearch_jax.data.tfds_records import tfds_records
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import source_path
+from mrsearch_jax.runtime.paths import source_path
 
 DATA_SUFFIX = re.compile(r"\.(?:jsonl?|ndjson|csv|tsv|parquet|arrow|xlsx)(?:\.(?:tar|tgz|gz|bz2|xz|zst|zip))*$", re.I)
 SHARD_NUMBER = re.compile(r"(?:^|[-_.])\d+-of-\d+(?:-[0-9a-f]+)?$")

@@ -10,7 +10,7 @@ from typing import Any
 
 from mrsearch_jax.data.fields import Located
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import source_path
+from mrsearch_jax.runtime.paths import source_path
 
 FEATURES_FILE = "features.json"  # TFDS, like this module, takes a version to exist once it has this file
 _VERSION = r"\d+\.\d+\.\d+"

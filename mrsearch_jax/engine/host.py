@@ -10,8 +10,8 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from mrsearch_jax.environment import check_platforms
-from mrsearch_jax.threads import stop_forced
+from mrsearch_jax.runtime.environment import check_platforms
+from mrsearch_jax.runtime.threads import stop_forced
 
 Tree = TypeVar("Tree")
 

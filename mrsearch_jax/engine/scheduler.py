@@ -17,7 +17,7 @@ from mrsearch_jax.engine.requests import Agent, Call, Generate, Rollout, Score, 
 from mrsearch_jax.engine.stops import stop_bits
 from mrsearch_jax.engine.tiles import TileQueue
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.threads import Workers, stop_requested
+from mrsearch_jax.runtime.threads import Workers, stop_requested
 
 # Sees each group once it has finished. If it returns agents, they take the group's place.
 OnGroup = Callable[[Sequence[Rollout]], Sequence[Agent] | None]

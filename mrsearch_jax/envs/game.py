@@ -10,7 +10,7 @@ import numpy as np
 
 from mrsearch_jax.envs.protocol import WIN, Environment, Step
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.plugins.guard import on_host, users_code
+from mrsearch_jax.runtime.user_code import on_host, users_code
 
 MAX_REWARD = 1e9  # so that its square is finite in float32
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.templates import check_placeholders
+from mrsearch_jax.runtime.templates import check_placeholders
+from mrsearch_jax.schema import EVALUATION, ROLLOUTS, TRAINING, WARM_START, Section, field
 
 GAMES = ("sokoban", "minesweeper", "webshop")
 MEMORY_MODES = ("reflections", "history", "both", "none")
@@ -22,45 +23,63 @@ _PLACEHOLDERS = {
 
 
 @dataclass(frozen=True)
-class EnvOptions:
-    name: str = ""  # one of GAMES, or your class as file.py:NAME or module:NAME; empty for search QA
-    options: str = ""  # keywords of the class, as in "size=6,mines=3"
-    harder: str = ""  # changes to them, each a further data set to evaluate, as in "mines=4;size=8,mines=6"
-    train_tasks: int = 65_536
-    eval_tasks: int = 128  # of each data set; 0 means no evaluation
-    sparse_rewards: bool = False  # 10 for a win and nothing else, whatever the environment gives
-    catalogue: str = ""  # WebShop's product file
-    attributes: str = ""  # WebShop's attribute file; empty takes the items_ins_v2 file beside the catalogue
-    memory: str = "reflections"  # what a prompt keeps of earlier episodes
-    history_turns: int = 7  # a prompt for an action shows so many of an episode's last turns,
-    whole_observations: int = 2  # the last so many with their whole observations,
-    cut_characters: int = 0  # and the others with so much of theirs
-    prompt_play: str = (
-        "{rules}\n\nThis is how the task starts:\n{start}\n{memory}{history}\n"
-        "Reason step by step about where things stand. Then write your next action between <action> and </action>."
+class EnvOptions(Section):
+    """The game that LaMer plays, and its prompts. docs/games.md describes the games."""
+
+    name: Any = field("", "A game, or your own class. Empty means search.", parts=("", *GAMES), affects=ROLLOUTS)
+    options: str = field("", "Keywords of the game's class, as in `size=6,mines=3`.", affects=ROLLOUTS)
+    harder: str = field(
+        "", "Changes to the options, each a further data set, as in `mines=4;size=8,mines=6`.", affects=EVALUATION
     )
-    prompt_reflect: str = (
+    train_tasks: int = field(65_536, "The number of training tasks.", ge=1, le=MAX_TASKS, affects=WARM_START | TRAINING)
+    eval_tasks: int = field(128, "The tasks of each data set. 0 means no evaluation.", le=MAX_TASKS, affects=EVALUATION)
+    sparse_rewards: bool = field(
+        False, "Give 10 for a win and nothing else, whatever the game gives.", affects=ROLLOUTS
+    )
+    catalogue: str = field("", "WebShop's product file.", file=True, affects=ROLLOUTS)
+    attributes: str = field(
+        "",
+        "WebShop's attribute file. Empty takes the `items_ins_v2` file beside the catalogue.",
+        file=True,
+        affects=ROLLOUTS,
+    )
+    memory: str = field(
+        "reflections", "What a prompt keeps of earlier episodes.", choices=MEMORY_MODES, affects=ROLLOUTS
+    )
+    history_turns: int = field(
+        7, "How many of an episode's last turns a prompt shows.", ge=1, le=MAX_TASKS, affects=ROLLOUTS
+    )
+    whole_observations: int = field(
+        2, "How many of those keep their whole observation.", ge=1, le=MAX_TASKS, affects=ROLLOUTS
+    )
+    cut_characters: int = field(0, "The characters that the other turns keep of theirs.", affects=ROLLOUTS)
+    prompt_play: str = field(
+        "{rules}\n\nThis is how the task starts:\n{start}\n{memory}{history}\n"
+        "Reason step by step about where things stand. Then write your next action between <action> and </action>.",
+        "The prompt for an action.",
+        affects=ROLLOUTS,
+    )
+    prompt_reflect: str = field(
         "{rules}\n\nThis is how the task starts:\n{start}\n\nHere is an attempt that you made.{outcome}\n{history}\n"
         "You will try again from the same start. Work out what this attempt taught you about the task, and where it "
-        "could have gone better. End with a short plan for the next attempt, between <remark> and </remark>."
+        "could have gone better. End with a short plan for the next attempt, between <remark> and </remark>.",
+        "The prompt for a reflection.",
+        affects=ROLLOUTS,
     )
-    prompt_turn: str = "\nAction {number}: {action}\n{observation}\n"  # each turn of a {history}
-    prompt_memory: str = "\nAttempt {number} is over.{outcome}\n{history}{remark}"  # each episode of {memory}
-    prompt_remark: str = "\nYour note after it: {remark}\n"
-    prompt_retry: str = "\nYou are now on attempt {number}, from the same start.\n"  # ends {memory}
-    prompt_won: str = " It succeeded."  # these two are the {outcome}, if it is revealed
-    prompt_lost: str = " It failed."
+    prompt_turn: str = field(
+        "\nAction {number}: {action}\n{observation}\n", "Each turn of a `{history}`.", affects=ROLLOUTS
+    )
+    prompt_memory: str = field(
+        "\nAttempt {number} is over.{outcome}\n{history}{remark}", "Each episode of `{memory}`.", affects=ROLLOUTS
+    )
+    prompt_remark: str = field("\nYour note after it: {remark}\n", "The `{remark}` after an episode.", affects=ROLLOUTS)
+    prompt_retry: str = field(
+        "\nYou are now on attempt {number}, from the same start.\n", "The end of `{memory}`.", affects=ROLLOUTS
+    )
+    prompt_won: str = field(" It succeeded.", "The `{outcome}` of a win, if it is revealed.", affects=ROLLOUTS)
+    prompt_lost: str = field(" It failed.", "The `{outcome}` of a loss.", affects=ROLLOUTS)
 
     def __post_init__(self) -> None:
-        if isinstance(self.name, str) and self.name not in ("", *GAMES) and ":" not in self.name:
-            raise UserError(
-                f"config.env.name must be {', '.join(GAMES)} or an import path like my_file.py:NAME, not {self.name!r}"
-            )
-        if self.memory not in MEMORY_MODES:
-            raise UserError(f"config.env.memory must be one of {', '.join(MEMORY_MODES)}, not {self.memory!r}")
-        for name, least in {"train_tasks": 1, "eval_tasks": 0, "history_turns": 1, "whole_observations": 1}.items():
-            if not least <= (value := getattr(self, name)) <= MAX_TASKS:
-                raise UserError(f"config.env.{name} must be between {least} and {MAX_TASKS}, not {value}")
         for name in ("prompt_play", "prompt_reflect"):
             if not re.search(r"\{(history|observation)\}", getattr(self, name)):
                 raise UserError(f"config.env.{name} must contain {{history}} or {{observation}}")

@@ -16,7 +16,7 @@ from mrsearch_jax.data.layouts import Layout
 from mrsearch_jax.data.records import read_records
 from mrsearch_jax.envs.protocol import FIRST_HELD_OUT, belongs
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import bucket_errors, source_path
+from mrsearch_jax.runtime.paths import bucket_errors, source_path
 
 MAX_PRODUCTS, MAX_GOALS = 200_000, 2_000_000  # all are held in memory
 NO_PRICE, NO_CAP = 100.0, 1_000_000.0

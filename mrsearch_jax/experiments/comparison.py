@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mrsearch_jax import progress
-from mrsearch_jax.environment import prepare_jax
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.experiments.results import Result
-from mrsearch_jax.paths import PathLike, as_path, reachable
+from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.environment import prepare_jax
+from mrsearch_jax.runtime.paths import PathLike, as_path, reachable
 from mrsearch_jax.workdir.formats import read_results, read_trajectories
 from mrsearch_jax.workdir.scores import bootstrap_interval, final_scores
 
@@ -107,8 +107,8 @@ def _evaluation(source: Any) -> str:
     if (path / "results.json").exists() or not any((p / "run.json").exists() for p in (path, path.parent.parent)):
         return str(source)
     prepare_jax()
-    from mrsearch_jax.trainer.evaluate import evaluate
-    from mrsearch_jax.trainer.policy import config_for
+    from mrsearch_jax.evaluate.policy import config_for
+    from mrsearch_jax.evaluate.scoring import evaluate
     from mrsearch_jax.workdir.folder import Workdir
 
     checkpoint = Workdir.find_checkpoint(str(path))

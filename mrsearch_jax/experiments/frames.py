@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from mrsearch_jax.experiments.results import Result, whole_rows
-from mrsearch_jax.paths import PathLike, as_path
+from mrsearch_jax.runtime.paths import PathLike, as_path
 from mrsearch_jax.workdir.formats import read_results, read_trajectories
 from mrsearch_jax.workdir.scores import episode_scores, final_scores
 

@@ -11,13 +11,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from mrsearch_jax import progress
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.fields import SEAMS, listed
-from mrsearch_jax.environment import has_tpu, prepare_jax
+from mrsearch_jax.config.resolver import saved_name
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.experiments.results import Fields
-from mrsearch_jax.plugins.resolver import saved_name
+from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.environment import has_tpu, prepare_jax
 
 
 class Crash(UserError):
@@ -74,8 +74,8 @@ def executor(processes: int, verbose: bool) -> Iterator[Execute]:
 
 def _here(job: Job, verbose: bool) -> None:
     prepare_jax()
-    from mrsearch_jax.trainer.commands import train
-    from mrsearch_jax.trainer.evaluate import evaluate
+    from mrsearch_jax.evaluate.scoring import evaluate
+    from mrsearch_jax.train.command import train
 
     config = load_config(job.config, job.changes)
     with progress.hidden(unless=verbose):

@@ -15,7 +15,7 @@ from mrsearch_jax.config.saving import as_json, with_absolute_paths
 from mrsearch_jax.data.layouts import split_source
 from mrsearch_jax.experiments.naming import AFTER_WARM_START, PLACE, changed, label
 from mrsearch_jax.experiments.results import Fields
-from mrsearch_jax.paths import as_path
+from mrsearch_jax.runtime.paths import as_path
 from mrsearch_jax.search.folder import STAMP
 from mrsearch_jax.workdir.formats import read_run
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import Any
 
-from mrsearch_jax import progress
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime import progress
 from mrsearch_jax.workdir.formats import read_metrics
 
 _SECONDS = 5  # between two pictures

@@ -16,11 +16,11 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax.config import default_config, load_config
 from mrsearch_jax.config.fields import SEAMS, flatten, is_own_retriever, is_traces, listed
+from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import TINY, as_json
 from mrsearch_jax.data import dataset_name
 from mrsearch_jax.data.layouts import split_source
-from mrsearch_jax.paths import as_path, expand_home
-from mrsearch_jax.plugins.resolver import resolve
+from mrsearch_jax.runtime.paths import as_path, expand_home
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.spec import parse_spec
 

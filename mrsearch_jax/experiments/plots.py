@@ -8,7 +8,7 @@ import numpy as np
 
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.experiments.results import Result
-from mrsearch_jax.paths import as_path
+from mrsearch_jax.runtime.paths import as_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mrsearch_jax import progress
-from mrsearch_jax.paths import as_path
+from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.paths import as_path
 from mrsearch_jax.workdir.formats import read_metrics, read_results
 
 Fields = Mapping[str, Any]  # flat, such as {"gamma": 0.5, "agent.top_k": 2}

@@ -13,7 +13,7 @@ from mrsearch_jax.experiments import legacy, naming
 from mrsearch_jax.experiments.jobs import Job, executor, run_chains
 from mrsearch_jax.experiments.live import showing
 from mrsearch_jax.experiments.results import Fields, Result, Run
-from mrsearch_jax.paths import PathLike, as_path, reachable
+from mrsearch_jax.runtime.paths import PathLike, as_path, reachable
 
 Stage = list[list[Job]]  # chains of jobs, which do not depend on one another
 

@@ -13,12 +13,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from mrsearch_jax import hub
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import leaf_name
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.runtime import hub
+from mrsearch_jax.runtime.paths import expand_home
 
 _LAYER_NAMES = {
     "attention_norm": "input_layernorm.weight",

@@ -2,10 +2,10 @@
 
 import json
 
-from mrsearch_jax import hub
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.runtime import hub
+from mrsearch_jax.runtime.paths import expand_home
 
 # layers, width, MLP width, heads, key heads, head width, vocabulary, tied head
 _QWEN_2_5 = {

@@ -16,14 +16,14 @@ from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.hosts import together
 from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.perf.profiling import TimedSampler, peak_operations_per_second, trace_folder, tracing
+from mrsearch_jax.runtime import multihost
+from mrsearch_jax.runtime.threads import shielded
+from mrsearch_jax.step.sampler import Groups
+from mrsearch_jax.step.updater import Stepper
 from mrsearch_jax.tasks.search import SearchTask
-from mrsearch_jax.threads import shielded
-from mrsearch_jax.trainer.models import Model
-from mrsearch_jax.trainer.sampler import Groups
-from mrsearch_jax.trainer.stepper import Stepper
+from mrsearch_jax.workdir.models import Model
 
 _LONGEST_ROW = 8192
 _METRICS = (
@@ -60,8 +60,8 @@ def bench(path: Path, overrides: Sequence[str] = (), profile: Path | None = None
     seconds |= {"update": end - times[-1], **sampler.seconds}
 
     calls = [call for rollout in rollouts for call in rollout.calls]
-    sampled = sum(together.gather(sum(call.tokens for call in calls)))
-    trained = sum(together.gather(sum(call.tokens for call in calls if call.advantage)))
+    sampled = sum(multihost.gather(sum(call.tokens for call in calls)))
+    trained = sum(multihost.gather(sum(call.tokens for call in calls if call.advantage)))
     prefilled, in_rows = metrics["prefilled_tokens"], metrics["trained_row_tokens"]
     per_token, per_logits = forward_operations(model.card.architecture)
     operations = per_token * (prefilled + sampled + 3 * in_rows) + per_logits * (sampled + 3 * trained)

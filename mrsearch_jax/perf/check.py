@@ -22,19 +22,19 @@ from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import Outage, UserError
-from mrsearch_jax.hosts import together
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
 from mrsearch_jax.model.kernels import has_triton_attention
 from mrsearch_jax.model.sharding import OWN_ROWS, make_mesh, shardings_of
-from mrsearch_jax.paths import Scratch, reachable
 from mrsearch_jax.perf.kernel_checks import Wrong, check_cache, check_rows, one_device
 from mrsearch_jax.perf.price import CALLBACK_SECONDS
 from mrsearch_jax.perf.profiling import least_seconds, peak_operations_per_second
 from mrsearch_jax.perf.slices import chip_of
-from mrsearch_jax.threads import in_background
-from mrsearch_jax.trainer.sampler import Sampler
-from mrsearch_jax.trainer.stepper import Stepper
+from mrsearch_jax.runtime import multihost
+from mrsearch_jax.runtime.paths import Scratch, reachable
+from mrsearch_jax.runtime.threads import in_background
+from mrsearch_jax.step.sampler import Sampler
+from mrsearch_jax.step.updater import Stepper
 from mrsearch_jax.workdir.folder import Workdir
 
 _ROUNDS = 50
@@ -70,7 +70,7 @@ def run_parts(parts: list[Part], limit: float) -> Iterator[Result]:
             raise
         except Exception as error:  # the compiler's and the runtime's too
             outcome = False, str(error) if isinstance(error, Wrong | UserError) else f"{error!r:.500}"
-        outcomes = together.gather(outcome)
+        outcomes = multihost.gather(outcome)
         failures = (
             f"on host {host}: " * (len(outcomes) > 1) + why for host, (ok, why) in enumerate(outcomes) if not ok
         )
@@ -89,7 +89,7 @@ class Trial:
 
     def __init__(self, config: ConfigDict, workdir: str | None) -> None:
         self._mesh, self._workdir = make_mesh(**config.mesh), workdir
-        together.check_mesh(self._mesh)
+        multihost.check_mesh(self._mesh)
         shards, heads = self._mesh.shape["data"], self._mesh.shape["model"]
         engine = {name: config.engine[name] for name in (*_COMPILED_PATHS, "kernels", "remat", "page_tokens")}
         fields = {"questions_per_step": shards, "group_size": 6, "episodes": 1, "context_tokens": 128}
@@ -219,11 +219,11 @@ class Trial:
 
     def _checkpoint(self) -> str:
         scratch = Scratch()
-        folder = reachable(together.on_first(lambda: f"{self._workdir or scratch.path}/.check-{uuid.uuid4().hex}"))
-        together.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
+        folder = reachable(multihost.on_first(lambda: f"{self._workdir or scratch.path}/.check-{uuid.uuid4().hex}"))
+        multihost.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
         try:
             try:
-                together.check_shared(folder)
+                multihost.check_shared(folder)
             except UserError:
                 if self._workdir:
                     raise
@@ -235,7 +235,7 @@ class Trial:
                 raise Wrong("the restored weights are not those that were saved")
             return f"saved and restored in {folder.parent}"
         finally:
-            if together.is_first():
+            if multihost.is_first():
                 folder.rmtree(missing_ok=True)
 
 

@@ -12,7 +12,7 @@ from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.sharding import can_split
 from mrsearch_jax.perf.plan import Plan, estimate, least_bytes
 from mrsearch_jax.perf.slices import GIB, SLICES, Slice
-from mrsearch_jax.trainer.rows import row_tokens
+from mrsearch_jax.step.rows import row_tokens
 
 Measure = Callable[[ConfigDict, Slice], Plan]
 

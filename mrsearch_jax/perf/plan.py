@@ -17,11 +17,11 @@ from mrsearch_jax.model.shapes import layer_matrices, parameter_count, read_shap
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.perf.slices import Slice
+from mrsearch_jax.step.parts import Recipe
+from mrsearch_jax.step.rows import row_tokens
+from mrsearch_jax.step.sampler import Sampler, layout_of
+from mrsearch_jax.step.updater import Stepper, needs_reference
 from mrsearch_jax.tasks import make_task
-from mrsearch_jax.trainer.recipe import Recipe
-from mrsearch_jax.trainer.rows import row_tokens
-from mrsearch_jax.trainer.sampler import Sampler, layout_of
-from mrsearch_jax.trainer.stepper import Stepper, needs_reference
 from mrsearch_jax.workdir.folder import Workdir
 
 _STOP_STATES = 32  # more than any shipped agent's stop table has

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from mrsearch_jax.engine.messages import Array, Orders, Report
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.step.sampler import Sampler
 
 
 def trace_folder(folder: Path | None) -> Path | None:

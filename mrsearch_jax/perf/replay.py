@@ -16,7 +16,7 @@ from mrsearch_jax.model.attention import BLOCK_TOKENS
 from mrsearch_jax.model.kernels import TPU_BLOCK_TOKENS
 from mrsearch_jax.rl.gradients import HEAD_TOKENS
 from mrsearch_jax.rl.mini_batches import assign_mini_batches
-from mrsearch_jax.trainer.rows import row_tokens
+from mrsearch_jax.step.rows import row_tokens
 
 PROMPT, TURN, PASSAGES, REFLECTION = 190, 150, 450, 80  # the assumed mean lengths, in tokens
 

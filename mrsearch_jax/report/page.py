@@ -9,11 +9,11 @@ from string import Template
 from typing import Any
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import PathLike, is_remote, reachable, write_atomically
 from mrsearch_jax.report import trajectories
 from mrsearch_jax.report.glossary import explain
 from mrsearch_jax.report.seeds import Method, find_methods
 from mrsearch_jax.report.sources import Source, read_sources, real_path
+from mrsearch_jax.runtime.paths import PathLike, is_remote, reachable, write_atomically
 
 MAX_CURVE_POINTS = 1000
 MAX_POINTS = 400_000  # of all curves together

@@ -13,8 +13,8 @@ from etils import epath
 
 from mrsearch_jax.config.fields import flatten
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import PathLike, as_path, is_remote, reachable
 from mrsearch_jax.report.accuracy import Accuracy, finite, in_evaluation, in_training
+from mrsearch_jax.runtime.paths import PathLike, as_path, is_remote, reachable
 from mrsearch_jax.workdir.formats import read_metrics, read_results, read_run
 
 MAX_SOURCES = 200

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from mrsearch_jax.data.layouts import split_source
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import expand_home
-from mrsearch_jax.progress import note
+from mrsearch_jax.runtime.paths import expand_home
+from mrsearch_jax.runtime.progress import note
 from mrsearch_jax.search.local import LocalStore
 from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
 from mrsearch_jax.search.spec import parse_spec

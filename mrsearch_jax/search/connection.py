@@ -15,7 +15,7 @@ from elastic_transport import TlsError, TransportError
 from elasticsearch import Elasticsearch
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.runtime.paths import expand_home
 from mrsearch_jax.search.base import SearchError
 from mrsearch_jax.search.node import Node, speaks_tls
 from mrsearch_jax.search.options import SearchOptions

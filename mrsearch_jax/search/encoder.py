@@ -12,7 +12,7 @@ import numpy as np
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.data.wiki18 import contents
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.runtime.paths import expand_home
 from mrsearch_jax.search.options import SearchOptions
 from mrsearch_jax.search.store import Stamp
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.progress import note
+from mrsearch_jax.runtime.progress import note
 from mrsearch_jax.search.store import Stamp, parse_stamp
 
 STAMP, NEXT_STAMP, LOCK = "mrsearch-index.json", "mrsearch-index.next", "mrsearch-index.lock"

@@ -1,38 +1,36 @@
 """Settings shared by the back ends. Secrets are not among them, so that a config is always safe to save."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.schema import LOGGING, ROLLOUTS, SPEED, Section, field
 
 KINDS = ("bm25", "dense-exact", "dense-approximate", "unknown")
 
 
-def _option(default: Any, meaning: str) -> Any:
-    return field(default=default, metadata={"help": meaning})
-
-
 @dataclass(frozen=True)
-class SearchOptions:
-    timeout: float = _option(60.0, "seconds that one request may take")
-    patience: float = _option(300.0, "seconds for which a failing request is retried")
-    batch_size: int = _option(64, "queries per request")
-    concurrency: int = _option(4, "requests in flight")
-    cache_size: int = _option(20_000, "queries whose results are remembered")
-    ca_file: str = _option("", "PEM file of the authority that signed the server's certificate")
-    encoder: str = _option("", "E5 model (hub id or folder); makes a new index dense instead of BM25")
-    encoder_device: str = _option("cpu", "PyTorch device of the encoder")
-    shards: int = _option(1, "shards of a new Elasticsearch index")
-    remote_kind: str = _option("unknown", f"how a /retrieve server ranks, if it does not say: {', '.join(KINDS)}")
+class SearchOptions(Section):
+    """How a retriever is reached, and how a new index is built."""
+
+    timeout: float = field(60.0, "The seconds that one request may take.", ge=0.001, affects=SPEED)
+    patience: float = field(300.0, "The seconds for which a failing request is retried.", affects=SPEED)
+    batch_size: int = field(64, "The most queries in one request.", ge=1, affects=SPEED)
+    concurrency: int = field(4, "The most requests in flight.", ge=1, affects=SPEED)
+    cache_size: int = field(20_000, "The number of queries whose results are remembered.", affects=SPEED)
+    ca_file: str = field(
+        "", "The PEM file of the authority that signed the server's certificate.", file=True, affects=SPEED
+    )
+    encoder: str = field(
+        "", "An encoder, as a hub id or a folder. It makes a new index dense and not BM25.", file=True, affects=ROLLOUTS
+    )
+    encoder_device: str = field("cpu", "The PyTorch device of the encoder.", affects=SPEED)
+    shards: int = field(1, "The shards of a new Elasticsearch index.", ge=1, affects=SPEED)
+    remote_kind: str = field(
+        "unknown", "How a /retrieve server ranks, if it does not say so itself.", choices=KINDS, affects=LOGGING
+    )
 
     def __post_init__(self) -> None:
-        least = {"timeout": 0.001, "patience": 0, "batch_size": 1, "concurrency": 1, "cache_size": 0, "shards": 1}
-        for name, minimum in least.items():
-            if not minimum <= (value := getattr(self, name)) < math.inf:
-                raise UserError(f"search option {name} must be finite and at least {minimum}, not {value}")
-        if self.remote_kind not in KINDS:
-            raise UserError(f"search option remote_kind must be one of {', '.join(KINDS)}, not {self.remote_kind!r}")
+        for name, spec in self.specs():
+            spec.check(f"search option {name}", self[name])
 
 
 DEFAULT_OPTIONS = SearchOptions()

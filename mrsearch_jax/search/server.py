@@ -5,8 +5,8 @@ from typing import Any
 
 from mrsearch_jax.data.wiki18 import contents
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.serving import Handler, Server, parse_json
 from mrsearch_jax.search.base import Hit, Retriever, SearchError
-from mrsearch_jax.serving import Handler, Server, parse_json
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PASSAGES = 100_000  # queries times topk

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import expand_home
+from mrsearch_jax.runtime.paths import expand_home
 
 FORMS = "a folder, es+http(s)://HOST:PORT[,HOST:PORT...]/INDEX or http(s)://HOST:PORT/retrieve"
 CREDENTIALS = "set MRSEARCH_ES_API_KEY, or MRSEARCH_ES_USER and MRSEARCH_ES_PASSWORD"

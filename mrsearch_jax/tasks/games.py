@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.lamer import lamer
-from mrsearch_jax.agents.play import Cast
+from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.teachers import game_teacher
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Passage, Question
@@ -23,7 +23,7 @@ from mrsearch_jax.envs.sokoban import Sokoban
 from mrsearch_jax.envs.webshop import WebShop
 from mrsearch_jax.envs.webshop_catalogue import Catalogue
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.plugins.resolver import Part
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Retriever
 from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
@@ -78,7 +78,7 @@ class GameTask(Task):
     def parts(self) -> dict[str, Part]:
         return {"agent.name": self.agent, "env.name": self._class}
 
-    def cast(self, chat: Chat, purpose: Purpose) -> Cast:
+    def cast(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
         # A single-episode baseline is shown all the fresh attempts that it is tested on. Else it would start RL from
         # half as many demonstrated episodes as LaMer, and far behind.
         if purpose == "warm start" and self.config.episodes == 1 and self._env.memory == "none":

@@ -12,9 +12,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mrsearch_jax.config.fields import is_own_retriever
+from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.data import Passage
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.plugins.resolver import Part, resolve
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Hit, Retriever, SearchOptions, ensure_index, open_retriever
 
 _Key = tuple[str, SearchOptions]

@@ -9,17 +9,18 @@ from typing import Any
 from mrsearch_jax import rewards
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.mr_search import mr_search
-from mrsearch_jax.agents.play import Cast
+from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.teachers import reading_teacher
 from mrsearch_jax.agents.tools import Batched, Observer, Tool
 from mrsearch_jax.config.fields import is_own_retriever, listed
+from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Question, dataset_name, read_questions
+from mrsearch_jax.endpoints.judge import JUDGE, Judge
+from mrsearch_jax.endpoints.options import HostedOptions, JudgeOptions
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.hosted.judge import JUDGE, Judge
-from mrsearch_jax.hosted.options import HostedOptions, JudgeOptions
-from mrsearch_jax.plugins.resolver import Part, resolve
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Hit, Retriever
 from mrsearch_jax.tasks import doors, fork, relations
 from mrsearch_jax.tasks.retrieval import open_search
@@ -114,7 +115,7 @@ class SearchTask(Task):
         needed = config.agent.reveal_outcome or config.agent.stop_on_success
         return config.eval_reward or (needed and config.reward not in list(_REWARDS))
 
-    def cast(self, chat: Chat, purpose: Purpose) -> Cast:
+    def cast(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
         config = self.config
         wanted = purpose == "training" or (purpose == "evaluation" and self.reports_reward())
         reward = self._reward if wanted or config.reward in list(_REWARDS) else resolve("reward", "em", _REWARDS)

@@ -12,12 +12,13 @@ from typing import Any, Literal
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.agents.play import Cast, Settings
+from mrsearch_jax.agents.play import RolloutSpec, Settings
 from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.stops import STATE_SHIFT
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.plugins.resolver import Part, resolve
+from mrsearch_jax.runtime.parts import Part
 
 Purpose = Literal["training", "evaluation", "warm start"]
 
@@ -40,7 +41,7 @@ class Task(abc.ABC):
         """Casts work only within this. It yields the kind of retrieval; an index may be built in `home`."""
 
     @abc.abstractmethod
-    def cast(self, chat: Chat, purpose: Purpose) -> Cast: ...
+    def cast(self, chat: Chat, purpose: Purpose) -> RolloutSpec: ...
 
     @property
     @abc.abstractmethod
@@ -74,7 +75,7 @@ class Task(abc.ABC):
     def _resolve(self, field: str, built_ins: Mapping[str, Any]) -> Part:
         return resolve(field, self.config[field], built_ins, self.config.code_timeout)
 
-    def _cast(self, chat: Chat, purpose: Purpose, actions: tuple[str, ...], **members: Any) -> Cast:
+    def _cast(self, chat: Chat, purpose: Purpose, actions: tuple[str, ...], **members: Any) -> RolloutSpec:
         config = self.config
         episodes = {"evaluation": config.eval_episodes, "warm start": config.warm_start.episodes}.get(purpose)
         fields = {name: value for name, value in config.agent.items() if name not in ("name", "tools")}
@@ -88,7 +89,7 @@ class Task(abc.ABC):
         if len(tags) >= STATE_SHIFT:
             raise UserError(f"an agent can have {STATE_SHIFT - 1} tools and tags in all, not {len(tags)}: {tags}")
         shared = {"chat": chat, "prompts": Prompts(**config.prompts), "settings": settings, "options": config.options}
-        make = functools.partial(Cast, self.agent, actions=actions, tags=tags, **shared)
+        make = functools.partial(RolloutSpec, self.agent, actions=actions, tags=tags, **shared)
         return make(max_calls=self.max_calls(settings.episodes), **members)
 
 

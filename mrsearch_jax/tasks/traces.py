@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mrsearch_jax.agents.play import Cast, Play
+from mrsearch_jax.agents.play import Play, RolloutSpec
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.tools import Batched
@@ -17,16 +17,16 @@ from mrsearch_jax.data.messages import read_messages
 from mrsearch_jax.data.records import read_records
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import bucket_errors
-from mrsearch_jax.plugins.resolver import Part
-from mrsearch_jax.progress import note
-from mrsearch_jax.templates import fill
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.paths import bucket_errors
+from mrsearch_jax.runtime.progress import note
+from mrsearch_jax.runtime.templates import fill
 
 _TRACES = Layout({"messages": "messages conversations conversation", "reward": "reward"}, ("messages",), ("data",))
 _BLANKS = dict.fromkeys(Prompts.placeholders("question"), "")
 
 
-def read_traces(source: str, cast: Cast, min_reward: float) -> list[list[Call]]:
+def read_traces(source: str, cast: RolloutSpec, min_reward: float) -> list[list[Call]]:
     """Those whose last episode earned `min_reward`. Messages are all taken, unless they come with a lower `reward`."""
     lessons, count, rewarded = list[list[Call]](), 0, 0
     with bucket_errors(source):
@@ -51,7 +51,7 @@ def read_traces(source: str, cast: Cast, min_reward: float) -> list[list[Call]]:
     return lessons
 
 
-def _read(place: str, record: Record, cast: Cast) -> tuple[float | None, Iterator[Call]]:
+def _read(place: str, record: Record, cast: RolloutSpec) -> tuple[float | None, Iterator[Call]]:
     """A trace's reward, and its calls, which cost nothing until they are asked for."""
     try:
         if "episodes" in record:
@@ -70,7 +70,7 @@ def _read(place: str, record: Record, cast: Cast) -> tuple[float | None, Iterato
         raise UserError(f"{place}: this is neither a trajectory nor chat messages: {error!r:.200}") from None
 
 
-def _replayed(cast: Cast, trace: Trajectory) -> Iterator[Call]:
+def _replayed(cast: RolloutSpec, trace: Trajectory) -> Iterator[Call]:
     """Through this run's agent, prompts and tokenizer, with the replies that the trace had.
 
     It ends where the agent's calls part from the trace's, or a text does not fit: half an action is no lesson.
@@ -103,13 +103,13 @@ def _replayed(cast: Cast, trace: Trajectory) -> Iterator[Call]:
     yield from (ours for ours, (_, theirs) in zip(written, turns, strict=False) if not (ours.invalid or theirs.invalid))
 
 
-def _end_token(cast: Cast) -> int:
+def _end_token(cast: RolloutSpec) -> int:
     """The one that the chat template closes a turn with, if it has one."""
     ends = cast.chat.end_tokens
     return next((token for token in cast.chat.follow_up("") if token in ends), min(ends))
 
 
-def _from_messages(cast: Cast, messages: Sequence[tuple[str, str]]) -> Iterator[Call]:
+def _from_messages(cast: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[Call]:
     """The assistant's words are learnt. A tool's reply joins its turn, as in RL; the rest makes one user message."""
     chat, context, waiting = cast.chat, tuple[int, ...](), list[str]()
     for role, text in _with_replies_apart(cast, messages):
@@ -128,7 +128,7 @@ def _from_messages(cast: Cast, messages: Sequence[tuple[str, str]]) -> Iterator[
             context += ids
 
 
-def _with_replies_apart(cast: Cast, messages: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+def _with_replies_apart(cast: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     """A tool's reply gets the tool's name for a role. It may be the next message, or stand within the assistant's."""
     opening, closing = (
         re.escape(fill(part, **_BLANKS, passages="").strip())

@@ -17,11 +17,10 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from mrsearch_jax import progress
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.hosts import together
 from mrsearch_jax.model.sharding import leaf_name
-from mrsearch_jax.paths import PathLike, bucket_errors, is_remote, write_atomically, writing
+from mrsearch_jax.runtime import multihost, progress
+from mrsearch_jax.runtime.paths import PathLike, bucket_errors, is_remote, write_atomically, writing
 from mrsearch_jax.workdir import checksums
 from mrsearch_jax.workdir.formats import read_run
 from mrsearch_jax.workdir.hush import hush_abandoned_writes
@@ -53,23 +52,27 @@ class Checkpoints:
         arrays, final = _by_name(state), self._path(step)
         base = self._base_for(_frozen(arrays))
         changing = {name: array for name, array in arrays.items() if not base or name not in base["arrays"]}
-        staged = final if is_remote(final) else final.with_name(together.on_first(lambda: _partial(final).name))
+        staged = final if is_remote(final) else final.with_name(multihost.on_first(lambda: _partial(final).name))
         try:
             with bucket_errors(final), writing(final):
-                together.on_first(self._remove_unfinished)
+                multihost.on_first(self._remove_unfinished)
                 with ocp.PyTreeCheckpointer() as checkpointer:
                     checkpointer.save(staged / "default", args=ocp.args.PyTreeSave(changing))
-                files = checksums.of_files(staged, together.on_first(lambda: list(checksums.file_names(staged))))
+                files = checksums.of_files(staged, multihost.on_first(lambda: list(checksums.file_names(staged))))
                 if None in files.values():
                     raise UserError(f"cannot read back what was just written to {staged}")
-                together.on_first(lambda: _commit(staged, final, checksums.sealed({"files": files, "base": base})))
+                multihost.on_first(lambda: _commit(staged, final, checksums.sealed({"files": files, "base": base})))
         finally:
             if staged != final:
                 shutil.rmtree(staged, ignore_errors=True)  # gives the room back; the next save clears any rest
 
     def _base_for(self, frozen: list[str]) -> dict[str, Any] | None:
         """That of the last checkpoint, or else the last itself. It is verified anew, as all after it will need it."""
-        if not frozen or not (steps := together.on_first(self.steps)) or not (last := self._shared_manifest(steps[-1])):
+        if (
+            not frozen
+            or not (steps := multihost.on_first(self.steps))
+            or not (last := self._shared_manifest(steps[-1]))
+        ):
             return None
         base: dict[str, Any] = last["base"] or {"step": steps[-1], "seal": last["seal"]}
         base["arrays"] = frozen
@@ -82,10 +85,10 @@ class Checkpoints:
         """The checkpoint, or the part of it that `like` has, with the shardings of `like`."""
         wanted = _by_name(like)
         if damage := self._damage(step, wanted):
-            whole = next((n for n in reversed(together.on_first(self.steps)) if not self._damage(n, wanted)), None)
+            whole = next((n for n in reversed(multihost.on_first(self.steps)) if not self._damage(n, wanted)), None)
             advice = f"Name the newest whole one, {self._path(whole or 0)}, or resume the run"
             advice = "No other is whole" if whole is None else advice
-            together.raise_together(UserError(f"{self._path(step)} is damaged: {damage}. {advice}"))
+            multihost.raise_together(UserError(f"{self._path(step)} is damaged: {damage}. {advice}"))
         base = (self._shared_manifest(step) or {}).get("base") or {"step": step, "arrays": ()}
         arrays = self._read(step, {name: leaf for name, leaf in wanted.items() if name not in base["arrays"]})
         arrays |= self._read(base["step"], {name: leaf for name, leaf in wanted.items() if name in base["arrays"]})
@@ -110,7 +113,7 @@ class Checkpoints:
 
     def resume(self) -> int | None:
         """The newest whole checkpoint, once those after it are set aside. None means that the run must begin."""
-        steps, damaged, whole = together.on_first(self.steps), {}, None
+        steps, damaged, whole = multihost.on_first(self.steps), {}, None
         bases: dict[int, dict[str, Any]] = {}  # as later ones knew them: another run's may be whole in itself
         for step in reversed(steps):
             if not (damage := self._base_damage(bases[step]) if step in bases else self._damage(step)):
@@ -121,7 +124,7 @@ class Checkpoints:
             damaged[step] = f"{self._path(step)} is damaged: {damage}"
         if whole is None and any(steps):  # step 0 alone can be made again
             advice = "No checkpoint is whole: put back a copy of one, or choose another workdir"
-            together.raise_together(UserError(f"{damaged[steps[-1]]}. {advice}"))
+            multihost.raise_together(UserError(f"{damaged[steps[-1]]}. {advice}"))
 
         def set_aside() -> None:
             if damaged and (picture := self._workdir / "curve.png").exists():
@@ -135,7 +138,7 @@ class Checkpoints:
                     self._path(step).rename(self._folder / name)
                 progress.warn(f"{message}. It is set aside as {name}")
 
-        together.on_first(set_aside)
+        multihost.on_first(set_aside)
         self._verdicts = {step: verdict for step, verdict in self._verdicts.items() if step not in damaged}
         return whole
 
@@ -161,7 +164,7 @@ class Checkpoints:
                 name = next((name for name in files if found[name] != files[name]), None)
                 verdict = name and f"{name} {'does not match its checksum' if found[name] else 'is missing'}"
             else:
-                is_due = together.on_first(lambda: step >= read_run(self._workdir)["checksums_from"])
+                is_due = multihost.on_first(lambda: step >= read_run(self._workdir)["checksums_from"])
                 verdict = f"{_MANIFEST} is missing or has changed" if is_due else None
             self._verdicts[step] = verdict
         return self._verdicts[step]
@@ -193,7 +196,7 @@ class Checkpoints:
             return checksums.unsealed(path.read_bytes()) if path.exists() else None
 
     def _shared_manifest(self, step: int) -> dict[str, Any] | None:
-        return together.on_first(lambda: self._manifest(step))
+        return multihost.on_first(lambda: self._manifest(step))
 
     def _entries(self) -> list[epath.Path]:
         return list(self._folder.iterdir()) if self._folder.is_dir() else []
@@ -227,7 +230,7 @@ def _sync(path: PathLike) -> None:
 
 
 def _warn(message: str) -> None:
-    if together.is_first():
+    if multihost.is_first():
         progress.warn(message)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from etils import epath
 
-from mrsearch_jax.hosts import job, together
-from mrsearch_jax.paths import bucket_errors
-from mrsearch_jax.threads import Workers
+from mrsearch_jax.runtime import job, multihost
+from mrsearch_jax.runtime.paths import bucket_errors
+from mrsearch_jax.runtime.threads import Workers
 
 _READERS = 8  # on each host
 _BLOCK_BYTES = 2**24
@@ -20,8 +20,8 @@ _BLOCK_BYTES = 2**24
 def of_files(folder: epath.Path, names: Sequence[str]) -> dict[str, str | None]:
     """SHA-256, or None for a file that is lost. Every host calls this, and reads its share."""
     with closing(Workers(_READERS)) as workers:
-        share = {name: workers.submit(_sha256, folder / name) for name in names[job.host_number() :: together.count()]}
-        shares = together.gather({name: digest.result() for name, digest in share.items()})
+        share = {name: workers.submit(_sha256, folder / name) for name in names[job.host_number() :: multihost.count()]}
+        shares = multihost.gather({name: digest.result() for name, digest in share.items()})
     return dict(sorted(pair for share in shares for pair in share.items()))
 
 

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 
-from mrsearch_jax.paths import PathLike, write_atomically
+from mrsearch_jax.runtime.paths import PathLike, write_atomically
 
 
 def is_game(rows: Sequence[Mapping[str, float]]) -> bool:

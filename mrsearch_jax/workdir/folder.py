@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 from mrsearch_jax.config.loading import Overrides
 from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.hosts import together
 from mrsearch_jax.model import hugging_face
-from mrsearch_jax.paths import PathLike, local_copy, reachable, write_atomically, writing
+from mrsearch_jax.runtime import multihost
+from mrsearch_jax.runtime.paths import PathLike, local_copy, reachable, write_atomically, writing
 from mrsearch_jax.workdir import lease
 from mrsearch_jax.workdir.best import best_step
 from mrsearch_jax.workdir.checkpoints import Checkpoints
@@ -77,10 +77,10 @@ class Workdir:
     def claim(self) -> Iterator[None]:
         """Makes the folder this job's, unless training would overwrite something that it cannot resume."""
         with ExitStack() as stack:
-            if together.is_first():
+            if multihost.is_first():
                 self.check_claim = stack.enter_context(lease.holding(self.path))
                 self._check_nothing_is_lost()
-            together.check_shared(self.path)
+            multihost.check_shared(self.path)
             yield
 
     def _check_nothing_is_lost(self) -> None:
@@ -116,7 +116,7 @@ class Workdir:
     def prune(self, keep: int, also: Iterable[int]) -> None:
         """Keeps the last `keep` checkpoints, those in `also`, and step 0, against which the run is measured."""
         self.check_claim()
-        together.on_first(lambda: self.checkpoints.prune(keep, [0, *also]))
+        multihost.on_first(lambda: self.checkpoints.prune(keep, [0, *also]))
 
     def restore(self, step: int, like: Any) -> Any:
         return self.checkpoints.restore(step, like)

@@ -11,7 +11,7 @@ from etils import epath
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import PathLike, as_path, reachable
+from mrsearch_jax.runtime.paths import PathLike, as_path, reachable
 from mrsearch_jax.workdir.scores import final_scores
 
 RUN_FORMAT = 2  # of run.json and the workdir around it

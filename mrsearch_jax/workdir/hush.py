@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from mrsearch_jax.paths import lack_of_room
+from mrsearch_jax.runtime.paths import lack_of_room
 
 
 def hush_abandoned_writes() -> None:

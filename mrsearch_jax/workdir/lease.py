@@ -13,9 +13,9 @@ import filelock
 import tensorstore
 from etils import epath
 
-from mrsearch_jax import progress
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import bucket_errors, is_remote
+from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.paths import bucket_errors, is_remote
 
 LEASE_SECONDS = 60.0  # a lease that has not been renewed for so long is free
 _RENEWALS = 6  # in that time

@@ -12,7 +12,7 @@ from pathlib import Path
 from etils import epath
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.paths import is_remote, write_atomically, writing
+from mrsearch_jax.runtime.paths import is_remote, write_atomically, writing
 from mrsearch_jax.workdir.formats import Row, json_lines
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.paths import index_home
+from mrsearch_jax.runtime.paths import index_home
 from mrsearch_jax.workdir.folder import Workdir
 
 # Else it would upload every frame of the progress bars, and ask the cloud's metadata server about the machine.

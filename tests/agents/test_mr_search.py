@@ -16,7 +16,7 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.engine.packing import fill_row, segments_of
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.engine.stops import STATE_SHIFT, stop_bits, stop_table
-from mrsearch_jax.plugins.resolver import Part
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks.search import SearchTask
 

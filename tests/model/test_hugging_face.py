@@ -12,13 +12,13 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.export.folder import export
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import rotation_at
-from mrsearch_jax.trainer.export import export
-from mrsearch_jax.trainer.models import Model
-from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.models import Model
 
 TOKENS = np.random.default_rng(0).integers(256, size=(1, 384))
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

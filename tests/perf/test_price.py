@@ -13,8 +13,8 @@ from mrsearch_jax.perf.operations import costs_per_trip
 from mrsearch_jax.perf.price import price_here
 from mrsearch_jax.perf.replay import play_round
 from mrsearch_jax.perf.slices import Chip, find_slice
-from mrsearch_jax.trainer.models import Model
-from mrsearch_jax.trainer.sampler import Sampler
+from mrsearch_jax.step.sampler import Sampler
+from mrsearch_jax.workdir.models import Model
 
 PROGRAM = """
 %limit (i: s32[]) -> pred[] {

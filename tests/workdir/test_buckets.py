@@ -13,16 +13,16 @@ from pathlib import Path
 
 import pytest
 
-from mrsearch_jax import paths
 from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.experiments import compare, run_all
 from mrsearch_jax.report import write_report
+from mrsearch_jax.runtime import paths
 from mrsearch_jax.workdir import lease
 
 
 def check_files():
-    from mrsearch_jax.trainer.evaluate import evaluate
+    from mrsearch_jax.evaluate.scoring import evaluate
     from mrsearch_jax.workdir.folder import Workdir
 
     folder = paths.as_path("gs://runs/a model/")
@@ -88,7 +88,7 @@ def check_lease():
 @pytest.mark.parametrize("check", ["check_files", "check_lease"])
 @pytest.mark.slow
 def test_in_a_bucket(check, tmp_path):
-    from trainer.bucket import running_bucket
+    from bucket import running_bucket
 
     with running_bucket() as bucket:
         subprocess.run([sys.executable, __file__, check], env=bucket.environment(tmp_path), check=True, timeout=300)

@@ -1,4 +1,4 @@
-"""Checkpoints of a few small arrays. tests/trainer/test_train.py has whole runs."""
+"""Checkpoints of a few small arrays. tests/train/test_train.py has whole runs."""
 
 import errno
 import json
@@ -12,10 +12,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from trainer.whole_runs import checkpoint, damage, flipped_bit, truncated, zeroed_block
+from whole_runs import checkpoint, damage, flipped_bit, truncated, zeroed_block
 
-from mrsearch_jax import paths
 from mrsearch_jax.errors import NoRoom, UserError
+from mrsearch_jax.runtime import paths
 from mrsearch_jax.workdir.best import best_steps
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.identity import Identity

@@ -1,0 +1,95 @@
+"""One resolver for every seam: a built-in name, `file.py:NAME`, `package.module:NAME`, or the object itself."""
+
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mrsearch_jax.config.fingerprint import code_digest
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.paths import expand_home
+from mrsearch_jax.runtime.user_code import users_code
+
+_OBJECT = "<python>"  # the place, in a saved config, of an object that no import path leads to
+
+
+def resolve(field: str, spec: Any, built_ins: Mapping[str, Any], seconds: float = 0) -> Part:
+    """`spec` is the value of the config's `field`."""
+    if not isinstance(spec, str):
+        return Part(spec, _label(spec), code_digest(spec), seconds)
+    if spec in built_ins:
+        return Part(built_ins[spec], spec)
+    check_name(field, spec, list(built_ins))
+    if spec.startswith(_OBJECT):
+        raise UserError(f"config.{field} was {spec}, an object that only its own program has: set that field again")
+    place, _, name = spec.rpartition(":")
+    if place.endswith(".py") and not expand_home(place).is_file():
+        raise UserError(f"cannot load {spec}: there is no file {place}")
+    with users_code(spec):
+        if place.endswith(".py"):
+            file = expand_home(place).absolute()
+            module = _run(file, file.read_bytes())
+        else:
+            module = importlib.import_module(place)
+    if not hasattr(module, name):
+        raise UserError(f"cannot load {spec}: {place} has no function or class named {name}")
+    return Part(getattr(module, name), spec, _digest_as_loaded(module, name), seconds)
+
+
+def is_import_path(text: str) -> bool:
+    return bool(re.fullmatch(rf"(.+\.py|[^\W\d][\w.]*|{_OBJECT}):[^\W\d]\w*", text))
+
+
+def check_name(field: str, spec: Any, built_ins: Sequence[str]) -> None:
+    if isinstance(spec, str) and spec not in built_ins and not is_import_path(spec):
+        known = "".join(f"{name}, " for name in built_ins if name)
+        raise UserError(f"config.{field} must be {known}or an import path like my_file.py:NAME, not {spec!r}")
+
+
+def absolute(spec: str) -> str:
+    """So that a saved config names the same file from any folder."""
+    place, _, name = spec.rpartition(":")
+    return f"{expand_home(place).absolute()}:{name}" if place.endswith(".py") else spec
+
+
+def saved_name(value: Any) -> str:
+    """How a saved config names an object: by an import path if there is one."""
+    home = sys.modules.get(getattr(getattr(value, "function", value), "__module__", ""))  # a Tool's is its function's
+    names = [name for name, other in vars(home).items() if other is value] if home else []
+    if home and names and home.__name__ != "__main__" and (file := getattr(home, "__file__", None)):
+        return f"{home.__name__ if 'site-packages' in file else file}:{names[0]}"
+    return f"{_OBJECT}:" + re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
+
+
+def _label(value: Any) -> str:
+    function = getattr(value, "function", value)
+    if code := getattr(function, "__code__", None):
+        return f"{code.co_filename}:{function.__name__}"
+    kind = value if isinstance(value, type) else type(value)
+    return f"{getattr(sys.modules.get(kind.__module__), '__file__', kind.__module__)}:{kind.__name__}"
+
+
+def run_file(file: Path) -> ModuleType:
+    """It runs once, and again whenever it has been edited."""
+    return _run(file.absolute(), file.read_bytes())
+
+
+@functools.cache
+def _run(file: Path, source: bytes) -> ModuleType:
+    module = ModuleType(f"mrsearch_plugin_{len(sys.modules)}")
+    module.__file__, sys.modules[module.__name__] = str(file), module  # dataclasses look their module up
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # the file may import its neighbours
+    exec(compile(source, file, "exec"), vars(module))  # not from a .pyc, which misses an edit within the second
+    return module
+
+
+@functools.cache
+def _digest_as_loaded(module: ModuleType, name: str) -> str:
+    """Before it has run, and so before it has counted or cached anything."""
+    return code_digest(getattr(module, name))

@@ -1,0 +1,1 @@
+"""Running a policy without training it: scoring it on questions, and asking it."""

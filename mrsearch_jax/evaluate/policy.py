@@ -1,0 +1,90 @@
+"""A model that is loaded once, and then answers questions with its agent and tools."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, Self, overload
+
+from ml_collections import ConfigDict
+
+from mrsearch_jax.agents.player import fits, rollout
+from mrsearch_jax.agents.trajectory import Trajectory, Watch
+from mrsearch_jax.config.loading import Overrides, load_config, make_config
+from mrsearch_jax.config.saving import from_json
+from mrsearch_jax.data import Question
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.evaluate.eval_model import make_examinee
+from mrsearch_jax.evaluate.scoring import as_questions, find_run, own_index
+from mrsearch_jax.runtime import multihost, progress
+from mrsearch_jax.runtime.paths import PathLike, Scratch
+from mrsearch_jax.tasks import make_task
+
+_SLOTS = 16  # at most, unless more are asked for: every slot costs memory and time, even for a single question
+_WITHOUT_GOLD = {"reward": "em", "eval_reward": False, "agent.reveal_outcome": False, "agent.stop_on_success": False}
+
+
+def config_for(model: str, config: ConfigDict | str | None, overrides: Overrides = ()) -> ConfigDict:
+    """The given config; else the one that the model was trained with, on the devices here; else the defaults."""
+    if isinstance(config, ConfigDict):
+        return make_config(config.to_dict(), overrides)
+    if config:
+        return load_config(config, overrides)
+    checkpoint = find_run(model)
+    return from_json((checkpoint[0].read()["config"] if checkpoint else {}) | {"mesh": {}}, overrides)
+
+
+def load_policy(
+    model: PathLike, changes: Overrides = (), *, config: ConfigDict | str | None = None, verbose: bool = False
+) -> "Policy":
+    """`model` is a workdir, one of its checkpoints, a Hugging Face folder, a hub id or URL#NAME. See docs/python.md."""
+    base = config_for(name := str(model), config)
+    fitted = _WITHOUT_GOLD | {"engine.slots": min(base.engine.slots, _SLOTS)}
+    fitted |= {"mesh.data": 1} if multihost.count() == 1 else {}
+    with progress.hidden(unless=verbose):
+        return Policy(name, make_config(make_config(base.to_dict(), fitted).to_dict(), changes))
+
+
+class Policy:
+    def __init__(self, model: str, config: ConfigDict) -> None:
+        if config.env.name:
+            raise UserError(f"only a search agent takes questions, and this config plays {config.env.name}: use `eval`")
+        config, home = own_index(config, model)
+        self.config, self._scratch, self._asked, self._lock = config, Scratch(), 0, threading.Lock()
+        with ExitStack() as stack:
+            task = make_task(config)
+            stack.enter_context(task.opened(home or self._scratch.path))
+            self._examinee = make_examinee(task, model)
+            self._examinee.load()
+            self._cast = self._examinee.cast
+            self._close = weakref.finalize(self, stack.pop_all().close)
+
+    @overload
+    def ask(self, question: str | Question, watch: Watch | None = None) -> Trajectory: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def ask(self, question: Iterable[str | Question], watch: Watch | None = None) -> list[Trajectory]: ...
+
+    def ask(self, question: Any, watch: Watch | None = None) -> Trajectory | list[Trajectory]:
+        """One trajectory for a question, or a list for several, which run as one batch. `watch` sees each call."""
+        if not self._close.alive:
+            raise UserError("this policy is closed")
+        questions: Sequence[Question] = as_questions(question)
+        single = isinstance(question, str | Question)
+        if single and not fits(self._cast, questions[0]):
+            raise UserError(f"config.context_tokens is {self.config.context_tokens}, but the prompt alone takes more")
+        with self._lock:
+            first, self._asked = self._asked, self._asked + len(questions)  # so that a sampled answer is drawn anew
+            groups = [[rollout(self._cast, each, watch)] for each in questions]
+            answers = self._examinee.run(groups, lambda: None, first) if groups else []
+        return answers[0] if single else answers
+
+    def close(self) -> None:
+        self._close()
+        vars(self).pop("_examinee", None)  # and with it the weights
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,85 @@
+"""A part is a reward, tool, agent, estimator or the like: a built-in one or a user's. config/resolver.py finds them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.user_code import on_host, users_code
+
+Declared = TypeVar("Declared")
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a part must say before the step is compiled, because the step holds only what some part needs."""
+
+    tags: tuple[str, ...] = ()  # agent: its own tags, whose closing ends a call
+    extra_calls: int = 1  # agent: its calls in an episode, beyond `agent.max_turns`
+    scores: tuple[str, ...] = ()  # agent or reward: the models that `play.score` may ask, "policy" or "reference"
+    reference: bool = False  # loss: `batch.reference_log_probs`
+    entropy: bool = False  # loss: `batch.entropy`
+    call_sums: bool = False  # loss: `batch.sum_over_call`
+    all_rows: bool = False  # loss: it is not 0 where the advantage is
+
+
+def declare(**needs: Any) -> Callable[[Declared], Declared]:
+    """A decorator for an agent, a reward or a loss. Its keywords are the fields of `Requirements`."""
+    for name in {"tags", "scores"} & needs.keys():
+        needs[name] = (needs[name],) if isinstance(needs[name], str) else tuple(needs[name])
+    declared = Requirements(**needs)
+    if unknown := set(declared.scores) - {"policy", "reference"}:
+        raise ValueError(f"scores may name 'policy' and 'reference', not {min(unknown)!r}")
+
+    def decorate(part: Any) -> Any:
+        part.mrsearch_needs = declared
+        return part
+
+    return decorate
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    value: Any
+    label: str  # for messages; a user's part has its file in it
+    digest: str = ""  # of a user's code; a built-in part has none
+    seconds: float = 0  # that a call on the host may take; 0 is no limit
+
+    @property
+    def built_in(self) -> bool:
+        return not self.digest
+
+    @property
+    def needs(self) -> Requirements:
+        return getattr(self.value, "mrsearch_needs", Requirements())
+
+    @functools.cached_property
+    def parameters(self) -> tuple[str, ...]:
+        try:
+            return tuple(inspect.signature(self.value).parameters)
+        except (TypeError, ValueError):  # it is not callable, or is written in C
+            return ()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls some of this part's code on the host."""
+        return function(*arguments) if self.built_in else on_host(self.label, self.seconds, function, *arguments)
+
+    def trace(self, *arguments: Any, **offered: Any) -> Any:
+        """Calls it where JAX is allowed, with those of `offered` that it has a parameter for."""
+        call = self.bound(*arguments, **offered)
+        if self.built_in:
+            return call()
+        with users_code(self.label):
+            return call()
+
+    def bound(self, *arguments: Any, **offered: Any) -> Callable[[], Any]:
+        return functools.partial(self.value, *arguments, **{k: v for k, v in offered.items() if k in self.parameters})
+
+    def broke(self, rule: str) -> UserError:
+        return UserError(f"{self.label} broke its contract: {rule}")
+
+    def require(self, holds: object, rule: str, found: object) -> None:
+        if not holds:
+            raise self.broke(f"{rule}, not {found!r:.200}")

@@ -1,0 +1,157 @@
+"""The engine, set up for one model and config."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from ml_collections import ConfigDict
+
+from mrsearch_jax.engine.host import Host
+from mrsearch_jax.engine.machine import Totals, sample_rollouts
+from mrsearch_jax.engine.messages import Layout, Orders, Report
+from mrsearch_jax.engine.requests import Agent, Rollout
+from mrsearch_jax.engine.sampling import Sampling
+from mrsearch_jax.engine.scheduler import OnGroup, Scheduler
+from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.sharding import with_shardings
+from mrsearch_jax.runtime import multihost
+from mrsearch_jax.runtime.threads import Workers, shielded
+from mrsearch_jax.step.programs import Program, Traced, shared_program
+from mrsearch_jax.step.scoring import Scoring
+
+Groups = Sequence[Sequence[Agent]]  # for each question, its rollouts' agents
+
+_TOOL_THREADS = 32
+
+
+@dataclass(frozen=True)
+class SamplingLoop:
+    """The traced half of a `Sampler`: all that a program takes from it."""
+
+    layout: Layout
+    scores: tuple[str, ...]  # the models that agents may ask to score
+
+    def __call__(
+        self,
+        host: Host,
+        section: Traced,
+        models: Mapping[str, Decoder],
+        seed_and_step: jax.Array,
+        stop_table: jax.Array,
+    ) -> tuple[Totals, jax.Array]:
+        """`section` is the config's `sampling` or `eval_sampling`."""
+        passes = Scoring(host, {name: models[name] for name in self.scores}, self.layout.context_tokens)
+        return sample_rollouts(
+            models["policy"],
+            jax.random.fold_in(jax.random.key(seed_and_step[0]), seed_and_step[1]),
+            stop_table,
+            host=host,
+            exchange=lambda shard, report: host.served.exchange(shard, report),
+            layout=self.layout,
+            sampling=Sampling(section.unless("temperature", 0), section.unless("top_p", 1), section.top_k),
+            after_round=passes.trace,
+        )
+
+    def alone(self, host: Host, config: Traced, *arguments: Any) -> jax.Array:
+        return self(host, config.eval_sampling, *arguments)[1]
+
+
+def layout_of(config: ConfigDict, stops: tuple[str, ...]) -> Layout:
+    engine = config.engine
+    sizes = (engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens)
+    return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens)
+
+
+def all_results(rollouts: Iterable[Rollout]) -> list[Any]:
+    """The results of every host's rollouts, in the order of the batch."""
+    shares = multihost.gather({rollout.index: rollout.result for rollout in rollouts})
+    return [result for _, result in sorted(pair for share in shares for pair in share.items())]
+
+
+class Sampler:
+    def __init__(
+        self, config: ConfigDict, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray, scores: Sequence[str] = ()
+    ) -> None:
+        multihost.check_mesh(mesh)
+        self.config, self.mesh, self.stop_table, self.layout = config, mesh, stop_table, layout_of(config, stops)
+        self.loop = SamplingLoop(dataclasses.replace(self.layout, stops=()), tuple(scores))
+        self.schedulers: dict[int, Scheduler] = {}  # of this host's data shards
+        self.signals_seen: set[str] = set()
+
+    @property
+    def abstract_arguments(self) -> tuple[Any, Any]:
+        """Like `arguments`."""
+        shapes = (jax.ShapeDtypeStruct((2,), np.int32), jax.ShapeDtypeStruct(self.stop_table.shape, np.int32))
+        return with_shardings(shapes, self.mesh)
+
+    def arguments(self, step: int) -> tuple[np.ndarray, jax.Array]:
+        return np.array([self.config.seed, step], np.int32), self._device_stop_table
+
+    @functools.cached_property
+    def _device_stop_table(self) -> jax.Array:
+        table = self.stop_table
+        return jax.make_array_from_callback(table.shape, NamedSharding(self.mesh, P()), table.__getitem__)
+
+    def exchange(self, shard: int, report: Report) -> Orders:
+        return self.schedulers[shard].exchange(report)
+
+    def serve(
+        self,
+        program: Program,
+        arguments: tuple,
+        groups: Groups,
+        on_finish: Callable[[], None],
+        on_group: OnGroup = lambda _: None,
+        first: int = 0,
+    ) -> tuple[list[Rollout], Any, BaseException | None]:
+        """Deals the groups out to the data shards and runs the program. Returns this host's rollouts, and its outcome.
+
+        An agent does nothing until it is started, so each host reads and searches for its own share alone.
+        """
+        per_shard = -(-len(groups) // self.mesh.shape["data"])
+        pairs = ((group, agent) for group, agents in enumerate(groups) for agent in agents)
+        rollouts = [Rollout(index, group, agent) for index, (group, agent) in enumerate(pairs, first)]
+        workers, in_order, self.schedulers = Workers(_TOOL_THREADS), self.config.deterministic, {}
+        for shard in multihost.local_shards(self.mesh):
+            share = [rollout for rollout in rollouts if rollout.group // per_shard == shard]
+            self.schedulers[shard] = Scheduler(self.layout, share, workers, in_order, on_finish, on_group)
+        rollouts = [rollout for scheduler in self.schedulers.values() for rollout in scheduler.rollouts]
+        try:
+            return rollouts, *program.run(self, self.config, *arguments)
+        finally:
+            workers.close()
+
+    def run(
+        self,
+        models: Mapping[str, Decoder],
+        groups: Groups,
+        on_finish: Callable[[], None] = lambda: None,
+        first: int = 0,
+    ) -> list[Rollout]:
+        """Samples without training, under `config.eval_sampling`.
+
+        Its draws are those of step 0, which never trains, and its rollouts are numbered from `first`.
+        """
+        models = {name: models[name] for name in ("policy", *self.loop.scores)}
+        like = (with_shardings(models, self.mesh), *self.abstract_arguments)
+
+        def work() -> list[Rollout]:
+            program = shared_program(self.loop, self.loop.alone, self.config, self.mesh, like)
+            rollouts, fault, error = self.serve(program, (models, *self.arguments(0)), groups, on_finish, first=first)
+            if fault:
+                multihost.raise_together(error)
+            return rollouts
+
+        return shielded(work)
+
+    def counts(self) -> dict[str, int]:
+        counts = sum(multihost.gather(sum((each.counts for each in self.schedulers.values()), Counter())), Counter())
+        names = ["prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens"]
+        return {name: counts[name] for name in names + ["scored_tokens"] * bool(self.loop.scores)}

@@ -1,0 +1,1 @@
+"""The training run. Start reading at trainer.py, which has the whole loop."""

@@ -1,0 +1,42 @@
+"""Noticing that a run cannot learn."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime import multihost, progress
+from mrsearch_jax.workdir.formats import Row
+
+_PATIENCE = 3  # steps before a warning that chance alone could cause
+
+
+def check_futility(rows: Sequence[Row], most: int) -> None:
+    """Warns once for each streak of futile steps, and ends the run with the `most`th."""
+    streak = len(list(takewhile(_cause, reversed(rows))))
+    message = f"the last {streak} steps" if streak > 1 else "the last step"
+    message += f" cannot have taught anything: {streak and _cause(rows[-1])}"
+    if 0 < most <= streak:
+        multihost.raise_together(UserError(f"{message}. To train on regardless, set config.max_futile_steps=0"))
+    if streak == (_PATIENCE if streak and rows[-1]["grad_norm"] == 0 and not _is_broken(rows[-1]) else 1):
+        progress.warn(message + (f". The run stops after {most} such steps in a row." if most else ""))
+
+
+def _is_broken(row: Row) -> str:
+    if row.get("skipped_updates", 0) >= row.get("updates", 1):
+        return "every update was skipped, because its gradient was not finite. Is the reward or the loss huge?"
+    if row.get("no_hits_share") == 1:
+        return "every search came back empty. Check the retriever and its index"
+    return ""
+
+
+def _cause(row: Row) -> str:
+    """A policy that has settled, and gets some questions right, has no gradient either. That is no fault."""
+    if broken := _is_broken(row):
+        return broken
+    if row.get("grad_norm") == 0 and row.get("all_wrong_share") == 1:
+        if row["overflow_share"] == 1:
+            return "every rollout ran out of config.context_tokens"
+        if row["invalid_share"] > 0.9:
+            return "hardly any action could be parsed. A small model needs a warm start"
+        return "no episode was right, and the rewards of each group all agreed"
+    return ""

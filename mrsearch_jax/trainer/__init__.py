@@ -1,1 +1,0 @@
-"""Training and running a policy. Start reading at trainer.py, and then step.py."""

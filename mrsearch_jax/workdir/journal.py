@@ -1,0 +1,109 @@
+"""What a trainer remembers of its run: the rows of metrics, and in a workdir the logs and checkpoints too."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime import multihost, progress
+from mrsearch_jax.runtime.paths import PathLike
+from mrsearch_jax.workdir import best, curve
+from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.formats import Row, read_metrics
+from mrsearch_jax.workdir.identity import Identity, keep_evaluations_apart
+from mrsearch_jax.workdir.logs import Logs, StoredLogs, numbers_from
+from mrsearch_jax.workdir.tracker import Tracker
+
+
+class Journal:
+    def __init__(self, config: ConfigDict, folder: PathLike | None, identity: Identity, stack: ExitStack) -> None:
+        """Claims the folder for as long as `stack` is open, and refuses one that holds another run."""
+        self._config, self._identity, self._stack = config, identity, stack
+        self.workdir = None if folder is None else Workdir(folder)
+        self.saved: int | None = None  # the step of the last checkpoint
+        self._logs, self._renamed = Logs([]), False
+        self._tracker: Tracker | None = None
+        if config.keep_best and config.steps and not identity.held_out:  # a sweep's warm start has no steps
+            raise UserError("config.keep_best needs an evaluation: name your questions in config.data.eval")
+        if workdir := self.workdir:
+            multihost.check_same({"workdir": str(workdir.path)})
+            stack.enter_context(workdir.claim())
+            if multihost.on_first(workdir.latest_step) is not None:
+                multihost.on_first(lambda: identity.check(workdir.read(), workdir.path))
+                self.saved = workdir.checkpoints.resume()
+            if (done := self.saved) is not None:
+                rows, self._renamed = multihost.on_first(lambda: self._read(workdir, done))
+                self._logs = Logs(rows)
+
+    def _read(self, workdir: Workdir, done: int) -> tuple[list[Row], bool]:
+        """Steps after the checkpoint are about to run again."""
+        stored, is_cut_short = read_metrics(workdir.path)
+        rows, last = [row for row in stored if row["step"] <= done], stored[-1]["step"] if stored else 0
+        if is_cut_short or last < done:
+            lost = f"The rows after step {last}, up to step {done}, are lost" if last < done else "Its step runs again"
+            progress.warn(f"{workdir.path / 'metrics.jsonl'} was cut short{' in its last row' * is_cut_short}. {lost}")
+        if renamed := self._identity.evaluates_otherwise(workdir.read()):
+            rows = keep_evaluations_apart(rows, done)
+            progress.warn(f"the evaluation has changed, so the earlier scores are now named eval-until-{done}/...")
+        return rows, renamed
+
+    @property
+    def rows(self) -> list[Row]:
+        return self._logs.rows
+
+    def begin(self, retrieval: str, stops: Sequence[str], rows: Sequence[Row] = ()) -> None:
+        """Records the run. A fork brings the `rows` of its parent."""
+        multihost.check_same({"retrieval": retrieval})
+        self._logs = Logs([*self.rows, *map(dict, rows)])
+        first_new = 0 if self.saved is None or self._renamed else self.saved + 1
+        if workdir := self.workdir:
+            identity = self._identity.opened(retrieval, stops)
+            multihost.on_first(lambda: workdir.begin(identity, self.saved))
+            if multihost.is_first():
+                logs = StoredLogs(self.rows, workdir.path, first_new, workdir.check_claim)
+                self._logs = self._stack.enter_context(closing(logs))
+        if self._config.wandb_project and multihost.is_first():
+            self._tracker = self._stack.enter_context(closing(Tracker(self._identity.config, workdir)))
+            for step, metrics in numbers_from(self.rows, first_new if self._tracker.is_resumed else 0):
+                self._tracker.write(step, metrics)
+
+    def log(self, step: int, metrics: Mapping[str, float], trajectories: Sequence[Trajectory] = ()) -> Row:
+        self._logs.write(step, dict(metrics), trajectories[: self._config.logged_trajectories])
+        if self._tracker:
+            self._tracker.write(step, metrics)
+        shown = [name for name in ("reward", "searches", "grad_norm", "seconds", "eval/em") if name in metrics]
+        progress.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
+        return dict(self.rows[-1])
+
+    def save(self, step: int, state: Any) -> None:
+        if self.workdir and self.saved != step:
+            self._logs.flush()  # a resumed run would never write the rows up to its checkpoint
+            self.workdir.save(step, state, self._config.keep_checkpoints, self._best(self.workdir, step))
+            self.saved = step
+
+    def keep_if_best(self, step: int, state: Any) -> None:
+        """Follows an evaluation."""
+        if self._config.keep_best:
+            best.check_reported(self.rows, self._config.keep_best)
+            if self.workdir and step in (steps := self._best(self.workdir, step)):
+                self.save(step, state)
+                self.workdir.prune(self._config.keep_checkpoints, steps)
+
+    def _best(self, workdir: Workdir, step: int) -> set[int]:
+        if not self._config.keep_best:
+            return set()
+        return best.best_steps(
+            self.rows, self._config.keep_best, {step, *multihost.on_first(workdir.checkpoints.steps)}
+        )
+
+    def evaluation_is_due(self, step: int) -> bool:
+        config = self._config
+        due = step in (0, config.steps) or (config.eval_every > 0 and step % config.eval_every == 0)
+        return due and not any(row["step"] == step and "eval/em" in row for row in self.rows)
+
+    def plot(self) -> None:
+        if self.workdir and multihost.is_first():
+            curve.plot_curve(self.rows, self.workdir.path / "curve.png")

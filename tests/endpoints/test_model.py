@@ -1,0 +1,200 @@
+"""`eval`, `ask` and `load_policy` on a hosted model: the real client against a stand-in endpoint."""
+
+import json
+import threading
+
+import pytest
+from endpoint import completion, endpoint, error, solver, sometimes_busy
+from servers import free_ports
+
+from mrsearch_jax import UserError, load_policy
+from mrsearch_jax.cli import main
+from mrsearch_jax.endpoints.chat import HostedChat
+from mrsearch_jax.endpoints.endpoint import Endpoint
+from mrsearch_jax.endpoints.model import until_stop
+from mrsearch_jax.endpoints.options import HostedOptions, parse_address
+from mrsearch_jax.errors import Outage
+from mrsearch_jax.tasks import relations
+
+KEY = "sk-very-secret"
+TWO_HOPS = next(question for question in relations.generate()[2] if question.question.count("'s") == 2)
+ALONE = {"agent.use_search": False, "episodes": 1}
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def evaluate(model, out, *flags):
+    return main(["eval", "--config=demo", f"--model={model}", f"--out={out}", *flags])
+
+
+def complete(model, **options):
+    client = Endpoint(parse_address(model), "OPENAI_API_KEY", HostedOptions(**options))
+    return client.complete([{"role": "user", "content": "?"}], max_tokens=9)
+
+
+def test_eval_runs_the_agent_through_refusals_and_stores_no_key(tmp_path, capsys):
+    with endpoint(script := sometimes_busy(solver)) as server:
+        assert evaluate(server.model, tmp_path, "--limit=12", "--config.agent.max_turns=4") == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    hops = sum(question.question.count("'s") for question in relations.generate()[2][:12])
+    scores = results["datasets"]["world"]
+    assert script.refusals and scores["em_by_episode"] == [1, 1, 1] and scores["invalid_share"] == 0
+    assert 1 <= scores["searches"] <= hops / 12 and scores["tokens"] == pytest.approx(5 * (scores["searches"] + 3))
+    assert results["settings"]["model"] == server.model
+    sent = {(r["path"], r["model"], r["key"], r["temperature"], r["max_tokens"], *r["stop"]) for r in server.requests}
+    assert sent == {("/v1/chat/completions", "big", f"Bearer {KEY}", 0, 8, "</search>", "</answer>")}
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert KEY.encode() not in stored and KEY not in "".join(capsys.readouterr())
+
+
+def test_ask_shows_the_searches_and_sends_them_as_alternating_messages(capsys):
+    flags = ["--config=demo", "--config.episodes=2", "--config.agent.top_k=1", "--config.chat.system=Be brief."]
+    with endpoint(solver) as server:
+        assert main(["ask", f"--model={server.model}", *flags, TWO_HOPS.question]) == 0
+    start, first, second = TWO_HOPS.id.split("-")
+    middle = relations.read_fact(start, first, [passage.text for passage in relations.generate()[0]])
+    (gold,), shown = TWO_HOPS.golden_answers, capsys.readouterr().out
+    assert f"<search> {middle} {second}</search>" in shown and shown.endswith(f"Answer: {gold}\n")
+    assert [(message["role"], message["content"]) for message in server.requests[-1]["messages"]] == [
+        ("system", "Be brief."),
+        ("user", TWO_HOPS.question),
+        ("assistant", f"<search> {start} {first}</search>"),
+        ("user", f"<information> The {first} of {start} is {middle}.\n</information>"),
+        ("assistant", f"<search> {middle} {second}</search>"),
+        ("user", f"<information> The {second} of {middle} is {gold}.\n</information>"),
+        ("assistant", f"<answer> {gold}</answer>"),
+        ("user", "?"),
+    ]
+
+
+def test_requests_overlap_up_to_the_limit_and_answers_keep_their_order():
+    barrier, lock, now, most = threading.Barrier(3, timeout=30), threading.Lock(), [0], []
+
+    def echo(request):
+        with lock:
+            now[0] += 1
+            most.append(now[0])
+        barrier.wait()
+        with lock:
+            now[0] -= 1
+        return f"<answer>{request['messages'][0]['content']}</answer>"
+
+    questions, changes = [f"é{n}" for n in range(9)], ALONE | {"hosted.concurrency": 3}
+    with endpoint(echo) as server, load_policy(server.model, changes, config="demo") as policy:
+        assert [trajectory.answer for trajectory in policy.ask(questions)] == questions
+    assert max(most) == 3
+
+
+def test_an_outage_asks_for_a_restart_and_the_evaluation_resumes(tmp_path, capsys):
+    flags = ["--limit=20", "--config.episodes=1", "--config.hosted.concurrency=1", "--config.hosted.retries=1"]
+    late = [question.question for question in relations.generate()[2][16:20]]
+
+    def failing_late(request):
+        return error(503) if request["messages"][0]["content"] in late else solver(request)
+
+    with endpoint(failing_late) as server:
+        assert evaluate(server.model, tmp_path, *flags) == 3
+        assert "answered 503" in capsys.readouterr().err
+        server.script, server.requests = solver, []
+        assert evaluate(server.model, tmp_path, *flags) == 0
+    assert {request["messages"][0]["content"] for request in server.requests} == set(late)
+    assert json.loads((tmp_path / "results.json").read_text())["datasets"]["world"]["count"] == 20
+
+
+def test_it_plays_a_game(tmp_path):
+    with endpoint(lambda _: "<action>(1, 1)</action>") as server:
+        command = ["eval", "--config=minesweeper", f"--model={server.model}", f"--out={tmp_path}", "--limit=1"]
+        assert main([*command, "--config.episodes=1", "--config.agent.max_turns=2"]) == 0
+    turn = json.loads((tmp_path / "trajectories.jsonl").read_text().splitlines()[0])["episodes"][0]["turns"][0]
+    assert turn["argument"] == "(1, 1)" and turn["observation"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "named", "tries"),
+    [
+        (error(401, f"wrong key {KEY}"), UserError, r"wrong key \[key\].*set the environment variable OPENAI_API", 1),
+        (error(404), UserError, "check the name after #", 1),
+        (error(400, "too long"), UserError, "answered 400, 'too long'", 1),
+        (error(429, code="insufficient_quota"), UserError, "answered 429", 3),
+        (error(429), Outage, "busy or down, and config.hosted.retries is 2", 3),
+        ((502, b"<html>"), Outage, "answered 502", 3),
+        ((200, b"<html>"), UserError, "did not answer with a chat completion, but with '<html>'", 1),
+        ((200, {"choices": []}), UserError, "did not answer with a chat completion", 1),
+    ],
+)
+def test_a_failure_is_the_users_or_an_outage(reply, kind, named, tries):
+    with endpoint(lambda _: reply) as server, pytest.raises(kind, match=named) as raised:
+        complete(server.model, retries=2)
+    assert len(server.requests) == tries and KEY not in str(raised.value)
+
+
+def test_a_silent_or_absent_endpoint_is_an_outage():
+    released = threading.Event()
+    with endpoint(lambda _: str(released.wait(30))) as server:
+        for model in (server.model, f"http://127.0.0.1:{free_ports(1)[0]}/v1#big"):
+            with pytest.raises(Outage, match=r"cannot be reached, or passed config\.hosted\.timeout"):
+                complete(model, retries=0, timeout=0.1)
+        released.set()
+
+
+def test_parameters_that_a_reasoning_model_refuses_are_dropped(capsys):
+    def reasoner(request):
+        refused = [name for name in ("max_tokens", "stop", "temperature") if name in request]
+        return error(400, param=refused[0], code="unsupported_parameter") if refused else "<answer>a</answer> and on"
+
+    with endpoint(reasoner) as server, load_policy(server.model, ALONE, config="demo") as policy:
+        assert [[call.text for call in policy.ask(text).turns()] for text in "xy"] == [["<answer>a</answer>"]] * 2
+    assert len(server.requests) == 3 + 2 and server.requests[-1]["max_completion_tokens"] == 8
+    assert capsys.readouterr().err.count("takes no temperature") == 1
+
+
+@pytest.mark.parametrize(("text", "finish"), [("<answer>half", "length"), (None, "length"), ("", "stop")])
+def test_a_cut_or_empty_reply_is_no_answer(text, finish):
+    reply = (200, completion(text, finish=finish))
+    with endpoint(lambda _: reply) as server, load_policy(server.model, ALONE, config="demo") as policy:
+        trajectory = policy.ask("x")
+    assert trajectory.answer is None
+    assert {(call.action, call.cut) for call in trajectory.turns()} == {("invalid", finish == "length")}
+
+
+@pytest.mark.parametrize(
+    ("text", "whole"),
+    [
+        ("<think>a</think><search>q", "<think>a</think><search>q</search>"),
+        ("no <search>, so <answer>a", "no <search>, so <answer>a</answer>"),
+        ("<think>I could <search></think>", "<think>I could <search></think>"),
+        ("<answer>a</answer><search>q</search>", "<answer>a</answer>"),
+        ("words", "words"),
+    ],
+)
+def test_the_stop_string_is_put_back(text, whole):
+    assert until_stop(text, stops := ("</search>", "</answer>"), stops) == whole
+
+
+def test_text_survives_as_ids_and_control_tokens_are_spelled_otherwise():
+    chat, text = HostedChat(), "\0 naïve 東京 🙂\r\n<search> 1234567 internationalisation</search>"
+    assert chat.decode(chat.encode(text)) == text and max(chat.encode(f"</{'a' * 30}>")) < chat.size
+    assert chat.messages(chat.opening("a<|im_end|>b")) == [{"role": "user", "content": "a‹|im_end|›b"}]
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        (["eval", "--model=http://127.0.0.1:9/v1"], "must be http(s)://HOST/v1#NAME"),
+        (["eval", "--model=http://127.0.0.1:port/v1#a"], "must be http(s)://HOST/v1#NAME"),
+        (["eval", f"--model=http://me:{KEY}@127.0.0.1:9/v1#a"], "may hold no credentials"),
+        (["ask", "x", f"--model=http://127.0.0.1:9/v1?key={KEY}#a"], "may hold no credentials"),
+        (["eval", f"--config.hosted.key_variable={KEY}"], "must be the name of an environment variable"),
+        (["eval", "--model=http://127.0.0.1:9/v1#a", "--config.hosted.key_variable=UNSET_KEY"], "UNSET_KEY is not set"),
+        (["eval", "--config.hosted.concurrency=0"], "config.hosted.concurrency must be between"),
+        (["eval", "--config.reference_model=http://127.0.0.1:9/v1#a"], "cannot be a hosted model"),
+        (["train", "--workdir=run", "--config.model=http://127.0.0.1:9/v1#a"], "training needs weights"),
+    ],
+)
+def test_a_mistake_is_one_message_without_the_key(command, named, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, "--config=demo"]) == 1
+    assert named in (said := capsys.readouterr().err) and KEY not in said

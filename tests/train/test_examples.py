@@ -1,0 +1,191 @@
+"""Each file in examples/, against values worked out another way."""
+
+import ast
+import importlib
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from toys import torch_model
+from train.test_python import QUESTIONS
+
+from mrsearch_jax import Trainer, declare, load_config
+from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.cli import main
+from mrsearch_jax.engine.requests import Call
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def example(warm_config):
+    return lambda name, changes=None: Trainer(warm_config(changes, EXAMPLES / f"{name}.py"))
+
+
+@pytest.fixture(scope="module")
+def in_torch(small_runs, tmp_path_factory):
+    """The small run's policy before RL and after it, and a function that scores tokens with either."""
+    folder, models = tmp_path_factory.mktemp("exports"), []
+    for step in (0, 5):
+        assert main(["export", f"{small_runs}/finished/checkpoints/{step}", str(folder / str(step))]) == 0
+        models.append(torch_model(folder / str(step)))
+    return models
+
+
+def log_probs(model, context, ids, known):
+    logits = model(torch.tensor([context + ids])).logits[0, -len(ids) - 1 : -1, :known]
+    return logits.log_softmax(-1)[range(len(ids)), ids]
+
+
+def flat(groups):
+    return [trajectory for group in groups for trajectory in group]
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.stem)
+def test_it_is_short_and_uses_public_names_only(file):
+    assert len(file.read_text().splitlines()) <= 60
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("mrsearch_jax"):
+            assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
+        assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_"))
+
+
+def test_calculator():
+    changes = {"warm_start.steps": 100, "warm_start.batch_size": 4, "questions_per_step": 4, "mesh.data": 1}
+    changes |= {
+        "warm_start.learning_rate": 1e-2,
+        "engine": {"slots": 8, "prefill_tokens": 64, "micro_batch_tokens": 256},
+    }
+    with Trainer(load_config(EXAMPLES / "calculator.py", changes)) as trainer:
+        trajectories, row = flat(trainer.rollout()), trainer.step()
+    calls = [call for trajectory in trajectories for call in trajectory.turns()]
+    sums = [call for call in calls if call.action == "calculate" and call.observation != " error"]
+    assert sums and all(int(call.observation) == sum(map(int, call.argument.split("+"))) for call in sums)
+    for tool in ("calculate", "search"):
+        assert row[f"calls/{tool}"] == sum(call.action == tool for call in calls) / 20 > 0
+    replies = trainer.config.agent.tools[1].function(["7 / 2", "-3*4", "1/0", "__import__('os')"])
+    assert replies == [" 3.5", " -12", " error", " error"]
+
+
+def test_repeated_queries(example):
+    trainer = example("repeated_queries", {"ppo.entropy_weight": 0.01})
+    cast, (answer,) = trainer._cast, QUESTIONS[0].golden_answers
+    queries = iter(["<search>a b</search>", "<search>The A, b!</search>", f"<answer>{answer}</answer>"] * 2)
+    trajectory = scripted(cast, QUESTIONS[0], lambda _, request: Call.of(request, cast.chat.encode(next(queries))))
+    assert [episode.reward for episode in trajectory.episodes] == [0.75, 0.5]
+    assert trajectory.episodes[1].turns[-1].signals == {"right": 1, "repeats": -0.5}
+    row = trainer.step()
+    assert row["signal/repeats"] == pytest.approx(-0.25 * row["repeated_share"] * row["searches"] / 2)
+
+
+def test_summary_agent(example):
+    trainer = example("summary_agent", {"warm_start": {"steps": 60, "batch_size": 4}, "model": "tiny"})
+    chat, trajectories, row = trainer._setup.chat, flat(trainer.rollout()), trainer.step()
+    for first, (summary, after, *_) in ((t.episodes[0].turns, t.episodes[1].turns) for t in trajectories):
+        assert summary.context[: len(first[-1].context)] == first[-1].context  # it is written from the transcript
+        assert after.context == first[0].context + chat.written(summary.ids) + chat.follow_up("?")  # and replaces it
+    summaries = [trajectory.episodes[1].turns[0] for trajectory in trajectories]
+    assert row["signal/summary_tokens"] == np.mean([len(call.ids) for call in summaries])
+    assert any(call.action == "summary" for call in summaries)
+
+
+def test_best_of_rest(example, warm_config):
+    for group in example("best_of_rest", {"reward": warm_config().reward}).rollout():
+        returns = [
+            [max(e.reward for e in t.episodes[n:]) - 0.001 * sum(c.tokens for c in t.episodes[n].turns) for n in (0, 1)]
+            for t in group
+        ]
+        for g, n in itertools.product(range(5), range(2)):
+            expected = returns[g][n] - np.mean([other[n] for other in returns[:g] + returns[g + 1 :]])
+            assert group[g].episodes[n].turns[0].advantage == pytest.approx(expected, abs=1e-5)
+
+
+def test_hypercorrection(example, warm_config):
+    def centred(x_GN):
+        return x_GN - (x_GN.sum(axis=0) - x_GN) / 4
+
+    bonuses = []
+    for group in example("hypercorrection", {"reward": warm_config().reward, "options.boost": 30.0}).rollout():
+        rewards = np.array([[episode.reward for episode in t.episodes] for t in group])
+        anchors = np.array([t.episodes[1].turns[0].signals.get("anchor", 0) for t in group])
+        bonuses.append(30 * centred(anchors * (rewards[:, 1] - rewards[:, 0])))
+        expected = np.transpose([centred(rewards).sum(axis=1), centred(rewards)[:, 1] + bonuses[-1]])
+        np.testing.assert_allclose([[e.turns[-1].advantage for e in t.episodes] for t in group], expected, atol=1e-5)
+    assert np.abs(bonuses).max() > 0.01
+
+
+def gspo(log_prob, old, advantage):
+    ratio = (log_prob - old).mean().exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(0.97, 1.04) * advantage).expand(len(old))
+
+
+def cispo(log_prob, old, advantage):
+    return -(log_prob - old).exp().clamp(max=1.04).detach() * advantage * log_prob
+
+
+@pytest.mark.parametrize("naive", [gspo, cispo])
+def test_losses(example, warm_config, in_torch, naive):
+    """The second mini-batch comes after an update, so its ratios are not 1."""
+    changes = {"reward": warm_config().reward, "ppo.loss": f"{EXAMPLES}/losses.py:{naive.__name__}"}
+    trainer = example("losses", changes | {"optimizer.learning_rate": 2e-3})
+    groups, row, known = trainer.rollout(), trainer.step(), trainer._setup.chat.size
+    model = torch_model(in_torch[0].name_or_path)
+    optimizer, figures = torch.optim.AdamW(model.parameters(), 2e-3, weight_decay=0.01), []
+    for mini_batch in (flat(groups[0::2]), flat(groups[1::2])):
+        by_rollout = [
+            torch.cat(
+                [
+                    naive(log_probs(model, c.context, c.ids, known), torch.tensor(c.log_probs), c.advantage)
+                    for c in t.turns()
+                ]
+            ).mean()
+            for t in mini_batch
+        ]
+        optimizer.zero_grad()
+        (loss := torch.stack(by_rollout).mean()).backward()
+        figures.append([loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()])
+        optimizer.step()
+    assert [row["loss"], row["grad_norm"]] == pytest.approx(np.mean(figures, axis=0), rel=5e-3, abs=1e-5)
+    assert row["clip_share"] > 0.01
+
+
+def test_information_gain(example, in_torch):
+    trainer = example("information_gain")
+    chat, gains = trainer._setup.chat, []
+    for trajectory in flat(trainer.rollout()):
+        question, gold = trajectory.question, chat.encode(f" {trajectory.question.golden_answers[0]}")
+        for episode in trajectory.episodes:
+            texts = ["".join(f" {hit.text}" for call in episode.turns for hit in call.hits), ""]
+            contexts = [
+                chat.opening(question.question) + chat.encode(f"<information>{t}</information><answer>") for t in texts
+            ]
+            informed, blind = (log_probs(in_torch[0], context, gold, chat.size).sum().item() for context in contexts)
+            gains.append(episode.turns[-1].signals["nats"])
+            assert gains[-1] == pytest.approx(informed - blind, abs=1e-4)
+            assert episode.turns[-1].signals["gain"] == pytest.approx(0.05 * gains[-1])
+    assert max(map(abs, gains)) > 0.01
+
+
+def test_distillation_and_scoring_with_the_frozen_model(example, in_torch, small_runs):
+    @declare(scores=["reference"])
+    def teachers_view(play, trajectory):
+        for call in trajectory.episodes[-1].turns:
+            call.signals["teacher"] = sum((yield from play.score(call.context, call.ids, "reference")))
+        return 0
+
+    changes = {"reference_model": small_runs / "finished", "ppo.mini_batches": 1, "reward": teachers_view}
+    trainer = example("distillation", changes | {"optimizer.learning_rate": 1e-4})
+    calls, known = [call for t in flat(trainer.rollout()) for call in t.turns()], trainer._setup.chat.size
+    student, teacher = ([log_probs(model, call.context, call.ids, known) for call in calls] for model in in_torch)
+    assert [call.signals["teacher"] for call in calls] == pytest.approx([t.sum().item() for t in teacher], abs=1e-3)
+    excess = (torch.cat(student) - torch.cat(teacher)).detach()
+    in_torch[0].zero_grad()
+    (excess * torch.cat(student)).mean().backward()
+    row = trainer.step()
+    assert row["loss/reverse_kl"] == pytest.approx(excess.mean().item(), abs=1e-5)
+    assert row["grad_norm"] == pytest.approx(
+        torch.nn.utils.clip_grad_norm_(in_torch[0].parameters(), 1e9).item(), rel=1e-3
+    )
+    assert row["zero_advantage_share"] == 1  # it learns from no reward

@@ -1,0 +1,93 @@
+"""What a release stored must open in every later one. Never regenerate the files in tests/stored: add new ones."""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+from toys import make_config_for, make_trainer, torch_model
+from whole_runs import checkpoint, damage
+
+from mrsearch_jax import load_policy
+from mrsearch_jax.cli import main
+from mrsearch_jax.search import open_retriever
+from mrsearch_jax.workdir.folder import Workdir
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Stopped after step 1."""
+    monkeypatch.chdir(shutil.copytree(STORED / "format-1", tmp_path / "copy"))
+    return Path("run")
+
+
+@pytest.fixture
+def lora_run(tmp_path, monkeypatch):
+    """Of format 2, stopped after step 1. It began with the policy of format 1's, in a folder that has gone."""
+    monkeypatch.chdir(shutil.copytree(STORED / "format-2", tmp_path / "copy"))
+    return Path("run").absolute()
+
+
+def test_a_format_1_checkpoint_opens_whole(run):
+    trainer, _ = make_trainer(make_config_for(run))
+    weights, optimizer = Workdir(run).restore(1, trainer.abstract_state)["policy"]
+    parts = [weights, *(optax.tree.get(optimizer, name) for name in ("mu", "nu", "count"))]
+    sums = [optax.tree.norm(part, ord=1) for part in parts]
+    np.testing.assert_allclose(sums, [466.693, 0.5716604, 8.202105e-05, 2.0], rtol=1e-5)  # as read by Orbax alone
+
+
+@pytest.mark.parametrize("config", [["--config=config.py"], []], ids=["its file", "as stored"])
+def test_a_format_1_run_and_its_index_resume(run, config):
+    before = (run / "metrics.jsonl").read_text()
+    assert main(["train", *config, f"--workdir={run}", "--config.steps=2"]) == 0
+    assert json.loads((run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
+    with closing(open_retriever("run/index")) as retriever:
+        assert [hit.text for hit in retriever.search(["rival"], 3)[0]] == ["The rival of Dirak is Lonok."]
+    assert json.loads((run / "run.json").read_text())["format"] == 2
+    damage(run / "checkpoints/2")
+    assert Workdir(run).checkpoints.resume() == 1
+
+
+def test_a_format_2_checkpoint_opens_whole(lora_run):
+    trainer, _ = make_trainer(make_config_for(lora_run, lora={"rank": 2, "alpha": 4.0}))
+    weights, optimizer = Workdir(lora_run).restore(1, trainer.abstract_state)["policy"]
+    parts = [weights, weights.adapters, *(optax.tree.get(optimizer, name) for name in ("mu", "nu", "count"))]
+    sums = [optax.tree.norm(part, ord=1) for part in parts]
+    expected = [466.693 + 44.4098, 44.4098, 0.10387495, 5.160737e-05, 2.0]  # as read by Orbax alone
+    np.testing.assert_allclose(sums, expected, rtol=1e-5)
+    assert Workdir.find_checkpoint(f"{lora_run}/checkpoints/best")[1] == 0
+
+
+def test_a_format_2_run_resumes_and_its_adapters_alone_give_a_policy(lora_run):
+    before = (lora_run / "metrics.jsonl").read_text()
+    assert main(["train", "--config=config.py", f"--workdir={lora_run}", "--config.steps=2"]) == 0
+    assert json.loads((lora_run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
+    first, last = checkpoint(lora_run, 0), checkpoint(lora_run, 2)
+    assert last["policy.optimizer.count"] == 4
+    assert all(name.startswith(("policy.weights.adapters.", "policy.optimizer.")) for name in last)
+
+    left, right = (last[f"policy.weights.adapters.{side}.query"] for side in ("left", "right"))
+    assert np.abs(left @ right).max() > 0.01
+    expected = first["policy.weights.layers.query"] + 4.0 / 2 * left @ right
+    with load_policy(lora_run) as policy:
+        np.testing.assert_allclose(policy._examinee._models["policy"].layers.query[...], expected, atol=1e-6)
+    assert main(["export", str(lora_run), "out"]) == 0
+    exported = torch_model("out").model.layers[0].self_attn.q_proj.weight.detach()
+    np.testing.assert_allclose(exported.T, expected[0], atol=1e-6)
+
+
+def test_without_a_config_there_must_be_a_run(tmp_path, capsys):
+    assert main(["train", f"--workdir={tmp_path / 'run'}"]) == 1
+    assert "holds no run to resume: name a config with --config" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_later_format_is_refused(run, capsys):
+    (run / "run.json").write_text(json.dumps({"format": 3}))
+    assert main(["export", str(run), "out"]) == 1
+    assert "has format 3" in capsys.readouterr().err

@@ -24,6 +24,10 @@ class Retriever(Protocol):
     def kind(self) -> str:
         """How passages are ranked: "bm25", "dense-exact", "dense-approximate" or "unknown"."""
 
+    @property
+    def contents(self) -> str:
+        """A digest of what the index holds, which stays the same when the index moves. It is empty if unknown."""
+
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
         """The best passages for each query, best first. Safe to call from several threads."""
 

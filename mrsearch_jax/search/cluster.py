@@ -176,6 +176,7 @@ class ClusterRetriever:
         self._stamp = require_complete(self._index.read_stamp(), address.spec)
         self._encoder = encoder_of(self._stamp, options, address.spec)
         self.kind = "dense-approximate" if self._encoder else "bm25"
+        self.contents = self._stamp.contents
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
         common = {"_source": ["id", "title", "text"], "track_total_hits": False}

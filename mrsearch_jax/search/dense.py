@@ -104,6 +104,7 @@ class DenseRetriever:
         self._index = read_vectors(folder.given_vectors or folder.data / VECTORS)
         self._exact = isinstance(self._index, faiss.IndexFlat)
         self.kind = "dense-exact" if self._exact else "dense-approximate"
+        self.contents = stamp.contents
         try:
             self._offsets = np.memmap(folder.data / OFFSETS, "<i8", "r", shape=stamp.count + 1)
             self._text = np.memmap(folder.data / PASSAGES, np.uint8, "r", shape=int(self._offsets[-1]))

@@ -94,7 +94,7 @@ class EmbeddedRetriever:
     def __init__(self, folder: Folder, stamp: Stamp) -> None:
         index = _open(folder, stamp.count)
         self._folder, self._schema, self._searcher = folder, index.schema, index.searcher()
-        self._format = stamp.format
+        self._format, self.contents = stamp.format, stamp.contents
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
         analyzer = embedded_analyzer(self._format)  # it has state, so threads cannot share one

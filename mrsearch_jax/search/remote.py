@@ -31,8 +31,9 @@ def _hit(item: Any) -> Hit:
 class RemoteRetriever:
     def __init__(self, address: Address, options: SearchOptions) -> None:
         self._address, self._connection = address, Connection(address, options)
-        # Finds a wrong address before a model is loaded. Only our own server says how it ranks.
-        kind, _ = self._connection.retry(lambda: self._retrieve(["test"], 1))
+        # Finds a wrong address before a model is loaded. Only our own server says how it ranks and what it holds.
+        reply, _ = self._connection.retry(lambda: self._retrieve(["test"], 1))
+        kind, self.contents = reply.get("kind"), str(reply.get("index") or "")
         self.kind: str = kind if kind in KINDS and kind != "unknown" else options.remote_kind
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
@@ -46,7 +47,7 @@ class RemoteRetriever:
         if not (isinstance(result, list) and [type(items) for items in result] == [list] * len(queries)):
             raise Transient(f"not one list of passages per query: {self._connection.quote(reply)}")
         try:
-            return reply.get("kind"), [[_hit(item) for item in items[:top_k]] for items in result]  # in its own order
+            return reply, [[_hit(item) for item in items[:top_k]] for items in result]  # in its own order
         except (LookupError, TypeError, AttributeError, ValueError):  # no outage, so waiting would not help
             found = self._connection.quote(result)
             raise SearchError(f'{self._address.spec} must give passages "contents" or "text": {found}') from None

@@ -53,7 +53,7 @@ def _tidy(query: str) -> str:
 
 class CachedRetriever:
     def __init__(self, back_end: Retriever, options: SearchOptions) -> None:
-        self.kind = back_end.kind
+        self.kind, self.contents = back_end.kind, back_end.contents
         self._back_end, self._options = back_end, options
         self._pool = ThreadPoolExecutor(options.concurrency, thread_name_prefix="search")
         self._lock = threading.Lock()

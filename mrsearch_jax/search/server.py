@@ -34,7 +34,7 @@ class RetrieveServer(Server):
                 raise ConnectionAbortedError
             found = self.retriever.search(queries[start : start + self.turn], top_k)
             result += [[item(hit) for hit in hits] for hits in found]
-        return {"result": result, "kind": self.retriever.kind}
+        return {"result": result, "kind": self.retriever.kind, "index": self.retriever.contents}
 
 
 def _document(hit: Hit) -> dict[str, Any]:

@@ -22,6 +22,12 @@ class Stamp:
     encoder: str = ""  # empty for BM25
     probe: Sequence[float] = ()  # the encoder's vector for a fixed text, which identifies it wherever it is kept
 
+    @property
+    def contents(self) -> str:
+        """A digest of the passages and of how they are ranked. It is the same wherever the index was built."""
+        ranking = [round(100 * value) for value in self.probe[:64]] or self.format
+        return hashlib.sha256(f"{self.digest} {ranking}".encode()).hexdigest()[:16]
+
 
 def parse_stamp(text: str | bytes, name: str) -> Stamp:
     try:

@@ -62,7 +62,7 @@ class _OwnRetriever:
         is_maker = isinstance(part.value, type) or (callable(part.value) and not hasattr(part.value, "search"))
         self._part, self._inner = part, part.trace(options=options) if is_maker else part.value
         part.require(hasattr(self._inner, "search"), "a retriever must have search(queries, top_k)", self._inner)
-        self.kind = str(getattr(self._inner, "kind", "unknown"))
+        self.kind, self.contents = str(getattr(self._inner, "kind", "unknown")), ""
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
         results = self._part.run(self._inner.search, list(queries), top_k)

@@ -125,7 +125,8 @@ def test_serve_listens_on_loopback_and_gives_what_its_index_does(index, opened, 
 
 def test_server_follows_the_protocol(server):
     document = {"id": "d", "title": "", "text": "Dog", "contents": '""\nDog'}
-    assert post(server, {"queries": ["dog", ""]}) == (200, {"result": [[document], []], "kind": "bm25"})
+    about = {"kind": "bm25", "index": server.retriever.contents}
+    assert post(server, {"queries": ["dog", ""]}) == (200, {"result": [[document], []], **about})
     assert post(server, {"queries": []})[1]["result"] == []
     [[item]] = post(server, {"queries": ["dog"], "return_scores": True})[1]["result"]
     assert item["document"] == document and item["score"] > 0

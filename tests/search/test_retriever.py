@@ -12,7 +12,7 @@ from mrsearch_jax.search.spec import parse_spec
 
 
 class Echo:
-    kind = "bm25"
+    kind, contents = "bm25", ""
 
     def __init__(self, before=lambda: None):
         self.batches, self.before = [], before

@@ -71,7 +71,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
     task._retriever = SimpleNamespace(
         search=lambda queries, k: [[Hit(p.id, p.title, p.text, 1) for p in rng.sample(passages, k)] for _ in queries]
     )
-    cast = task.cast(chat, "training")
+    spec = task.rollout_spec(chat, "training")
 
     def turn(tag: str, passage) -> tuple[int, ...]:
         thought = " ".join(passage.text.replace("<", "").split()[: rng.randint(40, 160)])
@@ -91,7 +91,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
         busy = (counts["mixed"] + counts["decode"]) * STEP_SECONDS + counts["tile_places"] * PREFILL_TOKEN_SECONDS
         return report, busy or SEARCH_SECONDS
 
-    layout, batch, tools = layout_of(config, tuple(f"</{tag}>" for tag in cast.tags)), Batch(config, cast, 1), Tools()
+    layout, batch, tools = layout_of(config, tuple(f"</{tag}>" for tag in spec.tags)), Batch(config, spec, 1), Tools()
     groups = map(batch.agents, read_questions(questions_file)[: config.questions_per_step])
     pairs = [(group, agent) for group, agents in enumerate(groups) for agent in agents]
     rollouts = [Rollout(index, *pair) for index, pair in enumerate(pairs)]
@@ -108,7 +108,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
 
     mesh = SimpleNamespace(shape={"data": 1, "model": config.mesh.model})
     host = SimpleNamespace(mesh=mesh, served=SimpleNamespace(schedulers={0: scheduler}, signals_seen=set()))
-    shape = (config.questions_per_step, config.group_size, cast.max_calls)
+    shape = (config.questions_per_step, config.group_size, spec.max_calls)
     rows = Rows(host, shape, row_tokens(config), Backend("tpu", True, split_rows=config.engine.split_rows))
     with timing("rows"):
         _ravel(rows._records((), "", 0, None))

@@ -12,6 +12,7 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PJRT_NPROC="16",
 # Whatever reaches for a bucket by mistake finds a closed port on loopback.
 os.environ.update(NO_GCE_CHECK="true", STORAGE_EMULATOR_HOST="http://127.0.0.1:9")
 os.environ.update(TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9", GCE_METADATA_ROOT="127.0.0.1:9")
+os.environ["MRSEARCH_SIGNING_KEY"] = "of the tests"  # so that none is made in the user's home
 # The models are tiny, so compiling is most of the time.
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")  # 0.12 aborts on it
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from mrsearch_jax.evaluate.setup import Setup
 
 from mrsearch_jax import Trainer
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.evaluate import scoring
-from mrsearch_jax.evaluate.setup import Setup
 from mrsearch_jax.runtime import job, multihost
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.tasks.search import SearchTask

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 import transformers
 
+from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.sampler import Sampler
-from mrsearch_jax.step.updater import Stepper
 from mrsearch_jax.workdir.models import Model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,7 +47,7 @@ def torch_model(folder):
 
 def make_config_for(folder, **fields):
     defaults = {"model": str(folder), "deterministic": True, "context_tokens": 256, "mesh": {"data": 1}}
-    return make_config(defaults | fields)
+    return freeze(make_config(defaults | fields))
 
 
 def make_sampler(config, model, stops=()):
@@ -57,7 +58,7 @@ def make_sampler(config, model, stops=()):
 
 def make_trainer(config):
     model = Model(config.model, config)
-    trainer = Stepper(make_sampler(config, model), model.abstract, config.episodes * config.agent.max_turns)
+    trainer = CompiledStep(make_sampler(config, model), model.abstract, config.episodes * config.agent.max_turns)
     trainer.start_from(model.load())
     return trainer, model
 

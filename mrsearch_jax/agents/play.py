@@ -83,13 +83,13 @@ def _request(method: Callable[..., Agent[Any]]) -> Callable[..., Agent[Any]]:
 class Play:
     """Write `yield from` before `generate`, `use`, `score` and `finish`. docs/extending.md describes every member."""
 
-    def __init__(self, cast: RolloutSpec, question: Question, watch: Watch | None = None) -> None:
-        self.chat, self.prompts, self.settings, self.options = cast.chat, cast.prompts, cast.settings, cast.options
-        self.tools = {name: tool.part.value for name, tool in cast.tools.items()}
-        self.game = cast.new_game and cast.new_game(question)
+    def __init__(self, spec: RolloutSpec, question: Question, watch: Watch | None = None) -> None:
+        self.chat, self.prompts, self.settings, self.options = spec.chat, spec.prompts, spec.settings, spec.options
+        self.tools = {name: tool.part.value for name, tool in spec.tools.items()}
+        self.game = spec.new_game and spec.new_game(question)
         self.trajectory = Trajectory(question, [])
         self.episode = 0  # the index of the one under way
-        self._cast, self._watch, self._unstarted, self._speaker = cast, watch, "", cast.agent
+        self._spec, self._watch, self._unstarted, self._speaker = spec, watch, "", spec.agent
         self._calls, self._unshown = 0, list[Call]()
 
     @property
@@ -119,16 +119,16 @@ class Play:
         self, context: Tokens, tags: Sequence[str] | None = None, max_tokens: int = 0, reflection: bool = False
     ) -> Agent[Call]:
         """The model continues `context` until it closes one of `tags`. Nothing is ever cut from a context."""
-        cast, settings = self._cast, self.settings
-        tags = cast.actions if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
+        spec, settings = self._spec, self.settings
+        tags = spec.actions if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
         context = self._tokens("a context", context)
-        if self._speaker is not cast.agent:
+        if self._speaker is not spec.agent:
             raise self._speaker.broke("a reward may score tokens, but not generate them")
-        if undeclared := [tag for tag in tags if tag not in cast.tags]:
-            raise cast.agent.broke(f"it stops at the tag {undeclared[0]!r}, so it needs @declare(tags={undeclared})")
+        if undeclared := [tag for tag in tags if tag not in spec.tags]:
+            raise spec.agent.broke(f"it stops at the tag {undeclared[0]!r}, so it needs @declare(tags={undeclared})")
         self._check_episode()
-        if self._calls == cast.max_calls:
-            raise cast.agent.broke(f"a rollout has at most {cast.max_calls} calls: raise @declare(extra_calls=...)")
+        if self._calls == spec.max_calls:
+            raise spec.agent.broke(f"a rollout has at most {spec.max_calls} calls: raise @declare(extra_calls=...)")
         self._show()
         if (room := settings.context_tokens - len(context)) < 1:
             raise Overflow
@@ -148,7 +148,7 @@ class Play:
     def use(self, tool: str, argument: str) -> Agent[Tokens]:
         """The tool's reply, ready to join a context. The episode's last call keeps it too."""
         self._speaker.require(tool in self.tools, f"a tool must be one of config.agent.tools, {[*self.tools]}", tool)
-        seen = yield UseTool(self._cast.tools[tool], (argument, self._placeholders()))
+        seen = yield UseTool(self._spec.tools[tool], (argument, self._placeholders()))
         if self.episode < len(self.trajectory.episodes) and (turns := self.current_episode().turns):
             turns[-1].hits += seen.hits
             turns[-1].observation += seen.text
@@ -174,7 +174,7 @@ class Play:
         """Ends the episode, has it scored, and returns its reward."""
         self._check_episode()
         self._speaker.require(isinstance(answer, str | None), "an answer must be text or None", answer)
-        episode, reward = self.current_episode(), self._cast.reward
+        episode, reward = self.current_episode(), self._spec.reward
         if not episode.turns:
             raise self._speaker.broke(f"episode {self.episode} was finished before the model had been called in it")
         episode.answer = answer
@@ -182,7 +182,7 @@ class Play:
             self._speaker = reward
             value, components = yield from score_episode(reward, self)
             self.check_nothing_forgotten()
-            self._speaker = self._cast.agent
+            self._speaker = self._spec.agent
             episode.turns[-1].reward += value
             episode.turns[-1].signals |= components
         episode.reward = sum(call.reward for call in episode.turns)

@@ -14,13 +14,13 @@ from mrsearch_jax.engine.requests import Agent, Call, Generate, Score
 Script = Callable[[Play, Generate], Call | None]  # None ends the rollout there
 
 
-def rollout(cast: RolloutSpec, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
+def rollout(spec: RolloutSpec, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
     """It does nothing until it is started."""
-    return (yield from _run(cast, Play(cast, question, watch)))
+    return (yield from _run(spec, Play(spec, question, watch)))
 
 
-def _run(cast: RolloutSpec, play: Play) -> Agent[Trajectory]:
-    part, trajectory, episodes = cast.agent, play.trajectory, play.trajectory.episodes
+def _run(spec: RolloutSpec, play: Play) -> Agent[Trajectory]:
+    part, trajectory, episodes = spec.agent, play.trajectory, play.trajectory.episodes
     agent = part.run(part.value, play)
     part.require(inspect.isgenerator(agent), "an agent must be a generator, which writes `yield from`", agent)
     try:
@@ -28,14 +28,14 @@ def _run(cast: RolloutSpec, play: Play) -> Agent[Trajectory]:
         play.check_nothing_forgotten()
         if not play.episode or play.episode < len(episodes):
             raise part.broke(f"it must end each episode with `yield from play.finish(answer)`, and left {play.episode}")
-        episodes[-1].turns[-1].solved |= len(episodes) < cast.settings.episodes
+        episodes[-1].turns[-1].solved |= len(episodes) < spec.settings.episodes
     except Overflow:
         trajectory.overflowed = True
         if play.episode < len(episodes):
             yield from play.finish(None)
-        while len(episodes) < cast.settings.episodes:
+        while len(episodes) < spec.settings.episodes:
             episodes.append(Episode(success=False if play.game else None))
-    for writer in [each for each in (part, cast.reward) if each and not each.built_in][:1]:
+    for writer in [each for each in (part, spec.reward) if each and not each.built_in][:1]:
         for episode in filter(lambda episode: episode.turns, episodes):
             for call in episode.turns:
                 call.reward, call.signals = (
@@ -46,10 +46,10 @@ def _run(cast: RolloutSpec, play: Play) -> Agent[Trajectory]:
     return trajectory
 
 
-def scripted(cast: RolloutSpec, question: Question, script: Script) -> Trajectory:
+def scripted(spec: RolloutSpec, question: Question, script: Script) -> Trajectory:
     """The real agent and tools without a model, so that contexts are exactly those of RL. Every score is 0."""
-    play = Play(cast, question)
-    agent = _run(cast, play)
+    play = Play(spec, question)
+    agent = _run(spec, play)
     reply: Any = None
     while True:
         try:
@@ -65,6 +65,6 @@ def scripted(cast: RolloutSpec, question: Question, script: Script) -> Trajector
             reply = request.tool([request.argument])[0]
 
 
-def fits(cast: RolloutSpec, question: Question) -> bool:
+def fits(spec: RolloutSpec, question: Question) -> bool:
     """Whether the first call has any room."""
-    return not scripted(cast, question, lambda *_: None).overflowed
+    return not scripted(spec, question, lambda *_: None).overflowed

@@ -23,10 +23,8 @@ def score_episode(reward: Part, play: Any) -> Agent[tuple[float, dict[str, float
     if {"trajectory", "play"} & set(reward.parameters):
         offered = {"question": play.question, "trajectory": play.trajectory, "options": play.options, "play": play}
         call = reward.bound(prediction=answer, golden_answers=golden, **offered)
-    elif answer is None:
-        call = lambda: _of_silence(reward, golden)  # noqa: E731
     else:
-        call = reward.bound(answer, golden)
+        call = reward.bound(answer or "", golden)
     value = yield on_a_worker(reward.run, call)
     if isinstance(value, Generator):
         value = yield from relay(reward, value, on_workers=True)
@@ -34,15 +32,6 @@ def score_episode(reward: Part, play: Any) -> Agent[tuple[float, dict[str, float
         return number(reward, "a reward", value), {}
     components = checked_signals(reward, value)
     return sum(components.values()), components
-
-
-def _of_silence(reward: Part, golden: Sequence[str]) -> Any:
-    """A function of a prediction was promised one, so it may fail on an empty one."""
-    try:
-        value = reward.value("", golden)
-    except Exception:
-        return 0.0
-    return value if isinstance(value, Mapping) or _is_finite(value) else 0.0
 
 
 def _is_finite(value: Any) -> bool:

@@ -15,13 +15,13 @@ from mrsearch_jax.runtime.parts import Part
 _NAME_OR_NUMBER = re.compile(r"(?<=[a-z,] )[A-Z\d]\w+(?: [A-Z\d]\w*){0,3}")  # not a sentence's first word
 
 
-def demonstrate(cast: RolloutSpec, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
+def demonstrate(spec: RolloutSpec, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
     def write(play: Play, request: Generate) -> Call:
         text = teacher.run(teacher.value, play, tuple(stop[2:-1] for stop in request.stops), rng)
         teacher.require(isinstance(text, str) and text, "a teacher must return the text of the next call", text)
-        return Call.of(request, cast.chat.encode(text)[: request.max_tokens])
+        return Call.of(request, spec.chat.encode(text)[: request.max_tokens])
 
-    return list(scripted(cast, question, write).turns())
+    return list(scripted(spec, question, write).turns())
 
 
 def actions_now(play: Play) -> list[Call]:

@@ -45,7 +45,8 @@ class Trajectory:
             return {name: getattr(call, name) for name in _STORED} | {"hits": [dict(vars(hit)) for hit in call.hits]}
 
         episodes = [vars(episode) | {"turns": list(map(turn, episode.turns))} for episode in self.episodes]
-        return {"question": dict(vars(self.question)), "episodes": episodes, "overflowed": self.overflowed}
+        question = {name: getattr(self.question, name) for name in ("id", "question", "golden_answers")}
+        return {"question": question, "episodes": episodes, "overflowed": self.overflowed}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Trajectory":

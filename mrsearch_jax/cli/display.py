@@ -54,7 +54,8 @@ def print_trajectory(trajectory: Trajectory) -> None:
     print_answer(trajectory)
 
 
-def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
+def print_results(results: Mapping[str, Any]) -> None:
+    datasets = results["datasets"]
     first = next(iter(datasets.values()))
     columns = {"em": "EM %", "em_interval": "95% interval", "f1": "F1 %", "em_by_episode": "EM % by episode"}
     if "pass_at" in first:
@@ -63,8 +64,9 @@ def print_results(datasets: Mapping[str, Mapping[str, Any]]) -> None:
     columns |= {"judge": "judge %"} if "judge" in first else {}
     own_reward = "reward" in first and "judge" not in first
     table = Table("data set", "count", *columns.values(), *["reward"] * own_reward, box=None)
-    for name, scores in datasets.items():
-        figures = [_percent(scores[key]) for key in columns] + ([f"{scores['reward']:.3f}"] if own_reward else [])
+    for name, scores in [*datasets.items(), *[("mean", results["mean"])] * (len(datasets) > 1)]:
+        figures = [_percent(scores[key]) if key in scores else "" for key in columns]
+        figures += [f"{scores['reward']:.3f}"] if own_reward else []
         table.add_row(plain(name), str(scores["count"]), *figures)
     Console().print(table)
     for name, scores in datasets.items():

@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 
+from mrsearch_jax.cli.runs import TRUST
 from mrsearch_jax.errors import UserError
 
 
@@ -29,6 +30,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("folders", nargs="+", help="workdirs, checkpoints, or the --out folders of `mrsearch eval`")
     parser.add_argument("--against", nargs="+", metavar="SECOND", help="the second method's, one for each seed")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--trust", action="store_true", help=TRUST)
 
 
 def _table(args: argparse.Namespace) -> None:
@@ -74,7 +76,7 @@ def _compare(args: argparse.Namespace) -> None:
 
     if not args.against and len(args.folders) != 2:
         raise UserError("name two folders, or one method's seeds and then the other's after --against")
-    comparison = compare(args.folders, args.against) if args.against else compare(*args.folders)
+    comparison = compare(*([args.folders, args.against] if args.against else args.folders), trust=args.trust)
     if args.json:
         print(json.dumps(comparison))
     else:

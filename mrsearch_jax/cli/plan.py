@@ -30,14 +30,14 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _plan(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import load_config
-    from mrsearch_jax.config.fields import check_trainable
-    from mrsearch_jax.config.loading import make_config
+    from mrsearch_jax.config.checks import check_trainable
+    from mrsearch_jax.config.loading import changed
     from mrsearch_jax.perf.slices import NoCompiler, find_slice
 
     if not 0 <= args.search_seconds <= 60:
         raise UserError(f"--search-seconds must be between 0 and 60, not {args.search_seconds}")
-    config, tpu = load_config(args.config, args.overrides), find_slice(args.tpu)
-    check_trainable(make_config(config.to_dict() | {"data": {"train": "not read"}}))
+    config, tpu = changed(load_config(args.config, args.overrides)), find_slice(args.tpu)
+    check_trainable(changed(config, {"data": {"train": "not read"}}))
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # so that it opens no chip, even on a TPU machine
@@ -81,7 +81,7 @@ def _compiled(args: argparse.Namespace, config: Any, architecture: Any, tpu: Any
     if args.fit and chosen and chosen.plan.tpu == tpu.name:
         return dataclasses.asdict(chosen.plan) | {"flags": chosen.flags, "suggestion": None}
     if args.fit:  # the config's own mesh need not exist on this slice
-        config.mesh.update(data=0, model=math.gcd(config.mesh.model, tpu.chips_per_host))
+        config = config.with_values({"mesh.data": 0, "mesh.model": math.gcd(config.mesh.model, tpu.chips_per_host)})
     suggestion = chosen and dataclasses.asdict(chosen.plan) | {"flags": chosen.flags}
     return dataclasses.asdict(own or measure(config, tpu)) | {"flags": [], "suggestion": suggestion}
 

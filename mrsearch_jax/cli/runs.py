@@ -16,6 +16,7 @@ _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder, a hub id, or a hosted http(s)://HOST/v1#NAME"
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
 _PROFILE = "write a profiler trace of the first step there, for XProf or TensorBoard"
+TRUST = "let the config of somebody else's run pick code to run, secrets to read and addresses to contact"
 _JOBS = ("train", "eval", "bench", "check")  # the commands that several hosts can share
 
 
@@ -33,6 +34,8 @@ def register(commands: argparse._SubParsersAction) -> None:
 
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(run=run)
+        if name in ("train", "eval", "ask"):
+            parser.add_argument("--trust", action="store_true", help=TRUST)
         if name != "export":
             parser.set_defaults(overrides=[])
             parser.epilog = _FIELDS
@@ -82,14 +85,14 @@ def _local_folder(name: str) -> Path:
 
 def _train(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import load_config
-    from mrsearch_jax.config.fields import check_trainable
+    from mrsearch_jax.config.checks import check_trainable
 
     if args.config:
         config = load_config(args.config, args.overrides)
     else:
         from mrsearch_jax.workdir.folder import Workdir
 
-        config = Workdir(args.continue_from or args.workdir).config(args.overrides)
+        config = Workdir(args.continue_from or args.workdir).config(args.overrides, args.trust)
     check_trainable(config)
     from mrsearch_jax.cli.display import print_conclusion
     from mrsearch_jax.perf.profiling import trace_folder, tracing
@@ -109,7 +112,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from mrsearch_jax.evaluate.scoring import evaluate
     from mrsearch_jax.runtime import multihost
 
-    config = config_for(args.model or "", args.config, args.overrides)
+    config = config_for(args.model or "", args.config, args.overrides, args.trust)
     if not (model := args.model or config.model):
         raise UserError("there is no model to evaluate: name one with --model")
     if args.limit < 0:
@@ -117,7 +120,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     scratch = Scratch()  # without --out, the scores are only printed
     results = evaluate(config, model, args.out or scratch.path, args.limit)
     if multihost.is_first():
-        print_results(results["datasets"])
+        print_results(results)
 
 
 def _ask(args: argparse.Namespace) -> None:
@@ -127,7 +130,7 @@ def _ask(args: argparse.Namespace) -> None:
 
     (question,), search = as_questions(args.question), [f"--config.search={args.search}"] if args.search else []
     changes = ["--config.engine.slots=1", *(search and ["--config.data.corpus=", *search]), *args.overrides]
-    with load_policy(args.model, changes, config=args.config, verbose=True) as policy:
+    with load_policy(args.model, changes, config=args.config, verbose=True, trust=args.trust) as policy:
         print_answer(policy.ask(question, turn_printer()))
 
 

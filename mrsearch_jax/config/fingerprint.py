@@ -1,90 +1,147 @@
-"""A digest of what a part computes: its source, and that of the user's functions and constants that it reaches.
+"""The fingerprint of a user's part: a digest of its code, and of every value that the code can reach.
 
-Comments, layout, the file's place and its other contents, such as `get_config`, do not count. Nor do installed
-libraries, or files that the part reads.
+joblib pickles and hashes the values. This file adds what a pickle leaves to an import: the user's own functions,
+classes and modules. Comments, layout and a file's place do not count. Nor do installed libraries, or the contents of
+files that the part reads.
 """
 
-import ast
-import dataclasses
-import functools
+import contextlib
+import copyreg
 import hashlib
-import inspect
+import logging
 import sys
 import sysconfig
-import textwrap
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_INSTALLED = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/")
-_DEPTH = 12
+_INSTALLED = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<frozen")
+_WITHOUT_VALUES = (type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.local, logging.Logger)
+_DERIVED = ("__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "__doc__", "_abc_impl")
+
+# By a part's id and its present digest, the digest that it had before its own running changed it.
+_began_as: dict[tuple[int, str], str] = {}
 
 
-def code_digest(part: Any, contents: bool = False) -> str:
-    """Lists, dicts and sets may be counters or caches, so the data in them counts only with `contents`."""
-    text = "\0".join(_describe(part, (), set(), 0, contents))
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+class Fingerprint(NamedTuple):
+    digest: str
+    opaque: tuple[str, ...]  # the types of the objects, such as connections, that could not be looked into
 
 
-def _describe(value: Any, names: tuple[str, ...], seen: set[int], depth: int, contents: bool) -> Iterator[str]:
-    """`names` are those that the code which led here mentions; of a module, only they are followed."""
-    if value is None or isinstance(value, str | bytes | int | float | np.generic):
-        yield repr(value)
-        return
-    if depth > _DEPTH or (id(value) in seen and not isinstance(value, ModuleType | tuple)):
-        return
-    seen.add(id(value))
-    inside: list[Any] = []
+def fingerprint(part: Any, values: bool = True) -> Fingerprint:
+    """Returns the fingerprint of `part`. Without `values` it covers the code alone, which all hosts must share."""
+    found = _hash(part, values)
+    return found._replace(digest=_began_as.get((id(part), found.digest), found.digest))
+
+
+@contextlib.contextmanager
+def ignoring_own_changes(parts: Iterable[Any]) -> Iterator[None]:
+    """What the parts count or cache while they run within this does not change their fingerprints."""
+    before = [(part, fingerprint(part).digest) for part in parts]
+    try:
+        yield
+    finally:
+        _began_as.update({(id(part), _hash(part, values=True).digest): digest for part, digest in before})
+
+
+def _hash(part: Any, values: bool) -> Fingerprint:
+    from joblib.hashing import NumpyHasher
+
+    opaque: set[str] = set()
+    code: set[str] = set()
+
+    class Hasher(NumpyHasher):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
+                code.add(_bytecode(value.__code__))
+            if (contents := _contents(value, opaque)) is None:
+                return NotImplemented
+            # The contents are given as the state, which is pickled last, so that they may refer back to `value`.
+            return object, (), contents
+
+        def memoize(self, value: Any) -> None:
+            if not isinstance(value, tuple):  # equal tuples are one object or two, as the compiler pleases
+                super().memoize(value)
+
+    try:
+        digest = Hasher().hash(part)
+    except Exception as error:  # an object's own pickling can fail in any way
+        opaque.add(f"{type(error).__name__}: {error}")
+        digest = ""
+    digest = digest if values and digest else hashlib.sha256(repr(sorted(code)).encode()).hexdigest()
+    return Fingerprint(digest[:16], tuple(sorted(opaque)))
+
+
+def _contents(value: Any, opaque: set[str]) -> Any:
+    """Returns what stands for `value` in the digest, or None if its pickle does."""
     if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
-        inside = [*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        if _is_installed(value.__code__.co_filename):
-            yield value.__qualname__
-        else:
-            names = tuple(dict.fromkeys(_names(value.__code__)))
-            yield _source(value)
-            yield from _assignments(value.__module__, names)
-            inside += [value.__globals__[name] for name in names if name in value.__globals__]
-    elif isinstance(value, ModuleType):
-        if not _is_installed(getattr(value, "__file__", None) or _INSTALLED[0]):
-            yield from _assignments(value.__name__, names)
-            inside = [vars(value)[name] for name in names if name in vars(value)]
-    elif isinstance(value, type):
-        yield value.__qualname__
-        if value.__module__ == "__main__" or not _is_installed(_file_of(value.__module__)):
-            members = sorted(vars(value).items())
-            inside = [*value.__bases__, *(v for k, v in members if callable(v) or not k.startswith("_"))]
-    elif isinstance(value, functools.partial):
-        inside = [value.func, *value.args, *sorted(value.keywords.items())]
-    elif isinstance(value, MethodType):
-        inside = [value.__func__, value.__self__]
-    elif isinstance(value, tuple):
-        inside = list(value)
-    elif isinstance(value, dict):
-        inside = [pair for pair in value.items() if contents or callable(pair[1])]
-    elif isinstance(value, list):
-        inside = [item for item in value if contents or callable(item)]
-    elif isinstance(value, set | frozenset):
-        inside = sorted(map(repr, value)) if contents or isinstance(value, frozenset) else []
-    elif hasattr(value, "__array__") and hasattr(value, "shape"):
-        yield hashlib.sha256(repr(value.shape).encode() + np.asarray(value).tobytes()).hexdigest()
-    else:
-        inside = [type(value), getattr(value, "__wrapped__", None), getattr(value, "fget", None)]
-        if dataclasses.is_dataclass(value) or not _is_installed(_file_of(type(value).__module__)):
-            inside += [item for _, item in sorted(getattr(value, "__dict__", {}).items())]
-    for item in inside:
-        yield from _describe(item, names, seen, depth + 1, contents)
+        return _function_contents(value)
+    if isinstance(value, type):
+        if value is object or not is_users(_file_of(value.__module__)):
+            return None if "<locals>" not in value.__qualname__ else value.__qualname__
+        return value.__qualname__, value.__bases__, {k: v for k, v in vars(value).items() if k not in _DERIVED}
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, set | frozenset):
+        return {
+            "set": sorted(repr(item) if isinstance(item, str | int) else _hash(item, True).digest for item in value)
+        }
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, _WITHOUT_VALUES):
+        return type(value).__name__
+    if hasattr(type(value), "__array__") and hasattr(type(value), "sharding"):  # a JAX array, wherever it is
+        return (np.asarray(value),) if not str(value.dtype).startswith("key") else repr(value)
+    if wrapped := getattr(value, "__wrapped__", None) if callable(value) or isinstance(value, classmethod) else None:
+        return type(value).__name__, wrapped
+    if type(value).__name__ == "cached_property":
+        return (value.func,)
+    if type(value).__name__ == "mappingproxy":
+        return (dict(value),)
+    if type(value) in copyreg.dispatch_table or isinstance(
+        value, str | bytes | int | float | tuple | list | dict | None
+    ):
+        return None
+    try:
+        by_name = isinstance(value.__reduce_ex__(4), str)
+    except Exception:  # it holds a socket or the like
+        opaque.add(type(value).__qualname__)
+        return type(value).__qualname__
+    return repr(getattr(value, "__name__", type(value))) if by_name else None
+
+
+def _function_contents(function: FunctionType) -> Any:
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
+    bound = (cells, function.__defaults__, function.__kwdefaults__, vars(function))
+    if not is_users(function.__code__.co_filename):  # a library's closure, such as a schedule, holds the user's values
+        is_closure = "<locals>" in function.__code__.co_qualname
+        return function.__module__, function.__qualname__, bound if is_closure else None
+    names = list(dict.fromkeys(_names(function.__code__)))
+    reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    return _bytecode(function.__code__), bound, reached, _members([*reached.values(), *cells], names, set())
+
+
+def _members(values: Iterable[Any], names: list[str], seen: set[ModuleType]) -> list[Any]:
+    """Of the user's own modules among `values`, the members that are mentioned in `names`."""
+    found = []
+    for module in values:
+        if isinstance(module, ModuleType) and module not in seen and is_users(_file_of(module.__name__)):
+            members = [vars(module)[name] for name in names if name in vars(module)]
+            found += members + _members(members, names, seen | {module})
+    return found
+
+
+def is_users(file: str) -> bool:
+    """Returns whether a file of code is the user's own, and not part of Python, of a library or of this package."""
+    return not (file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file)
 
 
 def _file_of(module: str) -> str:
     return module if module == "__main__" else getattr(sys.modules.get(module), "__file__", None) or _INSTALLED[0]
-
-
-def _is_installed(file: str) -> bool:
-    return file.startswith((*_INSTALLED, "<frozen")) or "site-packages" in file or "dist-packages" in file
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -94,26 +151,12 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _source(function: FunctionType) -> str:
-    try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))
-    except (OSError, SyntaxError):  # typed at a prompt, or a lambda in the middle of a statement
-        return _compiled(function.__code__)
+def _bytecode(code: CodeType) -> str:
+    """The code as it runs, which may no longer be what its file says."""
 
+    def constant(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _bytecode(value)
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
-def _compiled(code: CodeType) -> str:
-    constants = [_compiled(each) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return repr((code.co_code, code.co_names, constants))
-
-
-def _assignments(module: str, names: tuple[str, ...]) -> Iterator[str]:
-    """The statements at the top of a module that give these names their values, tables among them."""
-    try:
-        statements = ast.parse(inspect.getsource(sys.modules[module])).body
-    except (OSError, TypeError, KeyError, SyntaxError):  # a notebook has no file
-        return
-    for statement in statements:
-        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            if any(getattr(node, "id", None) in names for target in targets for node in ast.walk(target)):
-                yield ast.unparse(statement)
+    return repr((code.co_code, code.co_names, code.co_varnames, list(map(constant, code.co_consts))))

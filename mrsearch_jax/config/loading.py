@@ -5,18 +5,20 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from mrsearch_jax.config.fields import SEAMS, check_values, default_config, flatten
+from mrsearch_jax.config.checks import check_values
+from mrsearch_jax.config.fields import SPECS, AnyConfig, Config, default_config, flatten, freeze
 from mrsearch_jax.config.resolver import run_file
 from mrsearch_jax.config.variants import apply_variant
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.paths import expand_home
+from mrsearch_jax.runtime.user_code import users_code
 
 Overrides = Sequence[str] | Mapping[str, Any]  # flags such as "--config.gamma=0.5", or {"gamma": 0.5}
 
@@ -37,49 +39,81 @@ def load_config(name_or_path: str | os.PathLike[str], overrides: Overrides = ())
     path = shipped / f"{name_or_path}.py" if name_or_path in names else expand_home(name_or_path)
     if not path.is_file():
         raise UserError(f"config {name_or_path!r} is neither a file nor one of: {', '.join(names)}")
-    try:
-        fields = run_file(path).get_config().to_dict()
-    except Exception as error:
-        raise UserError(
-            f"{path} must be Python that defines get_config(), returning a ConfigDict: {type(error).__name__}: {error}"
-        ) from error
-    return make_config(fields, overrides)
+    rule = f"{path} must be Python that defines get_config(), returning a ConfigDict"
+    with users_code(f"{rule}, but it"):
+        config = getattr(run_file(path), "get_config", lambda: None)()
+    if not isinstance(config, ConfigDict):
+        raise UserError(rule)
+    return make_config(config.to_dict(), overrides)
 
 
 def make_config(fields: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:
-    """The defaults, then `fields`, then overrides. Fields that an older release did not save get their defaults."""
+    """Returns the defaults, changed by `fields` and then by `overrides`, once every value has passed its checks."""
     config = default_config()
-    defaults, are_flags = dict(flatten(config.to_dict())), not isinstance(overrides, Mapping)
-    changes = flatten(overrides) if isinstance(overrides, Mapping) else parse_flags(overrides)
-    for (name, value), is_flag in [*((pair, False) for pair in flatten(fields)), *((p, are_flags) for p in changes)]:
-        if name.startswith("options."):
-            _set_option(config, name, value, is_flag)
-        elif name not in defaults:
-            close = difflib.get_close_matches(name, defaults, n=1)
-            raise UserError(f"there is no config field {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    for name, value in [*flatten(fields), *(flatten(overrides) if isinstance(overrides, Mapping) else ())]:
+        _set(config, name, value)
+    for name, text in () if isinstance(overrides, Mapping) else parse_flags(overrides):
+        if name == "options":
+            for option, value in flatten(_json_object(text), "options."):
+                _set(config, option, value)
         else:
-            is_part = name in SEAMS and not isinstance(value, os.PathLike | int | float | None)
-            config.update_from_flattened_dict({name: value if is_part else _convert(name, value, type(defaults[name]))})
-    check_values(config)
+            _set(config, name, _option_from_flag(config, name, text) if name.startswith("options.") else text)
+    check_values(freeze(config))
     return config
 
 
-def _set_option(config: ConfigDict, name: str, value: Any, is_flag: bool) -> None:
-    """A flag takes the type that the option has. A new one's is JSON if it can be, and else text."""
+def changed(config: AnyConfig, overrides: Overrides = ()) -> Config:
+    """Returns a checked and frozen copy of `config`, after `overrides`."""
+    return freeze(make_config(config.to_dict(), overrides))
+
+
+def _set(config: ConfigDict, name: str, value: Any) -> None:
+    if name.startswith("options."):
+        return _set_option(config, name, value)
+    if name not in SPECS:
+        raise UserError(f"there is no config field {name!r}{_nearest(name, SPECS)}")
+    is_part = SPECS[name].parts is not None and not isinstance(value, os.PathLike | int | float | None)
+    config.update_from_flattened_dict({name: value if is_part else _convert(name, value, type(SPECS[name].default))})
+
+
+def _set_option(config: ConfigDict, name: str, value: Any) -> None:
     *path, last = name.split(".")
     for section in path:
         if section not in config:
             config[section] = {}
         if not isinstance(config := config[section], ConfigDict):
             raise UserError(f"cannot set config.{name}: {section} is a value, and holds no others")
-    kind = type(config.get(last))
-    if (is_flag and kind in (bool, str, float)) or (kind is float and type(value) is int):
-        value = _convert(name, value, kind)
-    elif is_flag:
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value.lower() if value in ("True", "False") else value)
+    if type(config.get(last)) is float and type(value) is int:
+        value = float(value)
     with config.ignore_type():
         config[last] = value.item() if isinstance(value, np.generic) else value
+
+
+def _option_from_flag(config: ConfigDict, name: str, text: str) -> Any:
+    """The text takes the type that the option has. A mistyped name would train the wrong ablation, so it is refused."""
+    defined = dict(flatten(config.options.to_dict(), "options."))
+    if name not in defined:
+        raise UserError(
+            f"the config defines no option {name!r}{_nearest(name, defined) or '.'} "
+            """To define one, set it in the config's file, or pass --config.options='{"NAME": VALUE}'"""
+        )
+    if (kind := type(defined[name])) in (bool, str, float):
+        return _convert(name, text, kind)
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    return text
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise UserError(f"""--config.options must be a JSON object, such as '{{"bonus": 0.1}}', not {text!r:.100}""")
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, str]]:

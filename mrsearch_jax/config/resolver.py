@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mrsearch_jax.config.fingerprint import code_digest
+from mrsearch_jax.config.fingerprint import fingerprint
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.paths import expand_home
@@ -19,9 +19,9 @@ _OBJECT = "<python>"  # the place, in a saved config, of an object that no impor
 
 
 def resolve(field: str, spec: Any, built_ins: Mapping[str, Any], seconds: float = 0) -> Part:
-    """`spec` is the value of the config's `field`."""
+    """Returns the part that `spec`, the value of the config's `field`, names. A call of it may take `seconds`."""
     if not isinstance(spec, str):
-        return Part(spec, _label(spec), code_digest(spec), seconds)
+        return Part(spec, _label(spec), fingerprint(spec).digest, seconds)
     if spec in built_ins:
         return Part(built_ins[spec], spec)
     check_name(field, spec, list(built_ins))
@@ -38,7 +38,7 @@ def resolve(field: str, spec: Any, built_ins: Mapping[str, Any], seconds: float 
             module = importlib.import_module(place)
     if not hasattr(module, name):
         raise UserError(f"cannot load {spec}: {place} has no function or class named {name}")
-    return Part(getattr(module, name), spec, _digest_as_loaded(module, name), seconds)
+    return Part(getattr(module, name), spec, fingerprint(getattr(module, name)).digest, seconds)
 
 
 def is_import_path(text: str) -> bool:
@@ -87,9 +87,3 @@ def _run(file: Path, source: bytes) -> ModuleType:
         sys.path.append(str(file.parent))  # the file may import its neighbours
     exec(compile(source, file, "exec"), vars(module))  # not from a .pyc, which misses an edit within the second
     return module
-
-
-@functools.cache
-def _digest_as_loaded(module: ModuleType, name: str) -> str:
-    """Before it has run, and so before it has counted or cached anything."""
-    return code_digest(getattr(module, name))

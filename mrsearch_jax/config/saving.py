@@ -1,76 +1,92 @@
 """A config as a run stores it, and as it is read back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.config import resolver
-from mrsearch_jax.config.fields import SEAMS, flatten, is_own_retriever, is_traces, listed
-from mrsearch_jax.config.fingerprint import code_digest
-from mrsearch_jax.config.loading import Overrides, make_config
+from mrsearch_jax.config.fields import SPECS, AnyConfig, Config, flatten, is_own_retriever, is_traces, listed
+from mrsearch_jax.config.fingerprint import fingerprint
+from mrsearch_jax.config.loading import Overrides, changed, make_config
 from mrsearch_jax.data.layouts import absolute_source
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.runtime.paths import expand_home
 from mrsearch_jax.runtime.templates import escape_unknown
 
 TINY = "tiny"
-_FILES = (
-    *("model", "reference_model", "env.catalogue", "env.attributes"),
-    *("search_options.ca_file", "search_options.encoder"),
-)
 
 
-def with_absolute_paths(config: ConfigDict) -> ConfigDict:
-    """A checked copy, which means the same from any folder."""
-
-    def absolute(name: str) -> str:
-        path = expand_home(name)
-        exists = path.exists() or (path.parts[-2:] == ("checkpoints", "best") and path.parent.exists())
-        return str(path.absolute()) if name and name != TINY and exists else name
-
-    def source(name: str) -> str:
-        return absolute_source(name) if name and not name.startswith("world:") else name
-
-    def part(spec: Any) -> Any:
-        return resolver.absolute(spec) if isinstance(spec, str) else spec
-
-    changes = {field: absolute(config[field]) for field in _FILES} | {field: part(config[field]) for field in SEAMS}
-    for field in ("data.train", "data.eval"):
-        changes[field] = ",".join(map(source, listed(config[field])))
-    changes["data.corpus"] = source(config.data.corpus)
-    if is_traces(config.warm_start.teacher):
-        changes["warm_start.teacher"] = absolute(config.warm_start.teacher)
-    tools = [part(spec) for spec in listed(config.agent.tools)]
-    changes["agent.tools"] = ",".join(tools) if all(isinstance(spec, str) for spec in tools) else tools
-    if not is_own_retriever(config.search) and config.search and "://" not in config.search:
-        changes["search"] = str(expand_home(config.search).absolute())
-    return make_config(config.to_dict(), changes)
+def with_absolute_paths(config: AnyConfig) -> Config:
+    """Returns a checked and frozen copy, which means the same from any folder."""
+    config = changed(config)
+    values = {}
+    for name, spec in SPECS.items():
+        if spec.file or spec.parts is not None:
+            items = [_absolute(name, item) for item in (listed(config[name]) if spec.several else [config[name]])]
+            values[name] = (
+                ",".join(items) if all(isinstance(item, str) for item in items) else items if spec.several else items[0]
+            )
+    return config.with_values(values)
 
 
-def as_json(config: ConfigDict) -> dict[str, Any]:
-    """Nested. Objects are replaced by their names."""
+def is_code(name: str, value: Any) -> bool:
+    """Returns whether `value`, in the field `name`, is a part of the user's, and not a built-in one or a file."""
+    spec = SPECS[name]
+    if spec.parts is None or (spec.file and is_traces(value)):
+        return False
+    return is_own_retriever(value) if name == "search" else not isinstance(value, str) or value not in spec.parts
 
-    def name(spec: Any) -> str:
-        return spec if isinstance(spec, str) else resolver.saved_name(spec)
+
+def users_parts(config: AnyConfig) -> list[tuple[str, Any]]:
+    """Returns the field, and the import path or the object, of each part of the user's that the config names."""
+    values = ((name, listed(config[name]) if spec.several else [config[name]]) for name, spec in SPECS.items())
+    return [(name, item) for name, items in values for item in items if is_code(name, item)]
+
+
+def _absolute(name: str, value: Any) -> Any:
+    if is_code(name, value):
+        return resolver.absolute(value) if isinstance(value, str) else value
+    if not SPECS[name].file or value in ("", TINY, *(SPECS[name].parts or ())) or value.startswith("world:"):
+        return value
+    if name.startswith("data."):
+        return absolute_source(value)
+    path = expand_home(value)
+    is_index = name == "search" and "://" not in value  # it may be built only now
+    is_best = path.parts[-2:] == ("checkpoints", "best") and path.parent.exists()
+    return str(path.absolute()) if path.exists() or is_index or is_best else value
+
+
+def as_json(
+    config: AnyConfig, digest: Callable[[Any], str] = lambda value: fingerprint(value).digest
+) -> dict[str, Any]:
+    """Returns nested dicts. A part is replaced by its name, and an object among the options by its `digest`."""
+
+    def name_of(part: Any) -> str:
+        return part if isinstance(part, str) else resolver.saved_name(part)
 
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if isinstance(value, Mapping):
             return {str(key): plain(item) for key, item in value.items()}
-        simple = isinstance(value, str | int | float | None)
-        return value if simple else f"{type(value).__name__} {code_digest(value, contents=True)}"
+        return value if isinstance(value, str | int | float | None) else f"{type(value).__name__} {digest(value)}"
 
-    names = {field: name(config[field]) for field in SEAMS if field != "agent.tools"}
-    names["agent.tools"] = ",".join(map(name, listed(config.agent.tools)))
+    names = {
+        name: ",".join(map(name_of, listed(config[name]) if spec.several else [config[name]]))
+        for name, spec in SPECS.items()
+        if spec.parts is not None
+    }
     return plain(make_config(config.to_dict(), names).to_dict())
 
 
 def from_json(saved: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:
-    """In a run from before placeholders were checked, an unknown one was plain text, and so it stays."""
+    """Returns a stored config, after `overrides`. Fields that its release did not have get their defaults."""
     fields = dict(flatten(saved))
+    if fields.get("engine.cache_kernel") == "two_cores":  # format 2 could name this form of the paged kernel
+        fields["engine.cache_kernel"] = "paged"
+    # In format 1 an unknown placeholder was plain text, and so it stays.
     for field, text in fields.items():
         section, _, name = field.partition(".")
         if section == "prompts" or field.startswith("env.prompt_"):

@@ -69,6 +69,7 @@ def _row(record: Record, layout: Layout, doubt: Callable[[str], None]) -> Record
         if record[name] and record[name] not in (row["answer"], *answers) and not layout.is_among("aliases", [name]):
             doubt(f"the field {name} is not read: if it holds more answers, add #aliases={name}")
     row["choices"] = row["choices"] or {key: record[key] for key in "abcdef" if "b" in record and record.get(key)}
+    row["data_source"] = str(record.get("datasource") or "").strip()
     return row | {"question": text, "head": "".join(re.findall(r"(?s)\A.*?Question: ", text)) if turns else ""}
 
 
@@ -89,7 +90,8 @@ def _question(row: Record, layout: Layout, position: int, doubt: Callable[[str],
     if any({*answer.lower().translate(_NO_PUNCTUATION).split()} <= _ARTICLES for answer in answers):
         doubt('an answer is only articles and punctuation, so a reply such as "?" scores as right')
     text = "\n- ".join([row["question"], *filter(None, options)])
-    return Question(as_text(row["id"], "id").strip() or str(position), text, tuple(dict.fromkeys(answers)))
+    name = as_text(row["id"], "id").strip() or str(position)
+    return Question(name, text, tuple(dict.fromkeys(answers)), row["data_source"])
 
 
 def dataset_name(source: Source) -> str:

@@ -1,6 +1,6 @@
 """What the readers produce."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -8,6 +8,7 @@ class Question:
     id: str
     question: str
     golden_answers: tuple[str, ...]
+    data_source: str = field(default="", compare=False)  # its benchmark, in a file that holds several
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Calls from the compiled program to the host, once per data shard."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,32 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from mrsearch_jax.engine.messages import Orders, Report
+from mrsearch_jax.engine.scheduler import Scheduler
 from mrsearch_jax.runtime.environment import check_platforms
 from mrsearch_jax.runtime.threads import stop_forced
 
 Tree = TypeVar("Tree")
 
 
+class HostState(Protocol):
+    """All that the callbacks read and change during one run of a program."""
+
+    schedulers: dict[int, Scheduler]  # of this host's data shards
+    signals_seen: set[str]  # the names of the signals that any call has had
+
+    def exchange(self, shard: int, report: Report) -> Orders: ...
+
+
 class Host:
     """An exception that escapes a callback hangs every process. So it is kept here, and the device gets a flag."""
+
+    state: HostState  # only while the program runs, because it serves one trainer after another
 
     def __init__(self, mesh: Mesh) -> None:
         check_platforms(jax.config.values["jax_platforms"])
         self.mesh = mesh
         self.error: BaseException | None = None
-        self.served: Any = None  # whom the program runs for just now; it outlives each of them
 
     def call(self, function: Callable[[int, Any], Any], message: Any, like: Any) -> tuple[Any, jax.Array]:
         """Traces `function(shard, message of that shard)`. Returns the replies, and whether any shard failed.

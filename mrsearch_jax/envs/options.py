@@ -29,10 +29,15 @@ class EnvOptions(Section):
     name: Any = field("", "A game, or your own class. Empty means search.", parts=("", *GAMES), affects=ROLLOUTS)
     options: str = field("", "Keywords of the game's class, as in `size=6,mines=3`.", affects=ROLLOUTS)
     harder: str = field(
-        "", "Changes to the options, each a further data set, as in `mines=4;size=8,mines=6`.", affects=EVALUATION
+        "",
+        "Changes to the options, each a further data set, as in `mines=4;size=8,mines=6`.",
+        recorded=True,
+        affects=EVALUATION,
     )
     train_tasks: int = field(65_536, "The number of training tasks.", ge=1, le=MAX_TASKS, affects=WARM_START | TRAINING)
-    eval_tasks: int = field(128, "The tasks of each data set. 0 means no evaluation.", le=MAX_TASKS, affects=EVALUATION)
+    eval_tasks: int = field(
+        128, "The tasks of each data set. 0 means no evaluation.", le=MAX_TASKS, recorded=True, affects=EVALUATION
+    )
     sparse_rewards: bool = field(
         False, "Give 10 for a win and nothing else, whatever the game gives.", affects=ROLLOUTS
     )

@@ -13,18 +13,18 @@ from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.data import Question
 from mrsearch_jax.endpoints.model import HostedModel
-from mrsearch_jax.endpoints.options import HostedOptions, is_hosted
+from mrsearch_jax.endpoints.options import is_hosted
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.evaluate.setup import Setup
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import shielded
-from mrsearch_jax.step.sampler import Groups, all_results
+from mrsearch_jax.step.sampler import Groups, Sampler, all_results
 from mrsearch_jax.tasks.task import Task
+from mrsearch_jax.workdir.models import Model
 
 
-class Examinee(abc.ABC):
-    cast: RolloutSpec
+class EvalModel(abc.ABC):
+    spec: RolloutSpec
     at_once: int  # rollouts
     step: int | None = None  # of its checkpoint
 
@@ -41,33 +41,32 @@ class Examinee(abc.ABC):
         """Its part of what a score depends on."""
 
 
-def make_examinee(task: Task, model: str) -> Examinee:
+def make_eval_model(task: Task, model: str) -> EvalModel:
     return _Hosted(task, model) if is_hosted(model) else _InEngine(task, model)
 
 
-class _InEngine(Examinee):
+class _InEngine(EvalModel):
     def __init__(self, task: Task, model: str) -> None:
-        self._setup = setup = Setup(task, model)
-        self.cast, self._sampler = setup.stage("evaluation")
+        self._task, self._model = task, Model(model, task.config, task.vocabulary())
+        self.spec = task.rollout_spec(self._model.chat, "evaluation")
+        self._sampler = Sampler.for_agent(task.config, self._model.mesh, self.spec)
         self.at_once = self._sampler.layout.slots * self._sampler.mesh.shape["data"]
-        self.step = setup.model.checkpoint[1] if setup.model.checkpoint else None
+        self.step = self._model.checkpoint[1] if self._model.checkpoint else None
         self._models: dict[str, Decoder] = {}
 
     def load(self, questions: Sequence[Question] = ()) -> None:
         """The policy and, if the agent or the reward scores with one, the reference that it was trained beside."""
-        setup, model = self._setup, self._setup.model
-        setup.check_room(questions, most_too_long=1)
-        self._models["policy"] = model.load()
-        if "reference" in self.cast.scores:
-            start = f"{model.checkpoint[0].path}/checkpoints/0" if model.checkpoint else model.name
-            self._models["reference"] = setup.load_reference(setup.config.reference_model or start)
+        self._task.check_room(self._model.chat, questions, most_too_long=1)
+        self._models["policy"] = self._model.load()
+        if "reference" in self.spec.scores:
+            self._models["reference"] = self._model.load_reference()
 
     def run(self, groups: Groups, on_finish: Callable[[], None], first: int) -> list[Trajectory]:
         return all_results(self._sampler.run(self._models, groups, on_finish, first))
 
     def settings(self) -> dict[str, Any]:
         sums = jax.device_get(_checksums(jax.tree.leaves(self._models["policy"])))
-        return {"weights": hashlib.sha256(sums.tobytes()).hexdigest()[:16], "dtype": self._setup.model.abstract.dtype}
+        return {"weights": hashlib.sha256(sums.tobytes()).hexdigest()[:16], "dtype": self._model.abstract.dtype}
 
 
 @jax.jit
@@ -75,14 +74,14 @@ def _checksums(leaves: list[jax.Array]) -> jax.Array:
     return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves])
 
 
-class _Hosted(Examinee):
+class _Hosted(EvalModel):
     def __init__(self, task: Task, model: str) -> None:
         config = task.config
         if multihost.count() > 1:
             raise UserError("a hosted model needs no accelerators: evaluate it from one host")
-        self._model = HostedModel(model, HostedOptions(**config.hosted), config.eval_sampling, config.chat.system)
-        self.cast, self.at_once = task.cast(self._model.chat, "evaluation"), self._model.concurrency
-        if self.cast.scores:
+        self._model = HostedModel(model, config.hosted, config.eval_sampling, config.chat.system)
+        self.spec, self.at_once = task.rollout_spec(self._model.chat, "evaluation"), self._model.concurrency
+        if self.spec.scores:
             raise UserError("the agent or the reward uses play.score, and a hosted model cannot score a given text")
 
     def load(self, questions: Sequence[Question] = ()) -> None:

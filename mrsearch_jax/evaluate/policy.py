@@ -10,11 +10,11 @@ from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.player import fits, rollout
 from mrsearch_jax.agents.trajectory import Trajectory, Watch
-from mrsearch_jax.config.loading import Overrides, load_config, make_config
-from mrsearch_jax.config.saving import from_json
+from mrsearch_jax.config.fields import Config
+from mrsearch_jax.config.loading import Overrides, changed, load_config, make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.evaluate.eval_model import make_examinee
+from mrsearch_jax.evaluate.eval_model import make_eval_model
 from mrsearch_jax.evaluate.scoring import as_questions, find_run, own_index
 from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.runtime.paths import PathLike, Scratch
@@ -24,39 +24,50 @@ _SLOTS = 16  # at most, unless more are asked for: every slot costs memory and t
 _WITHOUT_GOLD = {"reward": "em", "eval_reward": False, "agent.reveal_outcome": False, "agent.stop_on_success": False}
 
 
-def config_for(model: str, config: ConfigDict | str | None, overrides: Overrides = ()) -> ConfigDict:
-    """The given config; else the one that the model was trained with, on the devices here; else the defaults."""
+def config_for(model: str, config: ConfigDict | str | None, overrides: Overrides = (), trust: bool = False) -> Config:
+    """Returns the given config; else the model's own from training, on the devices here; else the defaults."""
     if isinstance(config, ConfigDict):
-        return make_config(config.to_dict(), overrides)
+        return changed(config, overrides)
     if config:
-        return load_config(config, overrides)
-    checkpoint = find_run(model)
-    return from_json((checkpoint[0].read()["config"] if checkpoint else {}) | {"mesh": {}}, overrides)
+        return changed(load_config(config, overrides))
+    if not (checkpoint := find_run(model)):
+        return changed(Config(), overrides)
+    stored = checkpoint[0].config(overrides, trust)
+    return changed(changed(stored, {"mesh": Config().mesh.to_dict()}), overrides)
 
 
 def load_policy(
-    model: PathLike, changes: Overrides = (), *, config: ConfigDict | str | None = None, verbose: bool = False
+    model: PathLike,
+    changes: Overrides = (),
+    *,
+    config: ConfigDict | str | None = None,
+    verbose: bool = False,
+    trust: bool = False,
 ) -> "Policy":
-    """`model` is a workdir, one of its checkpoints, a Hugging Face folder, a hub id or URL#NAME. See docs/python.md."""
-    base = config_for(name := str(model), config)
+    """Loads a workdir, one of its checkpoints, a Hugging Face folder, a hub id or URL#NAME. See docs/python.md.
+
+    `trust` lets the config of somebody else's run pick code, secrets and addresses.
+    """
+    base = config_for(name := str(model), config, changes, trust)
     fitted = _WITHOUT_GOLD | {"engine.slots": min(base.engine.slots, _SLOTS)}
     fitted |= {"mesh.data": 1} if multihost.count() == 1 else {}
     with progress.hidden(unless=verbose):
-        return Policy(name, make_config(make_config(base.to_dict(), fitted).to_dict(), changes))
+        return Policy(name, changed(base.with_values(fitted), changes))
 
 
 class Policy:
-    def __init__(self, model: str, config: ConfigDict) -> None:
+    def __init__(self, model: str, config: Config) -> None:
         if config.env.name:
             raise UserError(f"only a search agent takes questions, and this config plays {config.env.name}: use `eval`")
         config, home = own_index(config, model)
-        self.config, self._scratch, self._asked, self._lock = config, Scratch(), 0, threading.Lock()
+        self.config = make_config(config.to_dict())
+        self._scratch, self._asked, self._lock = Scratch(), 0, threading.Lock()
         with ExitStack() as stack:
             task = make_task(config)
             stack.enter_context(task.opened(home or self._scratch.path))
-            self._examinee = make_examinee(task, model)
-            self._examinee.load()
-            self._cast = self._examinee.cast
+            self._eval_model = make_eval_model(task, model)
+            self._eval_model.load()
+            self._spec = self._eval_model.spec
             self._close = weakref.finalize(self, stack.pop_all().close)
 
     @overload
@@ -71,17 +82,17 @@ class Policy:
             raise UserError("this policy is closed")
         questions: Sequence[Question] = as_questions(question)
         single = isinstance(question, str | Question)
-        if single and not fits(self._cast, questions[0]):
+        if single and not fits(self._spec, questions[0]):
             raise UserError(f"config.context_tokens is {self.config.context_tokens}, but the prompt alone takes more")
         with self._lock:
             first, self._asked = self._asked, self._asked + len(questions)  # so that a sampled answer is drawn anew
-            groups = [[rollout(self._cast, each, watch)] for each in questions]
-            answers = self._examinee.run(groups, lambda: None, first) if groups else []
+            groups = [[rollout(self._spec, each, watch)] for each in questions]
+            answers = self._eval_model.run(groups, lambda: None, first) if groups else []
         return answers[0] if single else answers
 
     def close(self) -> None:
         self._close()
-        vars(self).pop("_examinee", None)  # and with it the weights
+        vars(self).pop("_eval_model", None)  # and with it the weights
 
     def __enter__(self) -> Self:
         return self

@@ -1,30 +1,35 @@
 """Evaluation: the training step's engine and agents, without the update."""
 
 import functools
-import hashlib
-import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.config.fields import flatten
-from mrsearch_jax.config.loading import make_config
-from mrsearch_jax.config.saving import as_json
+from mrsearch_jax.config.contents import json_digest
+from mrsearch_jax.config.fields import AnyConfig, Config, flatten, spec_of
+from mrsearch_jax.config.fingerprint import ignoring_own_changes
+from mrsearch_jax.config.loading import changed
+from mrsearch_jax.config.saving import as_json, from_json
 from mrsearch_jax.data import Question
+from mrsearch_jax.data.layouts import is_tfds, split_source
 from mrsearch_jax.endpoints.judge import JUDGE, Judge, final_verdict
 from mrsearch_jax.endpoints.options import is_hosted, parse_address
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.evaluate.eval_model import Examinee, make_examinee
+from mrsearch_jax.evaluate import results_folder
+from mrsearch_jax.evaluate.eval_model import EvalModel, make_eval_model
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runtime import multihost, progress
-from mrsearch_jax.runtime.paths import PathLike, index_home, reachable, write_atomically, write_together
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.paths import PathLike, index_home, reachable, write_atomically
+from mrsearch_jax.schema import EVALUATION, SPEED, WEIGHTS
+from mrsearch_jax.search.building import is_index_of
 from mrsearch_jax.step.sampler import Groups, Sampler, all_results
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.tasks.task import Task
@@ -32,24 +37,20 @@ from mrsearch_jax.tasks.world import CORPUS
 from mrsearch_jax.workdir.diagnostics import signal_means
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import RESULTS_FORMAT, json_lines, questions_digest, read_trajectories
-from mrsearch_jax.workdir.scores import bootstrap_interval, evaluation_scores
+from mrsearch_jax.workdir.scores import bootstrap_interval, evaluation_scores, mean_over_datasets
 
 _FOLLOWED = ("em", "f1", "searches", "invalid_share", "overflow_share", "reward", "signal", JUDGE)  # during training
 _WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
-# A host may have its own copy of a file, and its own search server: questions are compared by content.
-_FREE_AMONG_HOSTS = (
-    "search",
-    "data.train",
-    "data.eval",
-    "data.corpus",
-    "search_options.ca_file",
-    "search_options.encoder",
-)
 
 
-def check_same_job(config: ConfigDict, held_out: Mapping[str, Sequence[Question]]) -> None:
+def check_same_job(config: Config, held_out: Mapping[str, Sequence[Question]]) -> None:
     if multihost.count() > 1:
-        fields = {f"config.{name}": value for name, value in flatten(as_json(config)) if name not in _FREE_AMONG_HOSTS}
+        # A host may have its own copy of a file, and its own search server: questions are compared by content.
+        fields = {
+            f"config.{name}": value
+            for name, value in flatten(as_json(config))
+            if not (spec_of(name).file and (spec_of(name).recorded or spec_of(name).affects == SPEED))
+        }
         multihost.check_same(fields | {"held-out questions": list(map(questions_digest, held_out.values()))})
 
 
@@ -73,31 +74,38 @@ def find_run(model: str) -> tuple[Workdir, int] | None:
     return Workdir.find_checkpoint(model)
 
 
-def own_index(config: ConfigDict, model: str) -> tuple[ConfigDict, Path | None]:
+def own_index(config: Config, model: str) -> tuple[Config, Path | None]:
     """If the model's run has indexed the config's corpus already: the config without it, and that index's home."""
-    if checkpoint := find_run(model):
-        trained, home = checkpoint[0].config(), index_home(checkpoint[0].path)
-        same = config.data.corpus in ("", trained.data.corpus) and not config.search
-        if config.data.corpus == CORPUS:
-            same &= all(as_json(config)[name] == as_json(trained)[name] for name in ("world", "options"))
-        if same and (home / "index").exists():
-            return make_config(config.to_dict(), {"data.corpus": ""}), home
-    return config, None
+    if config.search or not (checkpoint := find_run(model)):
+        return config, None
+    trained, home = from_json(checkpoint[0].read()["config"]), index_home(checkpoint[0].path)
+    corpus, place = config.data.corpus, split_source(config.data.corpus)[0]
+    if not (home / "index").exists() or config.search_options.encoder not in ("", trained.search_options.encoder):
+        return config, None
+    if corpus == CORPUS:
+        same = corpus == trained.data.corpus and all(
+            as_json(config)[name] == as_json(trained)[name] for name in ("world", "options")
+        )
+    elif corpus and (is_tfds(place) or reachable(place).exists()):
+        same = is_index_of(corpus, home / "index")
+    else:  # the index outlasts the file
+        same = corpus in ("", trained.data.corpus)
+    return (changed(config, {"data.corpus": ""}), home) if same else (config, None)
 
 
-def _rollouts(cast: RolloutSpec, questions: Sequence[Question], samples: int) -> Groups:
-    return [[rollout(cast, question) for _ in range(samples)] for question in questions]
+def _rollouts(spec: RolloutSpec, questions: Sequence[Question], samples: int) -> Groups:
+    return [[rollout(spec, question) for _ in range(samples)] for question in questions]
 
 
-def _is_judged(cast: RolloutSpec) -> bool:
-    return cast.reward is not None and isinstance(cast.reward.value, Judge)
+def _is_judged(spec: RolloutSpec) -> bool:
+    return spec.reward is not None and isinstance(spec.reward.value, Judge)
 
 
-def _scores(task: Task, cast: RolloutSpec, played: Sequence[Trajectory], intervals: bool) -> dict[str, Any]:
-    scores = evaluation_scores(played, cast.settings.episodes, task.config.eval_samples, intervals)
+def _scores(task: Task, spec: RolloutSpec, played: Sequence[Trajectory], intervals: bool) -> dict[str, Any]:
+    scores = evaluation_scores(played, spec.settings.episodes, task.config.eval_samples, intervals)
     if task.reports_reward():
         scores |= {"reward": sum(t.episodes[-1].reward for t in played) / len(played), **signal_means(played)}
-    if _is_judged(cast):
+    if _is_judged(spec):
         verdicts_Q = np.reshape([final_verdict(t) for t in played], (-1, task.config.eval_samples)).mean(axis=1)
         scores[JUDGE] = float(verdicts_Q.mean())
         scores |= {f"{JUDGE}_interval": bootstrap_interval(verdicts_Q)} if intervals else {}
@@ -105,78 +113,88 @@ def _scores(task: Task, cast: RolloutSpec, played: Sequence[Trajectory], interva
 
 
 def held_out_metrics(
-    cast: RolloutSpec,
+    spec: RolloutSpec,
     sampler: Sampler,
     task: Task,
     models: Mapping[str, Decoder],
     datasets: Mapping[str, Sequence[Question]],
 ) -> tuple[dict[str, float], list[Trajectory]]:
     """During training. `eval/em` and the like are means over data sets, as in the paper's tables."""
-    metrics, trajectories = dict[str, float](), []
+    values, trajectories = defaultdict[str, list[float]](list), []
     for name, questions in datasets.items():
         total = len(questions) * task.config.eval_samples
         with progress.bar(f"evaluating {name}", total, stride=multihost.count()) as advance:
-            groups = _rollouts(cast, questions, task.config.eval_samples)
+            groups = _rollouts(spec, questions, task.config.eval_samples)
             trajectories += (played := all_results(sampler.run(models, groups, advance)))
-        scores = _scores(task, cast, played, intervals=False)
+        scores = _scores(task, spec, played, intervals=False)
         figures = {key: value for key, value in scores.items() if key.partition("/")[0] in _FOLLOWED}
         figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
-        for key, value in figures.items():
-            metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(datasets)
-        metrics[f"eval/{name}/em"] = scores["em"]
-    return metrics, trajectories
+        for key, value in (figures | {f"{name}/em": scores["em"]}).items():
+            values[f"eval/{key}"].append(value)
+    return {key: sum(each) / len(each) for key, each in values.items()}, trajectories  # a data set may lack a signal
 
 
-def evaluate(config: ConfigDict, model: str, folder: PathLike, limit: int = 0) -> dict[str, Any]:
-    """Keeps its finished parts until the end, and takes them up again if nothing that they depend on has changed."""
+def evaluate(config: AnyConfig, model: str, folder: PathLike, limit: int = 0, reuse: bool = False) -> dict[str, Any]:
+    """Scores `model` on `config.data.eval`, and returns what it writes to results.json in `folder`.
+
+    It keeps its finished parts until the end, and takes them up again if nothing that they depend on has changed. With
+    `reuse`, the same goes for a finished evaluation.
+    """
     out, corpus = reachable(folder), config.data.corpus
-    config, home = own_index(config, model)
+    config, home = own_index(changed(config), model)
     if home and (checkpoint := Workdir.find_checkpoint(model)):
-        corpus = checkpoint[0].read()["config"]["data"]["corpus"]
+        corpus = corpus or checkpoint[0].read()["config"]["data"]["corpus"]
     task = make_task(config)
     if not (datasets := task.held_out(limit)):
         raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
     check_same_job(config, datasets)
-    multihost.on_first(lambda: _check_writable(out))
+    earlier = multihost.on_first(lambda: results_folder.earlier_results(out))
     with task.opened(home or index_home(out)) as retrieval:
-        examinee = make_examinee(task, model)
-        multihost.check_same({"model": model, "checkpoint": examinee.step, "retrieval": retrieval})
+        eval_model = make_eval_model(task, model)
+        multihost.check_same({"model": model, "checkpoint": eval_model.step, "retrieval": retrieval})
         if config.reward == JUDGE and not task.reports_reward():
             progress.note("The judge is not asked: to report it beside EM, add --config.eval_reward=true.")
-        examinee.load([question for questions in datasets.values() for question in questions])
-        settings = _settings(task, examinee, model) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
-        meaning = repr((settings, task.reports_reward(), config.search_options.to_dict(), datasets))
-        parts = out / f"unfinished-{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
-        trajectories = dict(_play_in_parts(examinee, config.eval_samples, datasets, parts))
-    scores = {name: _scores(task, examinee.cast, played, intervals=True) for name, played in trajectories.items()}
-    results = {"format": RESULTS_FORMAT, "datasets": scores, "settings": settings}
+        eval_model.load([question for questions in datasets.values() for question in questions])
+        settings = _settings(task, eval_model, model) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
+        made_from = multihost.on_first(lambda: _made_from(task, settings, datasets))
+        if earlier:
+            if reuse and earlier.get("made_from") == made_from:
+                return earlier
+            results_folder.check_same_model(earlier["settings"], settings, out)
+        parts = out / f"unfinished-{made_from}"
+        with ignoring_own_changes(part.value for part in _users_parts(task, eval_model.spec).values()):
+            trajectories = dict(_play_in_parts(eval_model, config.eval_samples, datasets, parts))
+    scores = {name: _scores(task, eval_model.spec, played, intervals=True) for name, played in trajectories.items()}
+    results = {"format": RESULTS_FORMAT, "datasets": scores, "mean": mean_over_datasets(scores)}
+    results |= {"settings": settings, "made_from": made_from}
 
     def write() -> None:
-        lines = "".join(json_lines(played, dataset=name) for name, played in trajectories.items())
-        write_together({out / "trajectories.jsonl": lines, out / "results.json": json.dumps(results, indent=2) + "\n"})
+        results_folder.write(out, results, trajectories)
         parts.rmtree()
 
     multihost.on_first(write)
     return results
 
 
-def _check_writable(folder: epath.Path) -> None:
-    """Before the work, and not after it."""
-    write_atomically(folder / ".writable", "")
-    (folder / ".writable").unlink()
+def _made_from(task: Task, settings: Mapping[str, Any], datasets: Mapping[str, Sequence[Question]]) -> str:
+    """A digest of all that the scores depend on: the weights, the config, the code, the questions and the index."""
+    fields = {name: value for name, value in flatten(as_json(task.config)) if spec_of(name).affects & EVALUATION}
+    found = {name: settings[name] for name in ("weights", "dtype", "code", "episodes", "retrieval", "deterministic")}
+    found |= {"hosted": is_hosted(settings["model"]) and settings["model"], "reward": task.reports_reward()}
+    return json_digest([fields, found, repr(datasets), task.retriever and task.retriever.contents])
 
 
 def _play_in_parts(
-    examinee: Examinee, samples: int, datasets: Mapping[str, Sequence[Question]], folder: epath.Path
+    eval_model: EvalModel, samples: int, datasets: Mapping[str, Sequence[Question]], folder: epath.Path
 ) -> Iterator[tuple[str, list[Trajectory]]]:
-    size = -(-_WAVES * examinee.at_once // samples)
+    size = -(-_WAVES * eval_model.at_once // samples)
     for number, (name, questions) in enumerate(datasets.items()):
         if done := multihost.on_first(functools.partial(_read_parts, folder, number)):
             progress.note(f"{name}: resuming after {len(done) // samples} questions.")
         with progress.bar(f"evaluating {name}", len(questions) * samples, len(done), multihost.count()) as advance:
             for first in range(len(done) // samples, len(questions), size):
-                groups = _rollouts(examinee.cast, questions[first : first + size], samples)
-                played = examinee.run(groups, advance, first * samples)
+                groups = _rollouts(eval_model.spec, questions[first : first + size], samples)
+                played = eval_model.run(groups, advance, first * samples)
                 if multihost.is_first():
                     write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))
                 done += played
@@ -191,20 +209,35 @@ def _read_parts(folder: epath.Path, dataset: int) -> list[Trajectory]:
     return done
 
 
-def _settings(task: Task, examinee: Examinee, name: str) -> dict[str, Any]:
-    """What a score depends on."""
-    config, cast = as_json(task.config), examinee.cast
-    parts = {"agent": cast.agent, "reward": cast.reward} | {name: tool.part for name, tool in cast.tools.items()}
+def _users_parts(task: Task, spec: RolloutSpec) -> dict[str, Part]:
+    parts = {"agent": spec.agent, "reward": spec.reward} | {name: tool.part for name, tool in spec.tools.items()}
+    parts |= task.environment_parts()
+    return {name: part for name, part in parts.items() if part and not part.built_in}
+
+
+def _training_settings(model: str) -> dict[str, Any]:
+    """The fields that made a run's weights, each part of the user's with its digest. Other models have none."""
+    run = checkpoint[0].read() if (checkpoint := find_run(model)) else {"config": {}}
+    fields = flatten(as_json(from_json(run["config"]))) if checkpoint else ()
+    return {name: value for name, value in fields if spec_of(name).affects & WEIGHTS} | {
+        f"code of {field}": digest for field, digest in run.get("code", {}).items()
+    }
+
+
+def _settings(task: Task, eval_model: EvalModel, name: str) -> dict[str, Any]:
+    """The `settings` of results.json, as docs/evaluation.md lays them out."""
+    config, spec = as_json(task.config), eval_model.spec
     return task.settings() | {
         "model": name,
-        "checkpoint": examinee.step,
-        **examinee.settings(),
-        **({JUDGE: config[JUDGE]} if _is_judged(cast) else {}),
-        "episodes": cast.settings.episodes,
+        "checkpoint": eval_model.step,
+        **eval_model.settings(),
+        **({JUDGE: config[JUDGE]} if _is_judged(spec) else {}),
+        "episodes": spec.settings.episodes,
         "samples": config["eval_samples"],
         "agreement": config["eval_agreement"],
         "decoding": config["eval_sampling"],
-        "code": {name: part.digest for name, part in parts.items() if part and part.digest},
+        "code": {name: part.digest for name, part in _users_parts(task, spec).items()},
+        "training": _training_settings(name),
         **{
             name: config[name]
             for name in ("agent", "chat", "options", "context_tokens", "seed", "deterministic", "reward")

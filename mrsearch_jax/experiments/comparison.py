@@ -1,5 +1,6 @@
 """The paired comparison of two methods, each on one seed or several."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -17,15 +18,17 @@ from mrsearch_jax.workdir.scores import bootstrap_interval, final_scores
 Side = PathLike | Result | Sequence[PathLike | Result]
 
 
-def compare(first: Side, second: Side) -> dict[str, Any]:
+def compare(first: Side, second: Side, *, trust: bool = False) -> dict[str, Any]:
     """The EM of `second` less that of `first`, question by question, with 95% intervals; under "f1", the same for F1.
 
     A side is an evaluation's folder, a workdir or a sweep's result, or a list of them with one for each seed.
     `interval` covers the choice of questions. `seed_interval`, with several on each side, covers that of seeds: in
-    pairs if the two sides have the same seeds. Also names the settings in which the sides differ.
+    pairs if the two sides have the same seeds. Also names the settings in which the sides differ, those of training
+    included. `trust` is as for `load_policy`.
     """
     sides = [
-        [_evaluation(each) for each in (side if isinstance(side, list | tuple) else [side])] for side in (first, second)
+        [_evaluation(each, trust) for each in (side if isinstance(side, list | tuple) else [side])]
+        for side in (first, second)
     ]
     if not all(sides):
         raise UserError("each side of a comparison needs at least one evaluation")
@@ -53,12 +56,14 @@ def compare(first: Side, second: Side) -> dict[str, Any]:
         return {"datasets": datasets, "mean": _summary(list(split.values()), paired)}
 
     before, after = (settings[side[0]] for side in sides)
-    different = [name for name in before | after if before.get(name) != after.get(name)]
+    different = [name for name in before | after if before.get(name) != after.get(name) and name != "training"]
+    if (trained := before.get("training")) and (other := after.get("training")):
+        different += [name for name in trained | other if trained.get(name) != other.get(name)]
     return figures(0) | {
         "f1": figures(1),
         "seeds": list(map(len, sides)),
         "paired_seeds": paired,
-        "different_settings": different,
+        "different_settings": list(dict.fromkeys(different)),
     }
 
 
@@ -78,13 +83,17 @@ def _summary(datasets: Sequence[Sequence[np.ndarray]], paired: bool) -> dict[str
 
 
 def t_interval(*samples: Any) -> list[float]:
-    """Student's 95% interval of a sample's mean; of the sum of several independent samples' means, Welch's."""
+    """Student's 95% interval of a sample's mean; of the sum of two independent samples' means, Welch's."""
     from scipy import stats
 
-    variances = np.array([np.var(sample, ddof=1) / len(sample) for sample in samples])
-    spread = sum(variance**2 / (len(sample) - 1) for variance, sample in zip(variances, samples, strict=True))
-    half = stats.t.ppf(0.975, variances.sum() ** 2 / spread) * variances.sum() ** 0.5 if spread else 0
-    return [float(sum(map(np.mean, samples)) + sign * half) for sign in (-1, 1)]
+    if not any(np.ptp(sample) for sample in samples):  # SciPy gives no interval without any spread
+        return [float(sum(map(np.mean, samples)))] * 2
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # that one side's seeds all agree
+        if len(samples) == 1:
+            test = stats.ttest_1samp(samples[0], 0)
+        else:
+            test = stats.ttest_ind(samples[0], np.negative(samples[1]), equal_var=False)
+    return list(map(float, test.confidence_interval()))
 
 
 def _by_question(folder: PathLike) -> dict[str, dict[tuple, np.ndarray]]:
@@ -99,12 +108,12 @@ def _by_question(folder: PathLike) -> dict[str, dict[tuple, np.ndarray]]:
     return scores
 
 
-def _evaluation(source: Any) -> str:
-    """Of a workdir or a checkpoint, it is `eval-step-STEP` in the workdir, which is made if need be."""
+def _evaluation(source: Any, trust: bool) -> str:
+    """Of a workdir or a checkpoint, it is `eval-step-STEP` in the workdir, which is made again unless it is current."""
     if isinstance(source, Result):
         return source.evaluation
     path = reachable(source)
-    if (path / "results.json").exists() or not any((p / "run.json").exists() for p in (path, path.parent.parent)):
+    if not any((p / "run.json").exists() for p in [path, *[path.parent.parent] * (path.parent.name == "checkpoints")]):
         return str(source)
     prepare_jax()
     from mrsearch_jax.evaluate.policy import config_for
@@ -113,10 +122,7 @@ def _evaluation(source: Any) -> str:
 
     checkpoint = Workdir.find_checkpoint(str(path))
     assert checkpoint
-    home, step = checkpoint[0].path, checkpoint[1]
-    scores = (out := home / f"eval-step-{step}") / "results.json"
-    # Every start writes run.json, and may have named other questions or made a damaged step again.
-    if not scores.exists() or scores.stat().mtime < (home / "run.json").stat().mtime:
-        progress.note(f"Evaluating {source} into {out}.")
-        evaluate(config_for(str(path), None), str(path), out)
+    out = checkpoint[0].path / f"eval-step-{checkpoint[1]}"
+    progress.note(f"The scores of {source} are kept in {out}.")
+    evaluate(config_for(str(path), None, trust=trust), str(path), out, reuse=True)
     return str(out)

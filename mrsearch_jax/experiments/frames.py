@@ -46,7 +46,13 @@ def questions_frame(evaluations: Sources) -> "DataFrame":
         read_results(folder)  # which says so if this is no evaluation
         for dataset, trajectory in read_trajectories(as_path(folder) / "trajectories.jsonl"):
             em, f1 = final_scores(trajectory)
-            row = {"dataset": dataset, **vars(trajectory.question), "answer": trajectory.answer, "em": em, "f1": f1}
+            row = {
+                "dataset": dataset,
+                **trajectory.to_json()["question"],
+                "answer": trajectory.answer,
+                "em": em,
+                "f1": f1,
+            }
             row |= {f"em_episode_{n}": episode_scores(trajectory, e)[0] for n, e in enumerate(trajectory.episodes, 1)}
             rows.append(about | row | {"searches": sum(call.action == "search" for call in trajectory.turns())})
     return _frame(rows)
@@ -57,9 +63,20 @@ def _folders(sources: Any, attribute: str) -> Iterable[tuple[dict[str, Any], str
     for each in sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]:
         if isinstance(each, Result):
             run, folder = each.run, getattr(each, attribute)
-            yield {"config": run.config, **run.changes, **run.eval_changes, "folder": folder}, folder
+            yield (
+                {
+                    "config": run.config,
+                    **({"label": run.label} if run.label else {}),
+                    **run.changes,
+                    **run.eval_changes,
+                    "folder": folder,
+                },
+                folder,
+            )
         else:
-            yield {"folder": str(each)}, str(each)
+            inner = as_path(each) / "eval"  # where a sweep's workdir has its final evaluation
+            is_inside = attribute == "evaluation" and inner.exists() and not (as_path(each) / "results.json").exists()
+            yield {"folder": str(each)}, str(inner if is_inside else each)
 
 
 def _frame(rows: Iterable[dict[str, Any]]) -> "DataFrame":

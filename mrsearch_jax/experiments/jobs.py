@@ -1,23 +1,24 @@
 """Running the commands of a sweep: in this process, in a few others, or each in its own."""
 
+import io
 import json
 import os
-import queue
 import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Executor, ThreadPoolExecutor, wait
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
 from mrsearch_jax.config import load_config
-from mrsearch_jax.config.fields import SEAMS, listed
+from mrsearch_jax.config.fields import SPECS, flatten, listed
 from mrsearch_jax.config.resolver import saved_name
-from mrsearch_jax.errors import UserError
-from mrsearch_jax.experiments.results import Fields
+from mrsearch_jax.errors import Outage, UserError
+from mrsearch_jax.experiments.results import Fields, Run
 from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.environment import has_tpu, prepare_jax
+from mrsearch_jax.runtime.threads import stopping_on_signals
 
 
 class Crash(UserError):
@@ -27,10 +28,18 @@ class Crash(UserError):
 @dataclass(frozen=True)
 class Job:
     command: str  # "train" or "eval"
-    config: str
-    changes: Fields
+    run: Run
+    own_changes: Fields  # after those of the run
     folder: str  # the workdir, or the evaluation's
     source: str = ""  # the model to evaluate, or a shorter run to continue
+
+    @property
+    def config(self) -> str:
+        return self.run.config
+
+    @property
+    def changes(self) -> Fields:
+        return {**self.run.changes, **self.own_changes}
 
     @property
     def last_file(self) -> str:
@@ -41,19 +50,26 @@ class Job:
     def arguments(self) -> list[str]:
         names = ("workdir", "continue-from") if self.command == "train" else ("out", "model")
         places = [f"--{name}={value}" for name, value in zip(names, (self.folder, self.source), strict=True) if value]
-        return [self.command, f"--config={self.config}", *places, *(_flag(*pair) for pair in self.changes.items())]
+        return [self.command, f"--config={self.config}", *places, *_flags(self.changes)]
 
     def __str__(self) -> str:
         return shlex.join(["mrsearch", *self.arguments])
 
 
-def _flag(name: str, value: object) -> str:
-    if name in SEAMS:
-        specs = listed(value) if name == "agent.tools" else [value]
-        value = ",".join(str(spec) if isinstance(spec, str | os.PathLike) else saved_name(spec) for spec in specs)
-    elif isinstance(value, list | tuple):
-        value = json.dumps(value)
-    return f"--config.{name}={value}"
+def _flags(changes: Fields) -> Iterator[str]:
+    """Options go as JSON, which keeps their types. An object goes by the name under which it can be imported."""
+    options = {}
+    for name, value in flatten(changes):
+        if name.startswith("options."):
+            options[name.removeprefix("options.")] = value
+        elif name in SPECS and SPECS[name].parts is not None:
+            parts = listed(value) if SPECS[name].several else [value]
+            names = [str(part) if isinstance(part, str | os.PathLike) else saved_name(part) for part in parts]
+            yield f"--config.{name}={','.join(names)}"
+        else:
+            yield f"--config.{name}={value}"
+    if options:
+        yield f"--config.options={json.dumps(options, default=repr)}"
 
 
 Execute = Callable[[Job], None]
@@ -67,9 +83,10 @@ def executor(processes: int, verbose: bool) -> Iterator[Execute]:
     elif processes == 1:
         yield lambda job: _here(job, verbose)
     else:
-        with ExitStack() as stack:
-            idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
-            yield lambda job: _on_a_worker(job, idle, stack)
+        from joblib.externals.loky import ProcessPoolExecutor  # it can send a notebook's functions and classes
+
+        with ProcessPoolExecutor(processes) as pool:
+            yield lambda job: _in_the_pool(job, pool)
 
 
 def _here(job: Job, verbose: bool) -> None:
@@ -85,20 +102,29 @@ def _here(job: Job, verbose: bool) -> None:
             evaluate(config, job.source, job.folder)
 
 
-def _on_a_worker(job: Job, idle: queue.SimpleQueue[subprocess.Popen], stack: ExitStack) -> None:
+def _in_the_pool(job: Job, pool: Executor) -> None:
     try:
-        worker = idle.get_nowait()
-    except queue.Empty:
-        command, pipe = [sys.executable, "-m", "mrsearch_jax.cli.worker"], subprocess.PIPE
-        worker = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
-    assert worker.stdin and worker.stdout
-    print(json.dumps(job.arguments), file=worker.stdin, flush=True)
-    status, errors = json.loads(line) if (line := worker.stdout.readline()) else (worker.wait() or 3, "")
-    _check(job, status, errors)
-    idle.put(worker)
+        _check(job, *pool.submit(_quietly, job).result())
+    except BrokenExecutor as error:
+        raise Crash(f"the process of `{job}` has died: {error}") from error
+
+
+def _quietly(job: Job) -> tuple[int, str]:
+    """Runs in a process of the pool. Returns what a command would: its exit status, and its warnings or its error."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(errors := io.StringIO()), stopping_on_signals():
+        try:
+            _here(job, verbose=True)
+        except (UserError, OSError, Outage) as error:
+            return 3 if isinstance(error, Outage) else 1, str(error)
+    return 0, errors.getvalue()
 
 
 def _in_its_own_process(job: Job, shown: bool) -> None:
+    for name, value in flatten(job.changes):
+        try:
+            json.dumps(value if name.startswith("options.") else None)
+        except TypeError:
+            raise UserError(f"config.{name} cannot be sent to another process: set it in the config's file") from None
     process = subprocess.run(
         [sys.executable, "-m", "mrsearch_jax", *job.arguments],
         stdout=sys.__stderr__ if shown else subprocess.DEVNULL,

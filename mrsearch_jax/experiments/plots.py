@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.experiments.results import Result
+from mrsearch_jax.experiments.results import Result, Run
 from mrsearch_jax.runtime.paths import as_path
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ _COLUMNS = 90
 
 
 def plot_sweep(results: Sequence[Result], field: str = "") -> "Figure":
-    """Held-out EM while training and at the end, for each value of `field`, or else for each config.
+    """Held-out EM while training and at the end, for each value of `field`, or else for each arm.
+
+    Runs are one arm if they have the same label, or else if they differ only in their seeds.
 
     Lines are means over seeds, and bands span the lowest and highest seed.
     """
@@ -25,7 +27,7 @@ def plot_sweep(results: Sequence[Result], field: str = "") -> "Figure":
 
     groups: defaultdict[str, list[Result]] = defaultdict(list)
     for result in results:
-        groups[str(result.run.changes[field]) if field else result.run.config.rpartition(":")[2]].append(result)
+        groups[_arm(result.run, [other.run for other in results], field)].append(result)
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     during, after = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     for place, (label, members) in enumerate(groups.items()):
@@ -48,6 +50,19 @@ def plot_sweep(results: Sequence[Result], field: str = "") -> "Figure":
     for axes in (during, after):
         axes.grid(axis="y", alpha=0.3)
     return figure
+
+
+def _arm(run: Run, runs: Sequence[Run], field: str) -> str:
+    """Names all that sets `run` apart among `runs`, except its seed."""
+    if run.label and not field:
+        return run.label
+    peers = [{**other.changes, **other.eval_changes} for other in runs if other.config == run.config]
+    own = {**run.changes, **run.eval_changes}
+    varied = [name for name in own if name not in ("seed", field) and any(p.get(name) != own[name] for p in peers)]
+    several_configs = len({other.config for other in runs}) > 1
+    words = [str(own[field])] if field else []
+    words += [run.config.rpartition(":")[2]] if several_configs or not field else []
+    return ", ".join([*words, *([run.label] if run.label else [f"{name}={own[name]}" for name in varied])])
 
 
 def plot_tokens(result: Result, rollout: Mapping[str, Any]) -> "Figure":

@@ -20,6 +20,7 @@ class Run:
     config: str  # as --config takes it
     changes: Fields = field(default_factory=dict)
     eval_changes: Fields = field(default_factory=dict)  # for the final evaluation alone
+    label: str = ""  # its arm, in plots and frames; by default, its config and what it changes apart from the seed
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from mrsearch_jax.config import load_config
 from mrsearch_jax.config.variants import apply_variant
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.experiments.formats import Cell, as_csv, as_latex, as_markdown, pivot
-from mrsearch_jax.experiments.naming import changed
+from mrsearch_jax.experiments.naming import changes
 from mrsearch_jax.experiments.results import Fields, Result, Run
 from mrsearch_jax.workdir.formats import read_results
 
@@ -71,7 +71,7 @@ class Table:
         )
         apply_variant(config, row["variant"])
         config.steps *= not row.get("untrained")
-        return Run(name, changed(config, load_config(name), ()) | {"seed": seed})
+        return Run(name, changes(config, load_config(name)) | {"seed": seed})
 
     def _cells(self, results: Iterator[Result]) -> list[Cell]:
         cells = []

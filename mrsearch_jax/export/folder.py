@@ -13,7 +13,8 @@ import numpy as np
 from flax import nnx
 
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.config import default_config
+from mrsearch_jax.config.fields import Config
+from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.export.model_card import readme
 from mrsearch_jax.model.hugging_face import ModelCard, weight_reader, write_model
@@ -34,12 +35,12 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty: name a new folder")
     run, step = checkpoint
-    config = run.config().to_dict()
+    config = from_json(run.read()["config"]).to_dict()
     config["prompts"] |= run.read()["config"].get("prompts", {})  # as they were written
     if adapter and not config["lora"]["rank"]:
         raise UserError(f"{workdir} was trained without LoRA, so it has no adapter: leave out --adapter")
     jax.config.update("jax_platforms", "cpu")  # so that one host of a slice can do it, also while the run has the chips
-    model = Model(workdir, default_config())
+    model = Model(workdir, Config())
     card = as_trained(model.card, config)
     base = (_unchanged_source(config, model) or str(out.absolute() / "base")) if adapter else ""
     text = readme(

@@ -150,8 +150,7 @@ def _paged_attention(
         if len(pools) == 1:
             return ragged_attention(q, pools[0], plan.positions, plan.tables)
         if plan.positions.shape[1] == 1 and backend.fuses_decoding(pools[0], plan.tables.size):
-            cores = backend.cores if backend.cache_kernel == "two_cores" else 1
-            return fused_decoding(q, pools[0], pools[1], plan.positions[:, 0], plan.tables, cores)
+            return fused_decoding(q, pools[0], pools[1], plan.positions[:, 0], plan.tables)
         return _attend(plan, q, pools[0], pools[1], backend.platform)
 
     @jax.shard_map(in_specs=(P("data"), HEADS, pages), out_specs=(HEADS, pages), check_vma=False)

@@ -25,7 +25,6 @@ class Backend:
     platform: str = "cpu"
     kernels: bool = False
     interpret: bool = False  # runs the kernels on a CPU, to test their values
-    cores: int = 1  # that act as one device
     # As in `config.engine`.
     split_rows: bool = False
     skip_blocks: bool = False
@@ -37,10 +36,9 @@ class Backend:
         if device.platform == "gpu":  # Triton needs an NVIDIA GPU of compute capability 8.0 or more
             major = str(getattr(device, "compute_capability", "")).partition(".")[0]
             kernels = kernels and major.isdigit() and int(major) >= 8
-        cores = getattr(device, "num_cores", 1) if device.platform == "tpu" else 1
-        return cls(device.platform, kernels and device.platform in ("tpu", "gpu"), cores=cores)
+        return cls(device.platform, kernels and device.platform in ("tpu", "gpu"))
 
-    def rows_abreast(self, mesh: Any) -> int:
+    def rows_per_shard(self, mesh: Any) -> int:
         """How many rows of a micro-batch a data shard has."""
         return mesh.shape["model"] if self.split_rows else 1
 
@@ -141,7 +139,7 @@ def _triton(segments_T: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, int
 
 
 def fused_decoding(
-    q_SHE: jax.Array, keys: jax.Array, values: jax.Array, positions_S: jax.Array, tables_SP: jax.Array, cores: int = 1
+    q_SHE: jax.Array, keys: jax.Array, values: jax.Array, positions_S: jax.Array, tables_SP: jax.Array
 ) -> jax.Array:
     """One scaled query for each slot, over that slot's pages up to its position."""
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
@@ -154,7 +152,6 @@ def fused_decoding(
         jnp.maximum(positions_S + 1, 1),  # an idle slot reads one stale key, so that no copy is ever skipped
         jnp.pad(tables_SP, ((0, 0), (0, -tables_SP.shape[1] % block)), mode="edge"),
         pages_per_compute_block=block,
-        megacore_mode="batch" if cores == 2 and len(q_SHE) % 2 == 0 else None,  # which hangs a chip of one core
     )
     return out.astype(q_SHE.dtype)
 

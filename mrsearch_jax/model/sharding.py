@@ -107,7 +107,7 @@ def spread(tree: Tree) -> Tree:
 
 
 def for_compute(tree: Tree, dtype: str) -> Tree:
-    """RolloutSpec, and gathered over "data"."""
+    """Cast, and gathered over "data"."""
     tree = jax.tree.map(lambda weight: weight.astype(dtype), tree)
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, jax.sharding.get_abstract_mesh(), ("model",)))
 

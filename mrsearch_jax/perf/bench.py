@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mrsearch_jax.config.fields import check_trainable
-from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.checks import check_trainable
+from mrsearch_jax.config.loading import changed, make_config
 from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
@@ -20,8 +20,8 @@ from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.perf.profiling import TimedSampler, peak_operations_per_second, trace_folder, tracing
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import shielded
+from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.sampler import Groups
-from mrsearch_jax.step.updater import Stepper
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.workdir.models import Model
 
@@ -39,12 +39,12 @@ def bench(path: Path, overrides: Sequence[str] = (), profile: Path | None = None
     fields["engine"]["micro_batch_tokens"] = max(
         min(2 * fields["context_tokens"], _LONGEST_ROW), make_config(fields, overrides).context_tokens
     )
-    config, profile = make_config(fields, overrides), trace_folder(profile)
-    check_trainable(make_config(config.to_dict() | {"data": {"train": str(path)}}))
+    config, profile = changed(make_config(fields, overrides)), trace_folder(profile)
+    check_trainable(changed(config, {"data": {"train": str(path)}}))
     model = Model(config.model, config, SearchTask(config).vocabulary())
     known = model.card.architecture.known_tokens
     sampler = TimedSampler(config, model.mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
-    trainer = Stepper(sampler, model.abstract, config.agent.max_turns)
+    trainer = CompiledStep(sampler, model.abstract, config.agent.max_turns)
     trainer.start_from(model.load())
     agents = _agents(groups, known, delay, config.seed)
 

@@ -15,9 +15,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from ml_collections import ConfigDict
 
-from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.fields import AnyConfig, Config
+from mrsearch_jax.config.loading import changed
+from mrsearch_jax.config.sections import EngineOptions
 from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
@@ -33,13 +34,12 @@ from mrsearch_jax.perf.slices import chip_of
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import Scratch, reachable
 from mrsearch_jax.runtime.threads import in_background
+from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.sampler import Sampler
-from mrsearch_jax.step.updater import Stepper
 from mrsearch_jax.workdir.folder import Workdir
 
 _ROUNDS = 50
 _VOCABULARY = 512
-_COMPILED_PATHS = {"split_rows": False, "skip_blocks": False, "mixed_passes": False, "cache_kernel": "paged"}
 _NO_KERNELS = "--config.engine.kernels=False"
 
 
@@ -87,14 +87,19 @@ def run_parts(parts: list[Part], limit: float) -> Iterator[Result]:
 class Trial:
     """With the mesh, type and engine paths of `config`, on a small model with random weights."""
 
-    def __init__(self, config: ConfigDict, workdir: str | None) -> None:
+    def __init__(self, config: AnyConfig, workdir: str | None) -> None:
         self._mesh, self._workdir = make_mesh(**config.mesh), workdir
         multihost.check_mesh(self._mesh)
         shards, heads = self._mesh.shape["data"], self._mesh.shape["model"]
-        engine = {name: config.engine[name] for name in (*_COMPILED_PATHS, "kernels", "remat", "page_tokens")}
+        engine = config.engine.to_dict() | {
+            "slots": 4,
+            "prefill_tokens": 32,
+            "micro_batch_tokens": 0,
+            "cache_tokens": 0,
+        }
         fields = {"questions_per_step": shards, "group_size": 6, "episodes": 1, "context_tokens": 128}
         fields |= {"ppo.mini_batches": 1, "optimizer.learning_rate": 1e-3, "agent.max_turns": 2}
-        self._config = make_config(fields | {"engine": engine | {"slots": 4, "prefill_tokens": 32}})
+        self._config = changed(Config(), fields | {"engine": engine})
         shape = Architecture(
             2, 128, 256, 2 * heads, heads, 128, _VOCABULARY, _VOCABULARY, True, False, False, 1e4, 1e-6
         )
@@ -103,7 +108,8 @@ class Trial:
 
     def parts(self) -> list[Part]:
         engine = self._config.engine
-        older = [f"--config.engine.{name}={old}" for name, old in _COMPILED_PATHS.items() if engine[name] != old]
+        paths = [(name, spec.default) for name, spec in EngineOptions.specs() if spec.untried]
+        older = [f"--config.engine.{name}={default}" for name, default in paths if engine[name] != default]
         remedy = ", or else ".join(filter(None, [" ".join(older), _NO_KERNELS * engine.kernels]))
         return [
             Part("callbacks", self._callbacks, "--config.mesh.model=1" * (self._mesh.shape["model"] > 1)),
@@ -118,7 +124,7 @@ class Trial:
         """Those that the config uses, and those that it would fall back on."""
         engine, backend = self._config.engine, self._abstract.backend
         if backend.platform == "cpu":
-            backend = dataclasses.replace(backend, platform="tpu", kernels=True, interpret=True, cores=2)
+            backend = dataclasses.replace(backend, platform="tpu", kernels=True, interpret=True)
 
         def rows(skip_blocks: bool) -> str:
             rate = check_rows(backend, skip_blocks)
@@ -136,9 +142,8 @@ class Trial:
         if engine.skip_blocks:
             yield Part("block skipping", functools.partial(rows, True), "--config.engine.skip_blocks=False")
         yield Part("paged attention", functools.partial(cache, "paged"), _NO_KERNELS)
-        if (kernel := engine.cache_kernel) == "ragged" or (kernel == "two_cores" and backend.cores == 2):
-            name = "ragged attention" if kernel == "ragged" else "paged attention on two cores"
-            yield Part(name, functools.partial(cache, kernel), "--config.engine.cache_kernel=paged")
+        if engine.cache_kernel == "ragged":
+            yield Part("ragged attention", functools.partial(cache, "ragged"), "--config.engine.cache_kernel=paged")
 
     def _beside(self, measured: float, peak: str, scale: float, unit: str) -> str:
         priced = f" (priced: {getattr(self._chip, peak) / scale:,.0f})" if self._chip else ""
@@ -197,7 +202,9 @@ class Trial:
             (yield Generate(context, 12)).reward = member % 2
 
         config = self._config
-        stepper = Stepper(Sampler(config, self._mesh, (), stop_table([" "] * _VOCABULARY, (), ())), self._abstract, 2)
+        stepper = CompiledStep(
+            Sampler(config, self._mesh, (), stop_table([" "] * _VOCABULARY, (), ())), self._abstract, 2
+        )
         stepper.start_from(self._weights())
         groups = [[agent(q, g) for g in range(config.group_size)] for q in range(config.questions_per_step)]
         return stepper(1, groups)[1], stepper.state["policy"].weights

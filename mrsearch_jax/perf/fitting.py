@@ -4,17 +4,15 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
-from mrsearch_jax.config.fields import flatten
-from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.fields import Config, flatten
+from mrsearch_jax.config.loading import changed
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.sharding import can_split
 from mrsearch_jax.perf.plan import Plan, estimate, least_bytes
 from mrsearch_jax.perf.slices import GIB, SLICES, Slice
 from mrsearch_jax.step.rows import row_tokens
 
-Measure = Callable[[ConfigDict, Slice], Plan]
+Measure = Callable[[Config, Slice], Plan]
 
 _SLOTS = (128, 96, 64, 48, 32, 16, 8)
 _ENOUGH_SLOTS = 32  # fewer leave the chips waiting for weights, so no slice is suggested for fewer
@@ -28,11 +26,11 @@ class Choice(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    config: ConfigDict
+    config: Config
     likely_bytes: float
 
 
-def fit(config: ConfigDict, architecture: Architecture, tpu: Slice, measure: Measure) -> Choice | None:
+def fit(config: Config, architecture: Architecture, tpu: Slice, measure: Measure) -> Choice | None:
     """After a refusal it tries the best candidate that is clearly smaller, and at last the smallest."""
     candidates = _candidates(config, architecture, tpu)
     smallest = min(candidates, key=lambda each: each.likely_bytes, default=None)
@@ -49,10 +47,10 @@ def fit(config: ConfigDict, architecture: Architecture, tpu: Slice, measure: Mea
     return None
 
 
-def other_slice(config: ConfigDict, architecture: Architecture, tpu: Slice, measure: Measure) -> Choice | None:
+def other_slice(config: Config, architecture: Architecture, tpu: Slice, measure: Measure) -> Choice | None:
     """The smallest larger slice of the same generation, or failing that of another."""
 
-    def attempts() -> Iterator[tuple[ConfigDict, Slice]]:
+    def attempts() -> Iterator[tuple[Config, Slice]]:
         slots = min(_ENOUGH_SLOTS, config.engine.slots)
         others = [each for each in SLICES if each.generation != tpu.generation or each.chips > tpu.chips]
         for each in sorted(others, key=lambda each: (each.generation != tpu.generation, each.chips * each.hbm_bytes)):
@@ -62,13 +60,13 @@ def other_slice(config: ConfigDict, architecture: Architecture, tpu: Slice, meas
                     yield candidate.config, each
                     break
 
-    for changed, each in itertools.islice(attempts(), _COMPILES):
-        if (plan := measure(changed, each)).fits:
-            return Choice(plan, _flags(config, changed))
+    for other, each in itertools.islice(attempts(), _COMPILES):
+        if (plan := measure(other, each)).fits:
+            return Choice(plan, _flags(config, other))
     return None
 
 
-def _candidates(config: ConfigDict, architecture: Architecture, tpu: Slice) -> list[_Candidate]:
+def _candidates(config: Config, architecture: Architecture, tpu: Slice) -> list[_Candidate]:
     """All that arithmetic does not rule out. First come those with enough slots, the most in all, and long rows."""
     found = []
     for model in (size for size in (8, 4, 2, 1) if tpu.chips_per_host % size == 0 and can_split(architecture, size)):
@@ -79,12 +77,11 @@ def _candidates(config: ConfigDict, architecture: Architecture, tpu: Slice) -> l
         rows = {0, _ROW_TOKENS} if config.context_tokens < _ROW_TOKENS else {0}
         rows |= {config.context_tokens} if config.engine.split_rows else set()
         for slots, row in itertools.product({min(slots, rollouts) for slots in _SLOTS}, rows):
-            changed = make_config(config.to_dict())
-            changed.mesh.update(data=data, model=model)
-            changed.engine.update(slots=slots, micro_batch_tokens=row, cache_tokens=0, remat=True)
-            parts = estimate(changed, architecture, data, model)
+            engine = {"slots": slots, "micro_batch_tokens": row, "cache_tokens": 0, "remat": True}
+            candidate = changed(config, {"mesh": {"data": data, "model": model}, "engine": engine})
+            parts = estimate(candidate, architecture, data, model)
             if least_bytes(parts) <= tpu.hbm_bytes:
-                found.append(_Candidate(changed, _likely_bytes(parts)))
+                found.append(_Candidate(candidate, _likely_bytes(parts)))
 
     def merit(candidate: _Candidate) -> tuple[bool, int, int, int]:
         mesh, engine = candidate.config.mesh, candidate.config.engine
@@ -99,11 +96,11 @@ def _likely_bytes(parts: dict[str, dict[str, int]]) -> float:
     return 1.1 * least_bytes(parts | {"updating": {name: 2 * size for name, size in parts["updating"].items()}}) + GIB
 
 
-def _rollouts_per_shard(config: ConfigDict) -> int:
+def _rollouts_per_shard(config: Config) -> int:
     return config.questions_per_step * config.group_size // config.mesh.data
 
 
-def _flags(before: ConfigDict, after: ConfigDict) -> list[str]:
+def _flags(before: Config, after: Config) -> list[str]:
     """`mesh.data` is left out while it is 0, which means the same."""
     old = dict(flatten(before.to_dict()))
     changes = [(name, value) for name, value in flatten(after.to_dict()) if value != old[name]]

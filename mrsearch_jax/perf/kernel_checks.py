@@ -64,7 +64,7 @@ def check_cache(backend: Backend, kernel: str, page_tokens: int) -> float | None
         for tokens in (16, 1) if kernel == "ragged" else (1,):
             positions = np.maximum(ends[:, None] + np.arange(1 - tokens, 1), -1).astype(np.int32)
             q = _random(rng, slots * tokens, _HEADS, _WIDTH) * 0.3
-            attend = jax.jit(functools.partial(_attend, 1 + (kernel == "two_cores")))
+            attend = jax.jit(_attend)
             out = np.asarray(attend(q, pools, positions, tables), np.float32).reshape(slots, -1, _WIDTH)
             scores = np.asarray(q, np.float32).reshape(out.shape) @ k_STE.swapaxes(1, 2)
             weights = np.exp(scores) * (np.arange(context) <= positions.repeat(_HEADS, axis=1)[..., None])
@@ -75,10 +75,10 @@ def check_cache(backend: Backend, kernel: str, page_tokens: int) -> float | None
         )
 
 
-def _attend(cores: int, q: jax.Array, pools: tuple, positions: jax.Array, tables: jax.Array) -> jax.Array:
+def _attend(q: jax.Array, pools: tuple, positions: jax.Array, tables: jax.Array) -> jax.Array:
     if len(pools) == 1:
         return kernels.ragged_attention(q, pools[0], positions, tables)
-    return kernels.fused_decoding(q, pools[0], pools[1], positions[:, 0], tables, cores)
+    return kernels.fused_decoding(q, pools[0], pools[1], positions[:, 0], tables)
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def interpreting(backend: Backend, kernel: str) -> Iterator[None]:
     if not backend.interpret:
         yield
         return
-    mode: Any = True if kernel == "ragged" else pltpu.InterpretParams(num_cores_or_threads=1 + (kernel == "two_cores"))
+    mode: Any = True if kernel == "ragged" else pltpu.InterpretParams()
     with (
         mock.patch.object(pltpu, "store", store if kernel == "ragged" else pltpu.store),
         pltpu.force_tpu_interpret_mode(mode),

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
+from mrsearch_jax.config.fields import AnyConfig, Config, freeze
 from mrsearch_jax.config.saving import TINY
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
@@ -17,10 +17,10 @@ from mrsearch_jax.model.shapes import layer_matrices, parameter_count, read_shap
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.perf.slices import Slice
-from mrsearch_jax.step.parts import Recipe
+from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
+from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.step.rows import row_tokens
 from mrsearch_jax.step.sampler import Sampler, layout_of
-from mrsearch_jax.step.updater import Stepper, needs_reference
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.workdir.folder import Workdir
 
@@ -50,7 +50,7 @@ class Plan:
     estimated_bytes: dict[str, dict[str, int]]  # see `estimate`
 
 
-def architecture_of(config: ConfigDict, field: str = "model") -> Architecture:
+def architecture_of(config: Config, field: str = "model") -> Architecture:
     if config[field] == TINY:
         return tiny_card([]).architecture
     if checkpoint := Workdir.find_checkpoint(config[field]):
@@ -58,7 +58,7 @@ def architecture_of(config: ConfigDict, field: str = "model") -> Architecture:
     return read_shapes(config[field])
 
 
-def estimate(config: ConfigDict, a: Architecture, data: int, model: int) -> dict[str, dict[str, int]]:
+def estimate(config: Config, a: Architecture, data: int, model: int) -> dict[str, dict[str, int]]:
     """Bytes of the largest arrays on one chip: those that are there "always", while "sampling" and while "updating"."""
     size, chips, parameters = 4 if config.dtype == "float32" else 2, data * model, parameter_count(a)
     adapters = config.lora.rank * a.layers * sum(map(sum, layer_matrices(a)))
@@ -88,18 +88,19 @@ def least_bytes(parts: dict[str, dict[str, int]]) -> int:
     return always + max(sampling, updating)
 
 
-def abstract_step(config: ConfigDict, architecture: Architecture, tpu: Slice) -> Stepper:
+def abstract_step(config: AnyConfig, architecture: Architecture, tpu: Slice) -> CompiledStep:
+    config = freeze(config)
     mesh = make_mesh(**config.mesh, devices=tpu.devices)
-    task, recipe, reference = make_task(config), Recipe(config), None
+    task, parts, reference = make_task(config), TracedParts(config), None
     scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
     sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32), scores)
     policy = abstract_decoder(architecture, mesh, config.dtype, config.engine)
-    if config.reference_model and needs_reference(config, recipe, scores):
+    if config.reference_model and needs_reference(config, parts, scores):
         reference = abstract_decoder(architecture_of(config, "reference_model"), mesh, config.dtype, config.engine)
-    return Stepper(sampler, policy, task.max_calls(config.episodes), recipe, reference)
+    return CompiledStep(sampler, policy, task.max_calls(config.episodes), parts, reference)
 
 
-def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: bool = False) -> Plan:
+def measure(config: Config, architecture: Architecture, tpu: Slice, quick: bool = False) -> Plan:
     """The config as it is. Only the compiler can say that it fits."""
     step = abstract_step(config, architecture, tpu)
     mesh = dict(step.sampler.mesh.shape)
@@ -127,7 +128,7 @@ def measure(config: ConfigDict, architecture: Architecture, tpu: Slice, quick: b
     )
 
 
-def without_compiler(config: ConfigDict, architecture: Architecture, tpu: Slice) -> Plan:
+def without_compiler(config: Config, architecture: Architecture, tpu: Slice) -> Plan:
     model = config.mesh.model
     if tpu.chips_per_host % model:
         raise UserError(

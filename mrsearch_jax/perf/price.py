@@ -19,9 +19,9 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from mrsearch_jax.config import load_config
+from mrsearch_jax.config.fields import Config, freeze
 from mrsearch_jax.engine import scheduler
 from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.errors import UserError
@@ -62,12 +62,12 @@ def price(tpu: Slice, config_name: str, flags: Sequence[str], search_seconds: fl
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def price_here(config: ConfigDict, tpu: Slice, search_seconds: float) -> dict[str, Any]:
+def price_here(config: Config, tpu: Slice, search_seconds: float) -> dict[str, Any]:
     architecture, chip = architecture_of(config), tpu.chip
     step, text = _partitioned(config, architecture)
     costs, mesh = costs_per_trip(text, chip, _PARTS), step.sampler.mesh
-    abreast = step.abstract_state["policy"].weights.backend.rows_abreast(mesh)
-    rates = _kernel_rates(architecture, chip, mesh.shape["model"], abreast, config.engine.slots)
+    rows_per_shard = step.abstract_state["policy"].weights.backend.rows_per_shard(mesh)
+    rates = _kernel_rates(architecture, chip, mesh.shape["model"], rows_per_shard, config.engine.slots)
 
     def sampling_seconds(counts: Counts) -> float:
         return sum(part.total() for part in _parts(costs, counts, rates).values())
@@ -75,7 +75,7 @@ def price_here(config: ConfigDict, tpu: Slice, search_seconds: float) -> dict[st
     replay = Replay(config, step.sampler.layout, mesh.shape["data"])
     with mock.patch.object(scheduler.futures, "wait"):  # the clock is virtual
         counts = replay.sample(sampling_seconds, search_seconds)
-    counts.update(replay.update(abreast, config.engine.skip_blocks), step=1)
+    counts.update(replay.update(rows_per_shard, config.engine.skip_blocks), step=1)
 
     parts = _parts(costs, counts, rates)
     total, update = (sum(parts[name].total() for name in names if name in parts) for names in (parts, _UPDATE))
@@ -120,7 +120,9 @@ def _parts(costs: dict[Loop, Counter[str]], counts: Counts, rates: dict[str, tup
     return parts
 
 
-def _kernel_rates(a: Architecture, chip: Chip, model: int, abreast: int, slots: int) -> dict[str, tuple[str, float]]:
+def _kernel_rates(
+    a: Architecture, chip: Chip, model: int, rows_per_shard: int, slots: int
+) -> dict[str, tuple[str, float]]:
     """For each kernel, what the replay counts for it, and the seconds of one of those in one layer."""
     pair = 4 * a.heads * a.head_width / model / chip.operations  # one query's attention to one key
     key = 4 * max(a.kv_heads // model, 1) * a.head_width / chip.memory_bytes  # reading one key and its value
@@ -129,12 +131,12 @@ def _kernel_rates(a: Architecture, chip: Chip, model: int, abreast: int, slots: 
         "tiles": ("plain_tile_keys", max(TILE_TOKENS * pair, key)),
         "ragged_slots": ("slot_keys", max(ragged_block_queries(slots, 1) * pair * chip.cores, key)),  # on one core
         "ragged_tiles": ("tile_keys", max(TILE_TOKENS * pair * chip.cores, key)),
-        "rows": ("row_pairs", pair * abreast),
-        "rows_backward": ("row_pairs", 3.5 * chip.cores * pair * abreast),  # seven products for two, on one core
+        "rows": ("row_pairs", pair * rows_per_shard),
+        "rows_backward": ("row_pairs", 3.5 * chip.cores * pair * rows_per_shard),  # seven products for two, on one core
     }
 
 
-def _partitioned(config: ConfigDict, architecture: Architecture) -> tuple[Any, str]:
+def _partitioned(config: Config, architecture: Architecture) -> tuple[Any, str]:
     """The step on the TPU's code path, and one chip's program as the partitioner leaves it."""
 
     def paged(tile_tokens: int, q: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
@@ -180,7 +182,9 @@ _rows.defvjp(lambda *qkv: (_rows.fun(*qkv), qkv), _rows_backward)
 if __name__ == "__main__":
     try:
         print(
-            json.dumps(price_here(load_config(sys.argv[3], sys.argv[4:]), find_slice(sys.argv[1]), float(sys.argv[2])))
+            json.dumps(
+                price_here(freeze(load_config(sys.argv[3], sys.argv[4:])), find_slice(sys.argv[1]), float(sys.argv[2]))
+            )
         )
     except UserError as error:
         sys.exit(str(error))

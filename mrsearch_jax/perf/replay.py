@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.messages import TILE_TOKENS, Layout, Orders, Report, Slots
 from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Agent, Generate, Rollout, UseTool
@@ -44,7 +44,7 @@ class _Clock:
 class Replay:
     """Every episode takes all its turns, with a search after each but the last, and every rollout is trained on."""
 
-    def __init__(self, config: ConfigDict, layout: Layout, shards: int) -> None:
+    def __init__(self, config: Config, layout: Layout, shards: int) -> None:
         self._config, self._layout = config, layout
         rng, total = np.random.default_rng(0), config.questions_per_step * config.group_size
         shape = (total, config.episodes * config.agent.max_turns)
@@ -82,8 +82,8 @@ class Replay:
             clock.advance(seconds_of(counts))
             total.update(counts)
 
-    def update(self, abreast: int, skip_blocks: bool) -> Counts:
-        """After `sample`. A data shard runs so many rows `abreast`."""
+    def update(self, rows_per_shard: int, skip_blocks: bool) -> Counts:
+        """After `sample`. A data shard runs so many rows `rows_per_shard`."""
         config, counts = self._config, Counts()
         tokens = np.zeros(self._turns.shape, int)
         for rollout in (rollout for share in self._shares for rollout in share):
@@ -93,28 +93,28 @@ class Replay:
         mini_batch = np.reshape(assigned, tokens.shape)
         for number in range(mini_batch.max() + 1):
             counts.update(train=1)
-            for rows in self._micro_batches(mini_batch == number, abreast):
+            for rows in self._micro_batches(mini_batch == number, rows_per_shard):
                 counts["micro_batches", "row_pairs"] += _attention_pairs(rows, skip_blocks)
                 counts.update(
                     micro_batches=1,
                     chunks=max(_whole((row.records >= 0).sum(), HEAD_TOKENS) for row in rows),
                     trained=sum((row.records >= 0).sum() for row in rows),
                     in_rows=sum((row.positions > 0).sum() + (row.positions == 1).sum() for row in rows),
-                    row_places=len(self._shares) * abreast * row_tokens(config),
+                    row_places=len(self._shares) * rows_per_shard * row_tokens(config),
                 )
         counts = Counts({name: count * config.ppo.epochs for name, count in counts.items()})
         if config.credit.estimator == "gae":
-            for rows in self._micro_batches(tokens > 0, abreast):
+            for rows in self._micro_batches(tokens > 0, rows_per_shard):
                 counts.update({"score": 1, ("score", "row_pairs"): _attention_pairs(rows, skip_blocks)})
         return counts
 
-    def _micro_batches(self, needed: np.ndarray, abreast: int) -> Iterator[list[Row]]:
+    def _micro_batches(self, needed: np.ndarray, rows_per_shard: int) -> Iterator[list[Row]]:
         length, packed = row_tokens(self._config), []
         for share in self._shares:
             calls = ([pair for pair in enumerate(r.calls) if needed[r.index, pair[0]]] for r in share)
             packed.append(pack([segment for each in calls for segment in segments_of(each)], length, share=False))
-        for start in range(0, max(map(len, packed)), abreast):
-            yield [fill_row(row, length) for rows in packed for row in rows[start : start + abreast]]
+        for start in range(0, max(map(len, packed)), rows_per_shard):
+            yield [fill_row(row, length) for rows in packed for row in rows[start : start + rows_per_shard]]
 
 
 def play_round(layout: Layout, orders: Sequence[Orders], lengths_BS: np.ndarray) -> tuple[list[Report], Counts]:

@@ -30,11 +30,16 @@ class Records(NamedTuple):
 class Credit(Protocol):
     """What GiGPO reads of the config's `credit` section."""
 
-    invalid_penalty: ArrayLike
-    step_gamma: ArrayLike
-    step_weight: ArrayLike
-    returns: str
-    normalize: bool
+    @property
+    def invalid_penalty(self) -> ArrayLike: ...
+    @property
+    def step_gamma(self) -> ArrayLike: ...
+    @property
+    def step_weight(self) -> ArrayLike: ...
+    @property
+    def returns(self) -> str: ...
+    @property
+    def normalize(self) -> bool: ...
 
 
 def turn_advantages(rewards: ArrayLike, gamma: ArrayLike, explore_episodes: int = 0) -> jax.Array:

@@ -100,6 +100,12 @@ def ensure_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTION
     build_index(corpus, spec, options)
 
 
+def is_index_of(corpus: str, folder: Path) -> bool:
+    """Returns whether the index in `folder` holds exactly the passages that `corpus` has now."""
+    stamp = LocalStore(folder).read_stamp()
+    return stamp is not None and _Reader(corpus).skip(stamp.count + 1).digest == stamp.digest
+
+
 def _store(spec: str, options: SearchOptions) -> Store:
     place = parse_spec(spec)
     if isinstance(place, Path):

@@ -20,7 +20,11 @@ class SearchOptions(Section):
         "", "The PEM file of the authority that signed the server's certificate.", file=True, affects=SPEED
     )
     encoder: str = field(
-        "", "An encoder, as a hub id or a folder. It makes a new index dense and not BM25.", file=True, affects=ROLLOUTS
+        "",
+        "An encoder, as a hub id or a folder. It makes a new index dense and not BM25.",
+        file=True,
+        recorded=True,
+        affects=ROLLOUTS,
     )
     encoder_device: str = field("cpu", "The PyTorch device of the encoder.", affects=SPEED)
     shards: int = field(1, "The shards of a new Elasticsearch index.", ge=1, affects=SPEED)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.host import as_bits, as_float
 from mrsearch_jax.engine.packing import Row, spans
 from mrsearch_jax.model.decoder import Decoder
@@ -29,7 +30,7 @@ class Whitening(NamedTuple):
 
 @jax.named_scope("score")
 def critic_advantages(
-    critic: Decoder, rows: Rows, records: Records, fault: jax.Array
+    critic: Decoder, rows: Rows, records: Records, config: Config, fault: jax.Array
 ) -> tuple[jax.Array, Whitening, jax.Array]:
     """The mean advantage of each call's tokens, [Q, G, C]; how they are whitened; and the fault flag."""
     host = rows.host
@@ -43,7 +44,8 @@ def critic_advantages(
 
     fault = jax.lax.fori_loop(0, count, score_row, fault | failed)
     blank = np.zeros((*rows.shape, 2), np.int32)
-    moments, failed = host.call(functools.partial(_estimate, rows), host.per_shard(fault), blank)
+    numbers = jnp.asarray([config.gamma, config.credit.gae_lambda, config.credit.invalid_penalty])
+    moments, failed = host.call(functools.partial(_estimate, rows), host.per_shard((as_bits(numbers), fault)), blank)
     sums_QGC, squares_QGC = jnp.moveaxis(all_shards(as_float(moments)), -1, 0)
     tokens = jnp.maximum(records.tokens.sum(), 1)
     mean = sums_QGC.sum() / tokens
@@ -60,23 +62,24 @@ def _keep_values(rows: Rows, shard: int, message: tuple[np.ndarray, np.ndarray])
     return 0
 
 
-def _estimate(rows: Rows, shard: int, _: Any) -> np.ndarray:
+def _estimate(rows: Rows, shard: int, message: tuple[np.ndarray, Any]) -> np.ndarray:
     """GAE over sampled tokens. Returns the sum of each call's advantages, and of their squares.
 
     A call's reward falls on its last token. Nothing is discounted but the step to the next episode, by gamma.
     """
-    config, moments = rows.host.served.config, np.zeros((*rows.shape, 2), np.float32)
+    gamma, gae_lambda, invalid_penalty = message[0].view(np.float32).tolist()
+    moments = np.zeros((*rows.shape, 2), np.float32)
     for index, rollout in enumerate(rows.rollouts(shard)):
         if not (calls := [call for call in rollout.calls if call.tokens]):
             continue
         ends = np.cumsum([call.tokens for call in calls])
         rewards, discounts = np.zeros(ends[-1]), np.ones(ends[-1])
-        rewards[ends - 1] = [call.reward - config.credit.invalid_penalty * call.invalid for call in calls]
+        rewards[ends - 1] = [call.reward - invalid_penalty * call.invalid for call in calls]
         for unplayed in rollout.calls[len(calls) :]:
-            rewards[-1] += config.gamma ** (unplayed.request.episode - calls[-1].request.episode) * unplayed.reward
-        discounts[ends[:-1] - 1] = config.gamma ** np.diff([call.request.episode for call in calls])
+            rewards[-1] += gamma ** (unplayed.request.episode - calls[-1].request.episode) * unplayed.reward
+        discounts[ends[:-1] - 1] = gamma ** np.diff([call.request.episode for call in calls])
         values = np.concatenate([call.values for call in calls])
-        advantages = generalized_advantages(rewards, values, discounts, config.credit.gae_lambda)
+        advantages = generalized_advantages(rewards, values, discounts, gae_lambda)
         for number, (call, part) in enumerate(zip(calls, np.split(advantages, ends[:-1]), strict=True)):
             call.token_advantages = part.tolist()
             moments[(*divmod(index, rows.shape[1]), number)] = part.sum(), np.square(part).sum()

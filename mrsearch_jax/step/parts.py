@@ -1,62 +1,51 @@
 """The parts that are traced into the step, each held to its contract."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from ml_collections import ConfigDict
 
-from mrsearch_jax.config.fingerprint import code_digest
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.rl.credit import Records
 from mrsearch_jax.rl.loss import Batch, Objective
-from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.step.built_ins import BUILT_INS
-from mrsearch_jax.step.programs import Traced
+from mrsearch_jax.step.programs import unless_off
 
 
-class Recipe:
-    def __init__(self, config: ConfigDict, parent: "Recipe | None" = None) -> None:
-        """A fork keeps its parent's parts, unless it names others."""
-        self._specs = {field: config[field] for field in BUILT_INS}
-        self.parts: dict[str, Part] = {}
-        self._keys: dict[str, Hashable] = {}
-        for field, spec in self._specs.items():
-            if parent and (spec is (before := parent._specs[field]) or (isinstance(spec, str) and spec == before)):
-                self.parts[field], self._keys[field] = parent.parts[field], parent._keys[field]
-            else:
-                self.parts[field] = part = resolve(field, spec, BUILT_INS[field])
-                self._keys[field] = (
-                    part.label if part.built_in else (part.label, code_digest(part.value, contents=True))
-                )
-        self.estimator, self.loss, self._optimizer, self._schedule = self.parts.values()
+class TracedParts:
+    """The estimator, the loss, the optimiser and the schedule that a config names."""
+
+    def __init__(self, config: Config) -> None:
+        self.by_field = {field: resolve(field, config[field], built_ins) for field, built_ins in BUILT_INS.items()}
+        self.estimator, self.loss, self._optimizer, self._schedule = self.by_field.values()
 
     @property
-    def key(self) -> Hashable:
-        return tuple(self._keys.values())
+    def all_built_in(self) -> bool:
+        return all(part.built_in for part in self.by_field.values())
 
     @property
     def has_critic(self) -> bool:
         return self.estimator.value is None
 
-    def signals_read(self, shape_QGC: tuple[int, int, int], config: Traced) -> list[str]:
-        """Found by tracing the estimator once without them, so that only these travel to the device."""
+    def signals_read(self, shape_QGC: tuple[int, int, int], config: Config) -> list[str]:
+        """Returns the names of the signals that the estimator reads, so that only these travel to the device."""
         if self.estimator.built_in:
             return []
-        spy, ints = _Spy(shape_QGC), jax.ShapeDtypeStruct(shape_QGC, jnp.int32)
-        blank = Records(*[ints] * 7)._replace(reward=ints.update(dtype=jnp.float32), signals=spy)  # type: ignore[arg-type]
+        signals, ints = _SignalNames(shape_QGC), jax.ShapeDtypeStruct(shape_QGC, jnp.int32)
+        blank = Records(*[ints] * 7)._replace(reward=ints.update(dtype=jnp.float32), signals=signals)  # type: ignore[arg-type]
         jax.eval_shape(lambda records: self.advantages(records, config), blank)
-        return sorted(spy.names)
+        return sorted(signals.names)
 
-    def advantages(self, records: Records, config: Traced) -> jax.Array:
+    def advantages(self, records: Records, config: Config) -> jax.Array:
         found, shape = self.estimator.trace(records, config), records.tokens.shape
         rule = f"an estimator must return an advantage for each call, of shape [Q, G, C] = {shape}"
         self.estimator.require(getattr(found, "shape", None) == shape, rule, getattr(found, "shape", found))
         return jnp.where(records.tokens > 0, found, 0).astype(jnp.float32)
 
-    def objective(self, config: Traced) -> Objective:
+    def objective(self, config: Config) -> Objective:
         part, ppo = self.loss, config.ppo
 
         def loss(batch: Batch, log_probs: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -68,15 +57,15 @@ class Recipe:
                 part.require(getattr(x, "shape", None) == log_probs.shape, rule, getattr(x, "shape", x))
             return losses, {name if name == "clip_share" else f"loss/{name}": x for name, x in metrics.items()}
 
-        weights = ppo.unless("kl_weight", 0), ppo.unless("entropy_weight", 0)
+        weights = unless_off(ppo.kl_weight), unless_off(ppo.entropy_weight)
         return Objective(loss, config.sampling.temperature, *weights, part.needs.entropy, part.needs.call_sums)
 
-    def learning_rate(self, steps_done: jax.Array, config: Traced) -> jax.Array:
+    def learning_rate(self, steps_done: jax.Array, config: Config) -> jax.Array:
         rate = self._schedule.trace(steps_done, config=config)
         self._schedule.require(jnp.shape(rate) == (), "a schedule must return one number", rate)
         return rate * jnp.minimum((steps_done + 1) / (config.optimizer.warmup_steps + 1), 1)
 
-    def optimizer(self, learning_rate: Any, config: Any) -> optax.GradientTransformation:
+    def optimizer(self, learning_rate: Any, config: Config) -> optax.GradientTransformation:
         part = self._optimizer
         inner = part.trace(learning_rate, config=config) if callable(part.value) else part.value
         rule = "an optimiser must be an Optax transformation, or a function from a learning rate to one"
@@ -85,8 +74,8 @@ class Recipe:
 
 
 @jax.tree_util.register_static
-class _Spy:
-    """Stands in for `records.signals`."""
+class _SignalNames:
+    """Stands in for `records.signals`, and notes which are read."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, self.names = shape, set[str]()

@@ -1,11 +1,14 @@
-"""Compiled programs, kept for the life of the process and shared by every config that they suit.
+"""Compiled programs, and what decides that one is compiled again.
 
-Traced code reads the config through `Traced`, which notes each read. A float becomes an argument of the program. Any
-other field is built in, so the program suits exactly those configs that agree on what it read.
+The schema splits the config in two. The floats, and the whole numbers marked `traced`, are arguments of a program, so a
+change of them compiles nothing. The fields marked `static`, and a float at its `off` value, are built into it. A
+process keeps its programs, and reuses one if the static fields and the shapes of the arguments are the same. The code
+of a user can read more than the config, so a program that holds any is traced again, and must come out the same too.
 """
 
 import ctypes
 import functools
+import hashlib
 import platform
 import threading
 from collections.abc import Callable, Hashable
@@ -13,93 +16,54 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
-from ml_collections import ConfigDict
+from jax.sharding import Mesh
 
-from mrsearch_jax.config.fingerprint import code_digest
-from mrsearch_jax.engine.host import Host
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.engine.host import Host, HostState
+from mrsearch_jax.schema import Section
 
-_NUMBERS = 128  # the most that one program can read
+Numbers = dict[str, Any]  # by dotted name, the fields that are arguments of a program
+
 _KEPT = 24  # programs; the one that has lain unused for longest goes first
-_WHOLE_NUMBERS = ("steps", "optimizer.warmup_steps")  # these shape no array, so they are arguments too
-_ABSENT = "<absent>"
-
-_programs: list["Program"] = []
+_programs: dict[Hashable, "Program"] = {}
 
 
-class Traced:
-    """The config, or a section of it, as traced code sees it."""
-
-    def __init__(self, program: "Program", config: ConfigDict, numbers: jax.Array, prefix: str = "") -> None:
-        self._program, self._config, self._numbers, self._prefix = program, config, numbers, prefix
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or (value := self.get(name, _ABSENT)) is _ABSENT:
-            raise AttributeError(f"there is no config field {self._prefix + name!r}")
-        return value
-
-    __getitem__ = __getattr__
-
-    def __contains__(self, name: str) -> bool:
-        return self.get(name, _ABSENT) is not _ABSENT
-
-    def get(self, name: str, default: Any = None) -> Any:
-        path, program = self._prefix + name, self._program
-        if isinstance(value := _lookup(self._config, path), ConfigDict):
-            return Traced(program, self._config, self._numbers, path + ".")
-        if _is_argument(path, value):
-            self._note(path, lambda config: _is_argument(path, _lookup(config, path)))
-            if program.places.setdefault(path, len(program.places)) >= _NUMBERS:
-                raise UserError(f"a step can read {_NUMBERS} of the config's numbers, and config.{path} is one more")
-            return self._numbers[program.places[path]]
-        self._note(path, lambda config: code_digest(_lookup(config, path), contents=True))
-        return default if value is _ABSENT else value
-
-    def unless(self, name: str, off: float) -> jax.Array | None:
-        """None if the field has the value that switches its work off, which is then left out of the program."""
-        path = self._prefix + name
-        return None if self.decide(f"{path} is {off}", lambda config: config[path] == off) else self.get(name)
-
-    def decide(self, name: str, question: Callable[[ConfigDict], Any]) -> Any:
-        """The answer for the whole, plain config. The program suits others that give the same."""
-        return self._note(name, question)
-
-    def _note(self, name: str, question: Callable[[ConfigDict], Any]) -> Any:
-        self._program.built_in[name] = (question, answer := question(self._config))
-        return answer
+def split(section: Section) -> tuple[dict[str, Any], Numbers]:
+    """Returns the fields of a config, or of a section, that are built into a program, and those that it is passed."""
+    static, numbers = {}, {}
+    for name, spec in section.specs():
+        if spec.static or (spec.off is not None and section[name] == spec.off):
+            static[name] = section[name]
+        elif spec.traced or isinstance(spec.default, float):
+            numbers[name] = np.float32(section[name])
+    return static, numbers
 
 
-def _lookup(config: Any, path: str) -> Any:
-    for name in path.split("."):
-        config = config.get(name, _ABSENT) if isinstance(config, ConfigDict) else _ABSENT
-    return config
-
-
-def _is_argument(path: str, value: Any) -> bool:
-    return isinstance(value, float) or path in _WHOLE_NUMBERS
+def unless_off(value: Any) -> jax.Array | None:
+    """Returns a float of the config as traced code sees it, or None if it is at its `off` value."""
+    return value if isinstance(value, jax.Array) else None
 
 
 class Program:
-    """`function(host, config, *arguments)`, traced for the shapes in `like`."""
+    """`function(host, *arguments)`, traced for the shapes in `like`. The further keywords are those of `jax.jit`."""
 
-    def __init__(
-        self, key: Hashable, function: Callable[..., Any], config: ConfigDict, mesh: Mesh, like: tuple, **options: Any
-    ) -> None:
-        self.key, self.host, self._lock = key, Host(mesh), threading.Lock()
-        self.places: dict[str, int] = {}  # of each float field among the program's numbers
-        self.built_in: dict[str, tuple[Callable[[ConfigDict], Any], Any]] = {}
+    def __init__(self, function: Callable[..., Any], mesh: Mesh, like: tuple, **options: Any) -> None:
+        self.host, self._lock = Host(mesh), threading.Lock()
 
         def program(*arguments: Any) -> Any:
-            return function(self.host, Traced(self, config, arguments[-1]), *arguments[:-1])
+            return function(self.host, *arguments)
 
-        numbers = jax.ShapeDtypeStruct((_NUMBERS,), np.float32, sharding=NamedSharding(mesh, P()))
         with jax.set_mesh(mesh):
-            self._traced: Any = jax.jit(program, **options).trace(*like, numbers)
+            self._traced: Any = jax.jit(program, **options).trace(*like)
 
-    def suits(self, key: Hashable, config: ConfigDict) -> bool:
-        return key == self.key and all(question(config) == answer for question, answer in self.built_in.values())
+    def reads(self, position: int) -> bool:
+        """Returns whether the program uses the leaf at this position among its flattened arguments."""
+        jaxpr = self._traced.jaxpr.jaxpr
+        used = [*jaxpr.outvars, *(variable for equation in jaxpr.eqns for variable in equation.invars)]
+        return any(variable is jaxpr.invars[position] for variable in used)
+
+    def digest(self) -> str:
+        """Returns a digest of all that the program computes, its constants included."""
+        return hashlib.sha256(self._lowered.as_text().encode()).hexdigest()
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """For the mesh's own devices, or for another `platform`."""
@@ -111,32 +75,38 @@ class Program:
             return self._traced.lower(lowering_platforms=(platform,) if platform else None)
 
     @functools.cached_property
+    def _lowered(self) -> jax.stages.Lowered:
+        return self.lower()
+
+    @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         """Ahead of time, from shapes alone, so that it cannot compile again."""
-        compiled = self.lower().compile()
+        compiled = self._lowered.compile()
+        del self._lowered
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)  # or the compiler's freed heap, some 0.5 GB, stays with the process
         return compiled
 
-    def run(self, served: Any, config: ConfigDict, *arguments: Any) -> tuple[Any, BaseException | None]:
-        """Its callbacks reach `served`. Returns its results, and whatever a callback on this host raised."""
-        numbers = np.zeros(_NUMBERS, np.float32)
-        numbers[: len(self.places)] = [_lookup(config, path) for path in self.places]
+    def run(self, state: HostState, *arguments: Any) -> tuple[Any, BaseException | None]:
+        """Its callbacks work on `state`. Returns its results, and whatever a callback on this host raised."""
         with self._lock, jax.set_mesh(self.host.mesh):
-            self.host.served, self.host.error = served, None
+            self.host.state, self.host.error = state, None
             try:
-                return jax.block_until_ready(self.compiled(*arguments, numbers)), self.host.error
+                return jax.block_until_ready(self.compiled(*arguments)), self.host.error
             finally:
-                self.host.served = self.host.error = None
+                self.host.error = None
+                del self.host.state
 
 
 def shared_program(
-    key: Hashable, function: Callable[..., Any], config: ConfigDict, mesh: Mesh, like: tuple, **options: Any
+    key: Hashable, function: Callable[..., Any], mesh: Mesh, like: tuple, has_users_code: bool = False, **options: Any
 ) -> Program:
-    """`key` must hold all that `function` depends on, apart from its arguments and what it reads of the config."""
+    """Returns a kept `Program`, or a new one. `key` must hold all that our own code in `function` depends on."""
     leaves, structure = jax.tree.flatten(like)
     key = (key, mesh, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-    program = next((each for each in _programs if each.suits(key, config)), None)
-    program = program or Program(key, function, config, mesh, like, **options)
-    _programs[:] = [program, *(each for each in _programs if each is not program)][:_KEPT]
+    traced_again = Program(function, mesh, like, **options) if has_users_code else None
+    key = (key, traced_again and traced_again.digest())
+    _programs[key] = program = _programs.pop(key, None) or traced_again or Program(function, mesh, like, **options)
+    if len(_programs) > _KEPT:
+        del _programs[next(iter(_programs))]
     return program

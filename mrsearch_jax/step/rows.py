@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.host import Host, as_float
 from mrsearch_jax.engine.packing import Row, Segment, blank_row, fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Rollout
@@ -24,12 +24,12 @@ _FEW_SEQUENCES = 64
 _SHORTEST_ROW = 1024
 
 
-def row_tokens(config: ConfigDict) -> int:
+def row_tokens(config: Config) -> int:
     """A device with a row of its own gathers all the weights for it, which takes a longer row to pay for."""
     return whole_blocks(config.engine.micro_batch_tokens or config.context_tokens * (1 + config.engine.split_rows))
 
 
-def row_lengths(config: ConfigDict, shards: int, platform: str) -> list[int]:
+def row_lengths(config: Config, shards: int, platform: str) -> list[int]:
     """The lengths at which a row can run, longest first. Compiling several pays on a CPU, or in a small mini-batch.
 
     Packing leaves many rows a little short of full, and at most one below half.
@@ -49,12 +49,12 @@ class Rows:
     def __init__(self, host: Host, shape_QGC: tuple[int, int, int], length: int, backend: Backend) -> None:
         questions, *rest = shape_QGC
         self.host, self._shards, self._length = host, host.mesh.shape["data"], length
-        self._backend, self._abreast = backend, backend.rows_abreast(host.mesh)
+        self._backend, self._per_shard = backend, backend.rows_per_shard(host.mesh)
         self.shape = (questions // self._shards, *rest)  # of one shard's records
         self._packed: dict[int, list[list[Segment]]] = {}  # by shard
 
     def rollouts(self, shard: int) -> Sequence[Rollout]:
-        return self.host.served.schedulers[shard].rollouts
+        return self.host.state.schedulers[shard].rollouts
 
     def records(self, signals: Sequence[str], reader: str, fault: jax.Array) -> tuple[Records, jax.Array]:
         """With the `signals` that the estimator named `reader` reads."""
@@ -89,14 +89,14 @@ class Rows:
 
     def _check_signals(self, signals: Sequence[str], reader: str) -> None:
         """A mistyped name would otherwise be zeros for ever."""
-        sampler = self.host.served
-        if not sampler.signals_seen.issuperset(signals):
-            calls = (call for shard in sampler.schedulers for r in self.rollouts(shard) for call in r.calls)
-            sampler.signals_seen.update([name for call in calls for name in call.signals])
-            if missing := set(signals) - sampler.signals_seen:
+        state = self.host.state
+        if not state.signals_seen.issuperset(signals):
+            calls = (call for shard in state.schedulers for r in self.rollouts(shard) for call in r.calls)
+            state.signals_seen.update([name for call in calls for name in call.signals])
+            if missing := set(signals) - state.signals_seen:
                 raise UserError(
                     f"{reader} reads the signal {min(missing)!r}, which no call has had; they have had "
-                    f"{sorted(sampler.signals_seen) or 'none'}. If it is rare, set it to 0 on some other call"
+                    f"{sorted(state.signals_seen) or 'none'}. If it is rare, set it to 0 on some other call"
                 )
 
     def pack(self, needed_QGC: jax.Array, training: bool = True) -> tuple[jax.Array, jax.Array]:
@@ -112,12 +112,12 @@ class Rows:
         self._packed[shard] = rows = pack(segments, self._length, self._backend.shares_prefixes)
         if training:
             trained = sum(segment.size for row in rows for segment in row)
-            self.host.served.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
-        return -(-len(rows) // self._abreast)
+            self.host.state.schedulers[shard].counts.update(trained_rows=len(rows), trained_row_tokens=trained)
+        return -(-len(rows) // self._per_shard)
 
     def fetch(self, index: jax.Array) -> tuple[Row, jax.Array]:
         """The rows of one micro-batch, [B, T]."""
-        rows, fault = self.host.call(self._fetch, self.host.per_shard(index), blank_row(self._abreast, self._length))
+        rows, fault = self.host.call(self._fetch, self.host.per_shard(index), blank_row(self._per_shard, self._length))
         rows = jax.tree.map(all_shards, rows)
         return jax.lax.with_sharding_constraint(rows, OWN_ROWS) if self._backend.split_rows else rows, fault
 
@@ -126,5 +126,5 @@ class Rows:
 
     def segments(self, shard: int, index: np.ndarray) -> list[list[Segment]]:
         """Of each of this shard's rows in a micro-batch. Empty once it has run out, while others have not."""
-        rows = self._packed[shard][int(index) * self._abreast :][: self._abreast]
-        return rows + [[]] * (self._abreast - len(rows))
+        rows = self._packed[shard][int(index) * self._per_shard :][: self._per_shard]
+        return rows + [[]] * (self._per_shard - len(rows))

@@ -1,29 +1,34 @@
 """The engine, set up for one model and config."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from ml_collections import ConfigDict
 
+from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.agents.play import RolloutSpec
+from mrsearch_jax.config.fields import Config
+from mrsearch_jax.config.sections import SamplingOptions
 from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.machine import Totals, sample_rollouts
 from mrsearch_jax.engine.messages import Layout, Orders, Report
 from mrsearch_jax.engine.requests import Agent, Rollout
 from mrsearch_jax.engine.sampling import Sampling
 from mrsearch_jax.engine.scheduler import OnGroup, Scheduler
+from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import with_shardings
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import Workers, shielded
-from mrsearch_jax.step.programs import Program, Traced, shared_program
+from mrsearch_jax.step.programs import Numbers, shared_program, split, unless_off
 from mrsearch_jax.step.scoring import Scoring
 
 Groups = Sequence[Sequence[Agent]]  # for each question, its rollouts' agents
@@ -41,7 +46,7 @@ class SamplingLoop:
     def __call__(
         self,
         host: Host,
-        section: Traced,
+        section: SamplingOptions,
         models: Mapping[str, Decoder],
         seed_and_step: jax.Array,
         stop_table: jax.Array,
@@ -53,17 +58,14 @@ class SamplingLoop:
             jax.random.fold_in(jax.random.key(seed_and_step[0]), seed_and_step[1]),
             stop_table,
             host=host,
-            exchange=lambda shard, report: host.served.exchange(shard, report),
+            exchange=lambda shard, report: host.state.exchange(shard, report),
             layout=self.layout,
-            sampling=Sampling(section.unless("temperature", 0), section.unless("top_p", 1), section.top_k),
+            sampling=Sampling(unless_off(section.temperature), unless_off(section.top_p), section.top_k),
             after_round=passes.trace,
         )
 
-    def alone(self, host: Host, config: Traced, *arguments: Any) -> jax.Array:
-        return self(host, config.eval_sampling, *arguments)[1]
 
-
-def layout_of(config: ConfigDict, stops: tuple[str, ...]) -> Layout:
+def layout_of(config: Config, stops: tuple[str, ...]) -> Layout:
     engine = config.engine
     sizes = (engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens)
     return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens)
@@ -75,9 +77,22 @@ def all_results(rollouts: Iterable[Rollout]) -> list[Any]:
     return [result for _, result in sorted(pair for share in shares for pair in share.items())]
 
 
+@functools.lru_cache(maxsize=4)
+def _stop_table(chat: Chat, stops: tuple[str, ...]) -> np.ndarray:
+    return stop_table(chat.token_texts(), stops, chat.end_tokens)
+
+
 class Sampler:
+    """The host's half of sampling: it deals rollouts out to a scheduler for each data shard."""
+
+    @classmethod
+    def for_agent(cls, config: Config, mesh: Mesh, spec: RolloutSpec) -> Self:
+        """Returns a sampler whose calls end at the closing tags of the agent in `spec`."""
+        stops = tuple(f"</{tag}>" for tag in spec.tags)
+        return cls(config, mesh, stops, _stop_table(spec.chat, stops), spec.scores)
+
     def __init__(
-        self, config: ConfigDict, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray, scores: Sequence[str] = ()
+        self, config: Config, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray, scores: Sequence[str] = ()
     ) -> None:
         multihost.check_mesh(mesh)
         self.config, self.mesh, self.stop_table, self.layout = config, mesh, stop_table, layout_of(config, stops)
@@ -102,16 +117,11 @@ class Sampler:
     def exchange(self, shard: int, report: Report) -> Orders:
         return self.schedulers[shard].exchange(report)
 
-    def serve(
-        self,
-        program: Program,
-        arguments: tuple,
-        groups: Groups,
-        on_finish: Callable[[], None],
-        on_group: OnGroup = lambda _: None,
-        first: int = 0,
-    ) -> tuple[list[Rollout], Any, BaseException | None]:
-        """Deals the groups out to the data shards and runs the program. Returns this host's rollouts, and its outcome.
+    @contextlib.contextmanager
+    def scheduling(
+        self, groups: Groups, on_finish: Callable[[], None], on_group: OnGroup = lambda _: None, first: int = 0
+    ) -> Iterator[None]:
+        """Deals the groups out to the data shards, for one run of a program. Rollouts are numbered from `first`.
 
         An agent does nothing until it is started, so each host reads and searches for its own share alone.
         """
@@ -122,11 +132,13 @@ class Sampler:
         for shard in multihost.local_shards(self.mesh):
             share = [rollout for rollout in rollouts if rollout.group // per_shard == shard]
             self.schedulers[shard] = Scheduler(self.layout, share, workers, in_order, on_finish, on_group)
-        rollouts = [rollout for scheduler in self.schedulers.values() for rollout in scheduler.rollouts]
-        try:
-            return rollouts, *program.run(self, self.config, *arguments)
-        finally:
-            workers.close()
+        with contextlib.closing(workers):
+            yield
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        """This host's rollouts in the last run."""
+        return [rollout for scheduler in self.schedulers.values() for rollout in scheduler.rollouts]
 
     def run(
         self,
@@ -140,14 +152,20 @@ class Sampler:
         Its draws are those of step 0, which never trains, and its rollouts are numbered from `first`.
         """
         models = {name: models[name] for name in ("policy", *self.loop.scores)}
-        like = (with_shardings(models, self.mesh), *self.abstract_arguments)
+        loop, section = self.loop, self.config.eval_sampling
+        static, numbers = split(section)
+        like = (*with_shardings((numbers, models), self.mesh), *self.abstract_arguments)
+
+        def sample(host: Host, numbers: Numbers, *arguments: Any) -> jax.Array:
+            return loop(host, section.with_values(numbers), *arguments)[1]
 
         def work() -> list[Rollout]:
-            program = shared_program(self.loop, self.loop.alone, self.config, self.mesh, like)
-            rollouts, fault, error = self.serve(program, (models, *self.arguments(0)), groups, on_finish, first=first)
+            program = shared_program((loop, *static.items()), sample, self.mesh, like)
+            with self.scheduling(groups, on_finish, first=first):
+                fault, error = program.run(self, numbers, models, *self.arguments(0))
             if fault:
                 multihost.raise_together(error)
-            return rollouts
+            return self.rollouts
 
         return shielded(work)
 

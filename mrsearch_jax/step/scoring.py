@@ -42,7 +42,7 @@ class Scoring:
         return fault
 
     def _pack(self, shard: int, _: Any) -> dict[str, int]:
-        scheduler = self._host.served.schedulers[shard]
+        scheduler = self._host.state.schedulers[shard]
         asked = scheduler.take_scores()
         self._askers[shard] = [rollout for rollout, _ in asked]
         for name, shares in self._shares.items():
@@ -62,5 +62,5 @@ class Scoring:
     def _answer(self, name: str, shard: int, message: tuple[np.ndarray, np.ndarray]) -> int:
         index, bits = message
         for record, _, span in spans(self._row(name, shard, index)):
-            self._host.served.schedulers[shard].answer(self._askers[shard][record], bits[span].view(np.float32))
+            self._host.state.schedulers[shard].answer(self._askers[shard][record], bits[span].view(np.float32))
         return 0

@@ -4,12 +4,13 @@ The device fetches one micro-batch at a time from the host, so its memory does n
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.host import Host, as_float
 from mrsearch_jax.engine.packing import Row
 from mrsearch_jax.model.decoder import Decoder, Trainable
@@ -18,8 +19,7 @@ from mrsearch_jax.rl.gradients import MicroBatch, Sums, critic_gradients, gradie
 from mrsearch_jax.rl.mini_batches import assign_mini_batches, token_weights
 from mrsearch_jax.rl.update import Learner, accumulate, apply_gradients
 from mrsearch_jax.step.critic import Whitening, critic_advantages
-from mrsearch_jax.step.parts import Recipe
-from mrsearch_jax.step.programs import Traced
+from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.step.rows import Rows, row_lengths
 from mrsearch_jax.step.sampler import SamplingLoop
 
@@ -37,34 +37,41 @@ class _Updates(NamedTuple):
 
 def train_step(
     sample: SamplingLoop,
-    recipe: Recipe,
+    parts: TracedParts,
     max_calls: int,
+    signals: Sequence[str],  # those that the estimator reads
     host: Host,
-    config: Traced,
+    config: Config,
     state: State,
     frozen: dict[str, Decoder],  # "reference", if it is a model of its own
     seed_and_step: jax.Array,
     stop_table: jax.Array,
     learn: jax.Array,  # false leaves the state as it is
 ) -> tuple[State, dict[str, Any]]:
+    """Returns the new state and the step's metrics. The floats of `config` are arrays here; see programs.py."""
     models = {name: learner.weights for name, learner in state.items()} | frozen
     shape_QGC, shards = (config.questions_per_step, config.group_size, max_calls), host.mesh.shape["data"]
     backend = models["policy"].backend
-    lengths = config.decide("row lengths", lambda plain: row_lengths(plain, shards, backend.platform))
+    lengths = row_lengths(config, shards, backend.platform)
     rows = Rows(host, shape_QGC, lengths[0], backend)
 
+    # 1. Sample. If a callback fails, as a search does once its retries are spent, `fault` is set and nothing is learnt.
     totals, fault = sample(host, config.sampling, models, seed_and_step, stop_table)
-    records, fault = rows.records(recipe.signals_read(shape_QGC, config), recipe.estimator.label, fault)
-    if recipe.has_critic:
-        advantages, whitening, fault = critic_advantages(models["critic"], rows, records, fault)
+
+    # 2. Assign credit. The estimator applies gamma; see built_ins.py.
+    records, fault = rows.records(signals, parts.estimator.label, fault)
+    if parts.has_critic:
+        advantages, whitening, fault = critic_advantages(models["critic"], rows, records, config, fault)
     else:
-        advantages, whitening = recipe.advantages(records, config), None
+        advantages, whitening = parts.advantages(records, config), None
     # A built-in estimator fails only on rewards near float32's limit, which the count of skipped updates reports.
-    bad_advantages = ~jnp.isfinite(advantages).all() & (not recipe.estimator.built_in)
-    rate = recipe.learning_rate(seed_and_step[1] - 1, config)
+    bad_advantages = ~jnp.isfinite(advantages).all() & (not parts.estimator.built_in)
+
+    # 3. Update.
+    rate = parts.learning_rate(seed_and_step[1] - 1, config)
     credit = _Credit(records, advantages, whitening)
     updates = _update(
-        state, models.get("reference"), credit, rows, lengths, recipe, config, rate, learn, fault | bad_advantages
+        state, models.get("reference"), credit, rows, lengths, parts, config, rate, learn, fault | bad_advantages
     )
 
     sampled, count, sums = jnp.maximum(totals.tokens, 1), jnp.maximum(updates.done, 1), updates.sums["policy"]
@@ -85,7 +92,7 @@ def train_step(
         "prefill_passes": totals.prefill_passes.astype(int),
         "padded_row_tokens": sums.places.astype(int),
     }
-    if recipe.has_critic:
+    if parts.has_critic:
         metrics["critic_loss"] = updates.sums["critic"].weighted["loss"] / count
         metrics["critic_grad_norm"] = updates.norms["critic"] / count
     return state | updates.learners, metrics
@@ -115,22 +122,22 @@ def _update(
     credit: _Credit,
     rows: Rows,
     lengths: list[int],
-    recipe: Recipe,
-    config: Traced,
+    parts: TracedParts,
+    config: Config,
     rate: jax.Array,
     learn: jax.Array,
     fault: jax.Array,
 ) -> _Updates:
-    ppo, objective, tokens, remat = config.ppo, recipe.objective(config), credit.records.tokens, config.engine.remat
-    reference = reference if objective.kl_weight is not None or recipe.loss.needs.reference else None
+    ppo, objective, tokens, remat = config.ppo, parts.objective(config), credit.records.tokens, config.engine.remat
+    reference = reference if objective.kl_weight is not None or parts.loss.needs.reference else None
     losses: dict[str, Callable] = {
         "policy": functools.partial(gradients, objective=objective, reference=reference, remat=remat)
     }
-    optimizers, names = {"policy": recipe.optimizer(rate, config)}, {"policy": summed_names(objective, bool(reference))}
-    if recipe.has_critic:
+    optimizers, names = {"policy": parts.optimizer(rate, config)}, {"policy": summed_names(objective, bool(reference))}
+    if parts.has_critic:
         losses["critic"] = functools.partial(critic_gradients, clip=config.critic.clip, remat=remat)
-        optimizers["critic"], names["critic"] = recipe.optimizer(config.critic.learning_rate, config), ["loss"]
-    all_rows = reference or objective.entropy_weight is not None or recipe.has_critic or recipe.loss.needs.all_rows
+        optimizers["critic"], names["critic"] = parts.optimizer(config.critic.learning_rate, config), ["loss"]
+    all_rows = reference or objective.entropy_weight is not None or parts.has_critic or parts.loss.needs.all_rows
     may_drop = config.engine.drop_zero_advantage and not all_rows
     mini_batch = assign_mini_batches(tokens, ppo.mini_batches, ppo.mini_batch_calls)
     mini_batches = mini_batch.max() + 1
@@ -150,7 +157,7 @@ def _update(
                 learner.weights, count, functools.partial(micro_batch, name), names[name]
             )
             sums[name], fault = before.sums[name].merge(_gaps_only_if(before.done == 0, new)), fault | failed
-        if not recipe.loss.built_in:
+        if not parts.loss.built_in:
             fault |= ~jnp.isfinite(sums["policy"].weighted["loss"])
         for name, learner in before.learners.items():
             learners[name], norms[name] = apply_gradients(learner, grads[name], optimizers[name], ~fault)

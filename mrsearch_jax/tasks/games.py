@@ -7,12 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.lamer import lamer
 from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.teachers import game_teacher
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Passage, Question
 from mrsearch_jax.envs import FIRST_HELD_OUT
@@ -24,7 +23,6 @@ from mrsearch_jax.envs.webshop import WebShop
 from mrsearch_jax.envs.webshop_catalogue import Catalogue
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search import Retriever
 from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
 
@@ -32,11 +30,10 @@ _BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper"
 
 
 class GameTask(Task):
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._env = EnvOptions(**as_json(config)["env"])
         self._settings, self._is_shop = self._env.settings(), self._env.name == "webshop"
-        self._retriever: Retriever | None = None
 
     def training_questions(self) -> list[Question]:
         count = self._env.train_tasks
@@ -56,11 +53,11 @@ class GameTask(Task):
         with ExitStack() as stack:
             if self._is_shop:
                 products = (Passage(asin, "", product.contents) for asin, product in self._catalogue.products.items())
-                self._retriever = stack.enter_context(open_search(self.config, home, products))
+                self.retriever = stack.enter_context(open_search(self.config, home, products))
             for change in self._settings:  # so that a mistake shows before the model is loaded
                 self._check_keywords(change)
                 self.new_game(_questions(range(1), change)[0]).restart()
-            yield self._retriever.kind if self._retriever else "none"
+            yield self.retriever.kind if self.retriever else "none"
 
     def new_game(self, question: Question) -> Game:
         task, _, change = question.id.partition(" ")
@@ -78,12 +75,12 @@ class GameTask(Task):
     def parts(self) -> dict[str, Part]:
         return {"agent.name": self.agent, "env.name": self._class}
 
-    def cast(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
+    def rollout_spec(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
         # A single-episode baseline is shown all the fresh attempts that it is tested on. Else it would start RL from
         # half as many demonstrated episodes as LaMer, and far behind.
         if purpose == "warm start" and self.config.episodes == 1 and self._env.memory == "none":
             purpose = purpose if self.config.warm_start.episodes else "evaluation"
-        return self._cast(chat, purpose, ("action",), reward=None, tools={}, new_game=self.new_game)
+        return self._rollout_spec(chat, purpose, ("action",), reward=None, tools={}, new_game=self.new_game)
 
     def vocabulary(self) -> list[str]:
         tags = in_brackets(["action", "remark", *self.agent.needs.tags])
@@ -97,8 +94,8 @@ class GameTask(Task):
 
     def _maker(self) -> Callable[..., Any]:
         if self._is_shop:
-            assert self._retriever is not None
-            return functools.partial(WebShop, self._catalogue, self._retriever)
+            assert self.retriever is not None
+            return functools.partial(WebShop, self._catalogue, self.retriever)
         return self._class.value
 
     def _check_keywords(self, change: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from mrsearch_jax.config.fields import is_own_retriever
+from mrsearch_jax.config.fields import Config, is_own_retriever
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.data import Passage
 from mrsearch_jax.errors import UserError
@@ -26,12 +26,12 @@ _lock = threading.RLock()
 
 
 @contextmanager
-def open_search(config: ConfigDict, home: Path, corpus: str | Iterable[Passage]) -> Iterator[Retriever]:
+def open_search(config: Config, home: Path, corpus: str | Iterable[Passage]) -> Iterator[Retriever]:
     """Indexes `corpus` first if need be. Without `config.search`, the index lives in `home`."""
     if is_own_retriever(config.search):
         yield _OwnRetriever(resolve("search", config.search, {}, config.code_timeout), config.options)
         return
-    key = spec, options = config.search or str(home / "index"), SearchOptions(**config.search_options)
+    key = spec, options = config.search or str(home / "index"), config.search_options
     if spec.startswith(("http://", "https://")):
         pass  # a /retrieve server has an index of its own
     elif not isinstance(corpus, str):

@@ -1,7 +1,7 @@
 """Question answering with a search engine and any other tools, as the task of a run."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,16 @@ from mrsearch_jax import rewards
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.mr_search import mr_search
 from mrsearch_jax.agents.play import RolloutSpec
-from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.teachers import reading_teacher
 from mrsearch_jax.agents.tools import Batched, Observer, Tool
-from mrsearch_jax.config.fields import is_own_retriever, listed
+from mrsearch_jax.config.fields import listed
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Question, dataset_name, read_questions
 from mrsearch_jax.endpoints.judge import JUDGE, Judge
-from mrsearch_jax.endpoints.options import HostedOptions, JudgeOptions
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search import Hit, Retriever
+from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks import doors, fork, relations
 from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
@@ -33,23 +31,26 @@ _SEARCH = "To look something up, write <search>your query</search>."
 
 
 class SearchTask(Task):
-    _retriever: Retriever | None = None
-
     def training_questions(self) -> list[Question]:
-        return [question for dataset in self._datasets(self.config.data.train).values() for question in dataset]
+        return [question for source in listed(self.config.data.train) for question in self._read(source)]
 
     def held_out(self, limit: int) -> dict[str, list[Question]]:
-        return self._datasets(self.config.data.eval, limit)
-
-    def _datasets(self, sources: str, limit: int = 0) -> dict[str, list[Question]]:
         datasets: dict[str, list[Question]] = {}
-        for source in listed(sources):
-            if source in (TRAIN, TEST):
-                name, questions = "world", list(self.world.train if source == TRAIN else self.world.test)
-            else:
-                name, questions = dataset_name(source), read_questions(source)
-            datasets[source if name in datasets else name] = questions[: limit or None]
+        for source in dict.fromkeys(listed(self.config.data.eval)):
+            by_origin: dict[str, list[Question]] = {}  # one file may hold several benchmarks, as Search-R1's does
+            for question in self._read(source):
+                by_origin.setdefault(question.data_source, []).append(question)
+            own_name = "world" if source in (TRAIN, TEST) else dataset_name(source)
+            for origin, questions in by_origin.items():
+                name = origin if origin and len(by_origin) > 1 else own_name
+                longer = source if len(by_origin) == 1 else f"{source} {name}"
+                datasets[longer if name in datasets else name] = questions[: limit or None]
         return datasets
+
+    def _read(self, source: str) -> Sequence[Question]:
+        if source in (TRAIN, TEST):
+            return self.world.train if source == TRAIN else self.world.test
+        return read_questions(source)
 
     @functools.cached_property
     def world(self) -> World:
@@ -57,6 +58,9 @@ class SearchTask(Task):
         world = part.trace(self.config.options) if callable(part.value) else part.value
         part.require(isinstance(world, World), "a world must be a mrsearch_jax.World", world)
         return world
+
+    def corpus_key(self) -> Hashable:
+        return super().corpus_key(), self.config.data.corpus == CORPUS and repr(self.world.passages)
 
     @contextmanager
     def opened(self, home: Path) -> Iterator[str]:
@@ -66,8 +70,8 @@ class SearchTask(Task):
             yield "unknown"
         else:
             corpus = self.world.passages if self.config.data.corpus == CORPUS else self.config.data.corpus
-            with open_search(self.config, home, corpus) as self._retriever:
-                yield self._retriever.kind
+            with open_search(self.config, home, corpus) as self.retriever:
+                yield self.retriever.kind
 
     @functools.cached_property
     def agent(self) -> Part:
@@ -85,7 +89,7 @@ class SearchTask(Task):
     @functools.cached_property
     def _reward(self) -> Part:
         if self.config.reward == JUDGE:
-            return Part(Judge(JudgeOptions(**self.config.judge), HostedOptions(**self.config.hosted)), JUDGE)
+            return Part(Judge(self.config.judge, self.config.hosted), JUDGE)
         return self._resolve("reward", _REWARDS)
 
     @functools.cached_property
@@ -100,13 +104,11 @@ class SearchTask(Task):
         return {name: part for name, part in tools.items() if name != "search" or config.agent.use_search}
 
     def _search(self, queries: list[str]) -> list[list[Hit]]:
-        assert self._retriever is not None
-        return self._retriever.search(queries, self.config.agent.top_k)
+        assert self.retriever is not None
+        return self.retriever.search(queries, self.config.agent.top_k)
 
     def parts(self) -> dict[str, Part]:
-        parts = {"agent.name": self.agent, "reward": self._reward}
-        if is_own_retriever(self.config.search):
-            parts["search"] = self._resolve("search", {})
+        parts = {"agent.name": self.agent, "reward": self._reward} | self.environment_parts()
         return parts | {f"agent.tools: {name}": part for name, part in self._tools.items()}
 
     def reports_reward(self) -> bool:
@@ -115,20 +117,21 @@ class SearchTask(Task):
         needed = config.agent.reveal_outcome or config.agent.stop_on_success
         return config.eval_reward or (needed and config.reward not in list(_REWARDS))
 
-    def cast(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
+    def rollout_spec(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
         config = self.config
         wanted = purpose == "training" or (purpose == "evaluation" and self.reports_reward())
-        reward = self._reward if wanted or config.reward in list(_REWARDS) else resolve("reward", "em", _REWARDS)
+        is_free = purpose == "evaluation" and config.reward in list(_REWARDS)  # a warm start serves every reward
+        reward = self._reward if wanted or is_free else resolve("reward", "em", _REWARDS)
         actions = tuple(dict.fromkeys(["search", "answer", *self._tools]))  # without its tool, a search is invalid
         tags = (*actions, "remark", *self.agent.needs.tags)
-        observe = Observer(chat, Prompts(**config.prompts), config.agent.observation_tokens, tags)
+        observe = Observer(chat, config.prompts, config.agent.observation_tokens, tags)
         if self._tools and not observe.room(config.agent.top_k if "search" in self._tools else 1):
             raise UserError(
                 f"config.agent.observation_tokens is {observe.limit}, which leaves no room for any text once "
                 "prompts.observation and prompts.passage have taken theirs"
             )
         tools = {name: Batched(part, observe) for name, part in self._tools.items()}
-        return self._cast(chat, purpose, actions, reward=reward, tools=tools)
+        return self._rollout_spec(chat, purpose, actions, reward=reward, tools=tools)
 
     def vocabulary(self) -> list[str]:
         tags = ["search", "answer", "information", *["remark"] * self.config.agent.separate_reflection]

@@ -4,29 +4,36 @@ import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-from ml_collections import ConfigDict
-
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.play import RolloutSpec, Settings
-from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.agents.player import fits
+from mrsearch_jax.config.contents import source_digest
+from mrsearch_jax.config.fields import Config, is_own_retriever
 from mrsearch_jax.config.resolver import resolve
+from mrsearch_jax.config.saving import is_code
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.stops import STATE_SHIFT
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.search import Retriever
 
 Purpose = Literal["training", "evaluation", "warm start"]
+
+_CHECKED = 200  # so many questions, evenly spread, are checked for room
 
 
 class Task(abc.ABC):
     """It opens nothing, and loads none of the user's code, until it is asked to."""
 
-    def __init__(self, config: ConfigDict) -> None:
+    retriever: Retriever | None = None  # while the task is open, if it searches
+
+    def __init__(self, config: Config) -> None:
         self.config = config
 
     @abc.abstractmethod
@@ -38,10 +45,10 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def opened(self, home: Path) -> AbstractContextManager[str]:
-        """Casts work only within this. It yields the kind of retrieval; an index may be built in `home`."""
+        """Agents can play only within this. It yields the kind of retrieval; an index may be built in `home`."""
 
     @abc.abstractmethod
-    def cast(self, chat: Chat, purpose: Purpose) -> RolloutSpec: ...
+    def rollout_spec(self, chat: Chat, purpose: Purpose) -> RolloutSpec: ...
 
     @property
     @abc.abstractmethod
@@ -63,6 +70,16 @@ class Task(abc.ABC):
     def settings(self) -> dict[str, Any]:
         """Its part of what a score depends on."""
 
+    def environment_parts(self) -> dict[str, Part]:
+        """By config field, the user's retriever or game, if the config names one."""
+        names = {"search": is_own_retriever(self.config.search), "env.name": is_code("env.name", self.config.env.name)}
+        return {name: self._resolve(name, {}) for name, is_users in names.items() if is_users}
+
+    def corpus_key(self) -> Hashable:
+        """Returns a value that two tasks share only if they would build the same index."""
+        sources = (self.config.data.corpus, self.config.env.catalogue, self.config.search_options.encoder)
+        return tuple(source and source_digest(source) for source in sources)
+
     def reports_reward(self) -> bool:
         """In evaluations."""
         return self.config.eval_reward
@@ -72,10 +89,24 @@ class Task(abc.ABC):
         own = 0 if self.agent.built_in else self.agent.needs.extra_calls
         return episodes * (agent.max_turns + own) + (episodes - 1) * agent.separate_reflection
 
+    def check_room(self, chat: Chat, questions: Sequence[Question], most_too_long: float) -> None:
+        """A question that leaves the model no room earns nothing. Past that share of them, it is an error."""
+        spec = self.rollout_spec(chat, "warm start")  # which calls no reward of the user's
+        sample = questions[:: max(len(questions) // (8 if spec.new_game else _CHECKED), 1)]
+        if too_long := [question for question in sample if not fits(spec, question)]:
+            message = (
+                f"config.context_tokens is {self.config.context_tokens}, but the prompt alone takes more for "
+                f"{len(too_long)} of the {len(sample)} questions checked, such as {too_long[0].question!r:.80}"
+            )
+            shortest = min(questions, key=lambda question: len(question.question))
+            if len(too_long) > most_too_long * len(sample) or not fits(spec, shortest):
+                raise UserError(message)
+            progress.warn(message)
+
     def _resolve(self, field: str, built_ins: Mapping[str, Any]) -> Part:
         return resolve(field, self.config[field], built_ins, self.config.code_timeout)
 
-    def _cast(self, chat: Chat, purpose: Purpose, actions: tuple[str, ...], **members: Any) -> RolloutSpec:
+    def _rollout_spec(self, chat: Chat, purpose: Purpose, actions: tuple[str, ...], **members: Any) -> RolloutSpec:
         config = self.config
         episodes = {"evaluation": config.eval_episodes, "warm start": config.warm_start.episodes}.get(purpose)
         fields = {name: value for name, value in config.agent.items() if name not in ("name", "tools")}
@@ -88,7 +119,7 @@ class Task(abc.ABC):
                 raise UserError(f"the name of a tool or a tag must be 1 to 30 ASCII letters, digits or _, not {tag!r}")
         if len(tags) >= STATE_SHIFT:
             raise UserError(f"an agent can have {STATE_SHIFT - 1} tools and tags in all, not {len(tags)}: {tags}")
-        shared = {"chat": chat, "prompts": Prompts(**config.prompts), "settings": settings, "options": config.options}
+        shared = {"chat": chat, "prompts": config.prompts, "settings": settings, "options": config.options}
         make = functools.partial(RolloutSpec, self.agent, actions=actions, tags=tags, **shared)
         return make(max_calls=self.max_calls(settings.episodes), **members)
 

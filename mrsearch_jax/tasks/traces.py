@@ -26,12 +26,12 @@ _TRACES = Layout({"messages": "messages conversations conversation", "reward": "
 _BLANKS = dict.fromkeys(Prompts.placeholders("question"), "")
 
 
-def read_traces(source: str, cast: RolloutSpec, min_reward: float) -> list[list[Call]]:
+def read_traces(source: str, spec: RolloutSpec, min_reward: float) -> list[list[Call]]:
     """Those whose last episode earned `min_reward`. Messages are all taken, unless they come with a lower `reward`."""
     lessons, count, rewarded = list[list[Call]](), 0, 0
     with bucket_errors(source):
         for place, record in read_records(source, _TRACES):
-            reward, calls = _read(place, record, cast)
+            reward, calls = _read(place, record, spec)
             count += 1
             if reward is None or reward >= min_reward:
                 rewarded += 1
@@ -51,26 +51,26 @@ def read_traces(source: str, cast: RolloutSpec, min_reward: float) -> list[list[
     return lessons
 
 
-def _read(place: str, record: Record, cast: RolloutSpec) -> tuple[float | None, Iterator[Call]]:
+def _read(place: str, record: Record, spec: RolloutSpec) -> tuple[float | None, Iterator[Call]]:
     """A trace's reward, and its calls, which cost nothing until they are asked for."""
     try:
         if "episodes" in record:
             trace = Trajectory.from_json(record)
             if not all(isinstance(call.text, str) for call in trace.turns()):
                 raise BadRecord("a turn's text must be text")
-            return float(trace.episodes[-1].reward), _replayed(cast, trace)
+            return float(trace.episodes[-1].reward), _replayed(spec, trace)
         messages, reward = (_TRACES.get(with_field_names(record), role) for role in ("messages", "reward"))
         if messages is None:
             raise BadRecord(f"a trace needs `episodes` or `messages`, and this has {', '.join(record)[:200]}")
         pairs = read_messages(json.loads(messages) if isinstance(messages, str) else messages)  # a table's cell
-        return None if reward is None else float(reward), _from_messages(cast, pairs)
+        return None if reward is None else float(reward), _from_messages(spec, pairs)
     except BadRecord as error:
         raise UserError(f"{place}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{place}: this is neither a trajectory nor chat messages: {error!r:.200}") from None
 
 
-def _replayed(cast: RolloutSpec, trace: Trajectory) -> Iterator[Call]:
+def _replayed(spec: RolloutSpec, trace: Trajectory) -> Iterator[Call]:
     """Through this run's agent, prompts and tokenizer, with the replies that the trace had.
 
     It ends where the agent's calls part from the trace's, or a text does not fit: half an action is no lesson.
@@ -82,13 +82,13 @@ def _replayed(cast: RolloutSpec, trace: Trajectory) -> Iterator[Call]:
         if len(written) == len(turns):
             return None
         episode, call = turns[len(written)]
-        ids = cast.chat.encode(call.text)
+        ids = spec.chat.encode(call.text)
         if (episode, call.action == "reflect") != (request.episode, request.reflection):
             return None
         if len(ids) > request.max_tokens:
             return None
-        ids = ids if call.cut or any(stop in call.text for stop in request.stops) else (*ids, _end_token(cast))
-        written.append(Call.of(request, ids[: request.max_tokens] or (_end_token(cast),)))
+        ids = ids if call.cut or any(stop in call.text for stop in request.stops) else (*ids, _end_token(spec))
+        written.append(Call.of(request, ids[: request.max_tokens] or (_end_token(spec),)))
         return written[-1]
 
     def reply(_: list[str]) -> list[Any]:
@@ -97,42 +97,42 @@ def _replayed(cast: RolloutSpec, trace: Trajectory) -> Iterator[Call]:
 
     tools = {
         name: Batched(Part(dataclasses.replace(tool.part.value, function=reply), name), tool.observer)
-        for name, tool in cast.tools.items()
+        for name, tool in spec.tools.items()
     }
-    scripted(dataclasses.replace(cast, tools=tools), trace.question, write)
+    scripted(dataclasses.replace(spec, tools=tools), trace.question, write)
     yield from (ours for ours, (_, theirs) in zip(written, turns, strict=False) if not (ours.invalid or theirs.invalid))
 
 
-def _end_token(cast: RolloutSpec) -> int:
+def _end_token(spec: RolloutSpec) -> int:
     """The one that the chat template closes a turn with, if it has one."""
-    ends = cast.chat.end_tokens
-    return next((token for token in cast.chat.follow_up("") if token in ends), min(ends))
+    ends = spec.chat.end_tokens
+    return next((token for token in spec.chat.follow_up("") if token in ends), min(ends))
 
 
-def _from_messages(cast: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[Call]:
+def _from_messages(spec: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[Call]:
     """The assistant's words are learnt. A tool's reply joins its turn, as in RL; the rest makes one user message."""
-    chat, context, waiting = cast.chat, tuple[int, ...](), list[str]()
-    for role, text in _with_replies_apart(cast, messages):
-        if role in cast.tools:
-            context += cast.tools[role].observer(text, _BLANKS).tokens
+    chat, context, waiting = spec.chat, tuple[int, ...](), list[str]()
+    for role, text in _with_replies_apart(spec, messages):
+        if role in spec.tools:
+            context += spec.tools[role].observer(text, _BLANKS).tokens
         elif role != "assistant":
             waiting.append(text)
         else:
             if waiting or not context:
                 context += (chat.follow_up if context else chat.opening)("\n\n".join(waiting))
             ids, waiting = chat.encode(text), []
-            target = ids if text.endswith(tuple(f"</{tag}>" for tag in cast.tags)) else (*ids, _end_token(cast))
-            if len(context + target) > cast.settings.context_tokens:
+            target = ids if text.endswith(tuple(f"</{tag}>" for tag in spec.tags)) else (*ids, _end_token(spec))
+            if len(context + target) > spec.settings.context_tokens:
                 return
             yield Call.of(Generate(context, len(target)), target)
             context += ids
 
 
-def _with_replies_apart(cast: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+def _with_replies_apart(spec: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     """A tool's reply gets the tool's name for a role. It may be the next message, or stand within the assistant's."""
     opening, closing = (
         re.escape(fill(part, **_BLANKS, passages="").strip())
-        for part in cast.prompts.observation.partition("{passages}")[::2]
+        for part in spec.prompts.observation.partition("{passages}")[::2]
     )
     wrapped = re.compile(rf"{opening}(.*?){closing}" if opening and closing else "(?!)", re.DOTALL)
     tool = ""  # whose reply is due
@@ -141,10 +141,10 @@ def _with_replies_apart(cast: RolloutSpec, messages: Sequence[tuple[str, str]]) 
             if tool and (block := wrapped.match(text)):
                 speaker, part, text = tool, block[1].strip(), text[block.end() :]
             elif role == "assistant":
-                ends = [text.index(f"</{name}>") + len(name) + 3 for name in cast.tools if f"</{name}>" in text]
+                ends = [text.index(f"</{name}>") + len(name) + 3 for name in spec.tools if f"</{name}>" in text]
                 end = min(ends, default=len(text))
                 speaker, part, text = role, text[:end], text[end:]
             else:
                 speaker, part, text = tool or ("user" if role == "tool" else role), text, ""
-            tool = next((name for name in cast.tools if speaker == "assistant" and part.endswith(f"</{name}>")), "")
+            tool = next((name for name in spec.tools if speaker == "assistant" and part.endswith(f"</{name}>")), "")
             yield speaker, part

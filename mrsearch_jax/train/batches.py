@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.scoring import floor_silence
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Agent, Call, Generate, Rollout
 from mrsearch_jax.workdir.scores import padded
@@ -23,17 +23,17 @@ def batch_indices(count: int, batch: int, seed: int, step: int) -> list[int]:
 
 
 class Batch:
-    def __init__(self, config: ConfigDict, cast: RolloutSpec, step: int, spares: Sequence[Question] = ()) -> None:
+    def __init__(self, config: Config, spec: RolloutSpec, step: int, spares: Sequence[Question] = ()) -> None:
         """Under `config.resample`, a question that taught nothing gives way to one of `spares`."""
-        self._config, self._cast, self._step, self._spares = config, cast, step, spares
+        self._config, self._spec, self._step, self._spares = config, spec, step, spares
         self.discarded: dict[int, list[list[Trajectory]]] = {}  # by group, on this host
 
     def agents(self, question: Question) -> list[Agent]:
-        return [rollout(self._cast, question) for _ in range(self._config.group_size)]
+        return [rollout(self._spec, question) for _ in range(self._config.group_size)]
 
     def on_group(self, members: Sequence[Rollout]) -> list[Agent] | None:
         config, place, group = self._config, members[0].group, [member.result for member in members]
-        if self._cast.reward and not config.silence_may_pay:
+        if self._spec.reward and not config.silence_may_pay:
             floor_silence(group)
         if self._spares and len(before := self.discarded.get(place, [])) < config.resample and self._all_agree(group):
             self.discarded[place] = [*before, group]

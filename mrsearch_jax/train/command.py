@@ -1,27 +1,32 @@
 """`mrsearch train`, which a sweep runs too."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.config.fields import AnyConfig
+from mrsearch_jax.config.saving import with_absolute_paths
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runtime import multihost
+from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.runtime.paths import PathLike, reachable, write_atomically
-from mrsearch_jax.train.trainer import Trainer, finished_rows
+from mrsearch_jax.train.inputs import read_inputs
+from mrsearch_jax.train.trainer import Trainer
+from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import Row
+from mrsearch_jax.workdir.journal import Journal
 
 
 def train(
-    config: ConfigDict, workdir: PathLike, source: str = "", first_step: AbstractContextManager | None = None
+    config: AnyConfig, workdir: PathLike, source: str = "", first_step: AbstractContextManager | None = None
 ) -> tuple[list[Row], list[Trajectory]]:
     """Returns the metrics, and the last evaluation's trajectories. A new workdir begins as a copy of `source`."""
-    if source:
-        multihost.on_first(lambda: _copy_run(source, workdir))
-    if (rows := finished_rows(config, workdir)) is not None:
+    if source and not multihost.on_first((reachable(workdir) / "run.json").exists):
+        trainer = _continue(config, source, workdir)
+    elif (rows := _finished_rows(config, workdir)) is not None:
         return rows, []
-    with Trainer(config, workdir, verbose=True) as trainer:
+    else:
+        trainer = Trainer(config, workdir, verbose=True)
+    with trainer:
         if first_step and trainer.steps_done < config.steps:
             trainer.train(until=trainer.steps_done)  # the evaluation and the compiler stay outside
             with first_step:
@@ -29,10 +34,38 @@ def train(
         return trainer.train(), trainer.evaluated
 
 
+def _finished_rows(config: AnyConfig, workdir: PathLike) -> list[Row] | None:
+    """The metrics of a run that has nothing left to do, found without its model or its retriever."""
+    if (done := multihost.on_first(Workdir(workdir).latest_step)) is None or done < config.steps:
+        return None
+    config = with_absolute_paths(config)
+    inputs = read_inputs(config)
+    with ExitStack() as stack:
+        journal = Journal(config, workdir, inputs.identity, stack)
+        if journal.saved is None or journal.saved < config.steps:
+            return None
+        if inputs.held_out and journal.evaluation_is_due(journal.saved):
+            return None
+        progress.note(f"The run has finished its {journal.saved} steps.")
+        journal.plot()
+        return journal.rows
+
+
+def _continue(config: AnyConfig, source: str, workdir: PathLike) -> Trainer:
+    """Resumes a copy of the run in `source`. If that is refused, no copy is left."""
+    new = reachable(workdir)
+    multihost.on_first(lambda: _copy_run(source, workdir))
+    try:
+        return Trainer(config, workdir, verbose=True)
+    except UserError as error:
+        if multihost.is_first():
+            new.rmtree()  # it was empty before the copy
+        message = str(error).replace(str(new), source).replace("Use a new workdir", "Leave out --continue-from")
+        raise UserError(message) from error
+
+
 def _copy_run(source: str, workdir: PathLike) -> None:
     old, new = reachable(source), reachable(workdir)
-    if (new / "run.json").exists():
-        return
     if not (old / "run.json").exists():
         raise UserError(f"there is no run in {source} to continue")
 

@@ -1,37 +1,37 @@
 """What a config's files and import paths hold, read once for a run."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
-from mrsearch_jax.config.saving import as_json
+from mrsearch_jax.config.fields import Config
+from mrsearch_jax.config.fingerprint import fingerprint
+from mrsearch_jax.data import Question
 from mrsearch_jax.evaluate.scoring import check_same_job
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.step.parts import Recipe
+from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.tasks import make_task
-from mrsearch_jax.tasks.world import CORPUS
+from mrsearch_jax.tasks.task import Task
 from mrsearch_jax.workdir.formats import questions_digest
 from mrsearch_jax.workdir.identity import Identity
 
 
-class Inputs:
-    def __init__(self, config: ConfigDict, parent: "Inputs | None" = None) -> None:
-        """A fork takes its parent's questions if it names the same files, which may be long."""
-        self.task = make_task(config)
-        self.recipe: Recipe = Recipe(config, parent.recipe if parent else None)
-        self._files = (
-            not config.env.name and "world:" not in config.data.train + config.data.eval and config.data.to_dict()
-        )
-        if parent and self._files and self._files == parent._files:
-            self.questions: Any = parent.questions
-            self.held_out: Any = parent.held_out
-        else:
-            self.questions, self.held_out = self.task.training_questions(), self.task.held_out(config.data.eval_limit)
-        saved, digest = as_json(config), questions_digest(self.questions)
-        generated = config.data.corpus == CORPUS and self.task.world.passages  # type: ignore[attr-defined]
-        self.corpus = (generated or config.data.corpus, saved["env"]["catalogue"], saved["search_options"]["encoder"])
-        code = {field: part.digest for field, part in (self.task.parts() | self.recipe.parts).items() if part.digest}
-        held_out = {name: questions_digest(questions) for name, questions in self.held_out.items()}
-        self.identity = Identity(saved, {"training questions": digest}, code, held_out)
-        check_same_job(config, self.held_out)
-        multihost.check_same({"training questions": digest} | {f"the code of {field}": code[field] for field in code})
+class Inputs(NamedTuple):
+    task: Task
+    traced_parts: TracedParts
+    questions: Sequence[Question]
+    held_out: dict[str, list[Question]]
+    identity: Identity
+
+
+def read_inputs(config: Config) -> Inputs:
+    """Reads the questions and loads the user's parts, and checks that every host has found the same."""
+    task, traced_parts = make_task(config), TracedParts(config)
+    questions, held_out = task.training_questions(), task.held_out(config.data.eval_limit)
+    parts = {field: part for field, part in (task.parts() | traced_parts.by_field).items() if not part.built_in}
+    inputs = {"training questions": questions_digest(questions)}
+    identity = Identity(config, inputs, parts, {name: questions_digest(each) for name, each in held_out.items()})
+    check_same_job(config, held_out)
+    if multihost.count() > 1:
+        code = {f"the code of {field}": fingerprint(part.value, values=False).digest for field, part in parts.items()}
+        multihost.check_same(inputs | code)
+    return Inputs(task, traced_parts, questions, held_out, identity)

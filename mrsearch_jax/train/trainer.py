@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
@@ -12,44 +13,54 @@ from typing import Any, Self, TypeVar
 
 from ml_collections import ConfigDict
 
+from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.config.fields import check_trainable, flatten
-from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.config.checks import check_trainable
+from mrsearch_jax.config.fields import SPECS, AnyConfig, flatten
+from mrsearch_jax.config.fingerprint import ignoring_own_changes
+from mrsearch_jax.config.loading import changed, make_config
 from mrsearch_jax.config.saving import as_json, with_absolute_paths
 from mrsearch_jax.data import Question
 from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.evaluate.scoring import as_questions, held_out_metrics
-from mrsearch_jax.evaluate.setup import Setup
 from mrsearch_jax.runtime import job, multihost, progress
 from mrsearch_jax.runtime.paths import PathLike, Scratch, index_home
 from mrsearch_jax.runtime.threads import shielded
-from mrsearch_jax.step.sampler import all_results
-from mrsearch_jax.step.updater import Stepper, needs_reference
+from mrsearch_jax.schema import MODEL
+from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
+from mrsearch_jax.step.sampler import Sampler, all_results
+from mrsearch_jax.tasks.task import Purpose
 from mrsearch_jax.train import batches
 from mrsearch_jax.train.futility import check_futility
-from mrsearch_jax.train.inputs import Inputs
+from mrsearch_jax.train.inputs import read_inputs
 from mrsearch_jax.train.warm_start import warm_start
 from mrsearch_jax.workdir.diagnostics import training_scores
-from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import Row
 from mrsearch_jax.workdir.journal import Journal
+from mrsearch_jax.workdir.models import Model
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_BEFORE_A_FORK = ("model", "dtype", "mesh.", "engine.kernels", "chat.", "warm_start.")  # prefixes of fields
-
 
 def _public(method: Method) -> Method:
+    """Threads take turns, and none gets to a trainer that is closed or broken."""
+
     @functools.wraps(method)
     def checked(self: "Trainer", *arguments: Any, **keywords: Any) -> Any:
-        if not self._close.alive:
-            raise UserError("this trainer is closed")
-        if self._stepper.steps_done is None:
-            raise UserError("this trainer failed between two updates of a step: start another, from a checkpoint")
-        with progress.hidden(unless=self._verbose):
-            return method(self, *arguments, **keywords)
+        with self._lock:
+            if not self._close.alive:
+                raise UserError("this trainer is closed")
+            if self._compiled_step.steps_done is None:
+                raise UserError("this trainer failed between two updates of a step: start another, from a checkpoint")
+            with progress.hidden(unless=self._verbose), ignoring_own_changes(self._users_parts):
+                return method(self, *arguments, **keywords)
 
     return checked  # type: ignore[return-value]
+
+
+def _uninterrupted(method: Method) -> Method:
+    """A KeyboardInterrupt stops the method at a point where the trainer is whole."""
+    return functools.wraps(method)(lambda *arguments: shielded(lambda: method(*arguments)))  # type: ignore[return-value]
 
 
 class Trainer:
@@ -58,57 +69,80 @@ class Trainer:
     A KeyboardInterrupt, or an error in a tool or a reward, leaves it usable at its last whole step.
     """
 
-    def __init__(self, config: ConfigDict, workdir: PathLike | None = None, *, verbose: bool = False) -> None:
+    def __init__(self, config: AnyConfig, workdir: PathLike | None = None, *, verbose: bool = False) -> None:
         self._open(config, workdir, verbose, parent=None)
 
-    def _open(self, config: ConfigDict, workdir: PathLike | None, verbose: bool, parent: "Trainer | None") -> None:
-        self._config, self._verbose = with_absolute_paths(config), verbose
-        check_trainable(self._config)
+    def _open(self, config: AnyConfig, workdir: PathLike | None, verbose: bool, parent: "Trainer | None") -> None:
+        self._config = config = with_absolute_paths(config)
+        check_trainable(config)
+        self._verbose, self._lock = verbose, threading.RLock()
         self.evaluated: list[Trajectory] = []  # of the last evaluation
-        with ExitStack() as stack, progress.hidden(unless=verbose):
-            self._inputs: Inputs = Inputs(self._config, parent._inputs if parent else None)
-            self._journal = journal = Journal(self._config, workdir, self._inputs.identity, stack)
-            if parent and journal.saved is not None:
+        self._task, traced_parts, self._questions, self._held_out, identity = read_inputs(config)
+        self._users_parts = [part.value for part in identity.parts.values()]
+        with ExitStack() as stack, progress.hidden(unless=verbose), ignoring_own_changes(self._users_parts):
+            self._journal: Journal = Journal(config, workdir, identity, stack)
+            resumed = self._journal.workdir if self._journal.saved is not None else None
+            if parent and resumed:
                 raise UserError(f"{workdir} holds a run already: a fork needs a new workdir")
-            self._home: _Home = _Home(journal, self._inputs.corpus, parent._home if parent else None)
-            retrieval = stack.enter_context(self._inputs.task.opened(self._home.path))
-            resumed = journal.workdir and journal.saved is not None and str(journal.workdir.path)
-            self._setup: Setup = Setup(self._inputs.task, parent._setup if parent else resumed or self._config.model)
-            self._cast, sampler = self._setup.stage("training")
-            self._setup.check_room(self._inputs.questions, most_too_long=0.5)
-            journal.begin(retrieval, sampler.layout.stops, parent._journal.rows if parent else ())
-            sampler.signals_seen |= {
-                name.removeprefix("signal/") for row in journal.rows for name in row if "signal/" in name
-            }
-            recipe, name, reference = self._inputs.recipe, self._config.reference_model, None
-            if name and needs_reference(self._config, recipe, self._cast.scores):
-                kept = parent and name == parent._config.reference_model and parent._stepper.frozen.get("reference")
-                reference = kept or self._setup.load_reference(name)
-            self._stepper: Stepper = Stepper(
-                sampler, self._setup.model.abstract, self._cast.max_calls, recipe, reference
+            retrieval = stack.enter_context(self._task.opened(self._index_home(parent)))
+
+            name = str(resumed.path) if resumed else config.model
+            self._model: Model = parent._model.under(config) if parent else Model(name, config, self._task.vocabulary())
+            self._spec, sampler = self._agent_for("training")
+            self._task.check_room(self._model.chat, self._questions, most_too_long=0.5)
+            has_own_reference = config.reference_model and needs_reference(config, traced_parts, self._spec.scores)
+            reference = self._model.load_reference() if has_own_reference else None
+            self._compiled_step: CompiledStep = CompiledStep(
+                sampler, self._model.abstract, self._spec.max_calls, traced_parts, reference
             )
+            if resumed and not traced_parts.all_built_in:
+                self._check_steps(multihost.on_first(resumed.read)["config"]["steps"])
+
+            contents = self._task.retriever and self._task.retriever.contents
+            inputs = {"retrieval": retrieval} | ({"index": contents} if contents else {})
+            self._journal.begin(inputs, sampler.layout.stops, parent._journal if parent else None)
+            logged = {name for row in self._journal.rows for name in row}
+            sampler.signals_seen |= {name.removeprefix("signal/") for name in logged if name.startswith("signal/")}
             self._start(parent)
             self._close = weakref.finalize(self, stack.pop_all().close)  # a fork is often just dropped
 
-    def _start(self, parent: "Trainer | None") -> None:
-        stepper, journal = self._stepper, self._journal
-        if journal.workdir and journal.saved is not None:
-            progress.note(f"Resuming after step {journal.saved}.")
-            stepper.state, stepper.steps_done = (
-                journal.workdir.restore(journal.saved, stepper.abstract_state),
-                journal.saved,
+    def _index_home(self, parent: "Trainer | None") -> Path:
+        """The workdir; else a scratch folder, which a fork shares with its parent if they index the same passages."""
+        self._scratch: dict[Hashable, Scratch] = {}  # a folder is removed with the last trainer that has it
+        if self._journal.workdir:
+            return index_home(self._journal.workdir.path)
+        corpus = self._task.corpus_key()
+        self._scratch[corpus] = (parent and parent._scratch.get(corpus)) or Scratch()
+        return self._scratch[corpus].path
+
+    def _agent_for(self, purpose: Purpose) -> tuple[RolloutSpec, Sampler]:
+        spec = self._task.rollout_spec(self._model.chat, purpose)
+        return spec, Sampler.for_agent(self._config, self._model.mesh, spec)
+
+    def _check_steps(self, stored: int) -> None:
+        if stored != self._config.steps and self._compiled_step.reads("steps"):
+            raise UserError(
+                f"your schedule, or another traced part, reads config.steps, so the run of {stored} steps cannot go on "
+                f"as one of {self._config.steps}. Use a new workdir"
             )
+
+    def _start(self, parent: "Trainer | None") -> None:
+        """Gives the compiled step its first state: a checkpoint's, the parent's, or the model after its warm start."""
+        compiled_step, workdir, saved = self._compiled_step, self._journal.workdir, self._journal.saved
+        if workdir and saved is not None:
+            progress.note(f"Resuming after step {saved}.")
+            compiled_step.state, compiled_step.steps_done = workdir.restore(saved, compiled_step.abstract_state), saved
             return
         if parent:
-            stepper.copy_from(parent._stepper)
+            compiled_step.copy_from(parent._compiled_step)
         else:
-            policy = self._setup.model.load()
-            stepper.start_from(
-                warm_start(self._setup, policy, self._inputs.questions) if self._config.warm_start.steps else policy
-            )
-        if workdir := journal.workdir:
+            policy = self._model.load()
+            if self._config.warm_start.steps:
+                policy = warm_start(self._task, self._model, policy, self._questions)
+            compiled_step.start_from(policy)
+        if workdir:
             with job.stopping_gracefully():
-                multihost.on_first(lambda: workdir.save_card(self._setup.model.card))
+                multihost.on_first(lambda: workdir.save_card(self._model.card))
                 self._save()
 
     @property
@@ -118,8 +152,9 @@ class Trainer:
 
     @property
     def steps_done(self) -> int:
-        assert self._stepper.steps_done is not None
-        return self._stepper.steps_done
+        if (done := self._compiled_step.steps_done) is None:  # a step is running, or has failed half-way
+            return self._journal.rows[-1]["step"] if self._journal.rows else 0
+        return done
 
     @property
     def metrics(self) -> list[Row]:
@@ -133,28 +168,26 @@ class Trainer:
         By default the questions are the next step's. A plain string has no gold answer.
         """
         asked = self._next_questions() if questions is None else as_questions(questions)
-        batch, size = batches.Batch(self._config, self._cast, self.steps_done + 1), self._config.questions_per_step
+        batch, size = batches.Batch(self._config, self._spec, self.steps_done + 1), self._config.questions_per_step
         groups = []
         for part, start in enumerate(range(0, len(asked), size)):
             groups += shielded(functools.partial(self._play, batch, asked[start : start + size], False, part))[0]
         return groups
 
     @_public
+    @_uninterrupted
     def step(self) -> Row:
-        """One compiled step. Returns its row of metrics."""
-        return shielded(self._step)
-
-    def _step(self) -> Row:
+        """Samples, assigns credit and updates, in one compiled step. Returns its row of metrics."""
         config, step = self._config, self.steps_done + 1
         self._compile()
-        batch, start = batches.Batch(config, self._cast, step, self._inputs.questions), time.perf_counter()
+        batch, start = batches.Batch(config, self._spec, step, self._questions), time.perf_counter()
         groups, metrics = self._play(batch, self._next_questions(), learn=True)
         first_drawn = list(groups)  # scores are of these, so that resampling does not flatter them
         if config.resample:
             discarded = {place: each for share in multihost.gather(batch.discarded) for place, each in share.items()}
             first_drawn = [discarded.get(place, [group])[0] for place, group in enumerate(groups)]
             metrics["resampled_groups"] = sum(map(len, discarded.values()))
-        metrics = training_scores(first_drawn, config.episodes, self._cast.tools) | metrics
+        metrics = training_scores(first_drawn, config.episodes, self._spec.tools) | metrics
         row = self._journal.log(step, metrics | {"seconds": time.perf_counter() - start}, [*itertools.chain(*groups)])
         if step % config.checkpoint_every == 0 or step == config.steps:
             self._save()
@@ -162,7 +195,7 @@ class Trainer:
         return row
 
     def _next_questions(self) -> list[Question]:
-        config, questions = self._config, self._inputs.questions
+        config, questions = self._config, self._questions
         indices = batches.batch_indices(len(questions), config.questions_per_step, config.seed, self.steps_done + 1)
         return [questions[index] for index in indices]
 
@@ -172,30 +205,30 @@ class Trainer:
         size, groups = self._config.group_size, [batch.agents(question) for question in questions]
         groups += [[]] * (self._config.questions_per_step - len(groups))
         with progress.bar("rollouts", len(questions) * size, stride=multihost.count()) as advance:
-            rollouts, metrics = self._stepper(self.steps_done + 1, groups, advance, batch.on_group, learn, part)
+            rollouts, metrics = self._compiled_step(self.steps_done + 1, groups, advance, batch.on_group, learn, part)
         trajectories = all_results(rollouts)
         return [trajectories[start : start + size] for start in range(0, len(trajectories), size)], metrics
 
     def _compile(self) -> None:
-        if "compiled" not in vars(self._stepper.program):
+        if "compiled" not in vars(self._compiled_step.program):
             with progress.bar("compiling", None):
-                _ = self._stepper.program.compiled
+                _ = self._compiled_step.program.compiled
                 multihost.wait_for_all()
 
     @_public
     def evaluate(self) -> dict[str, float]:
         """Scores the policy on `config.data.eval`, and adds the scores to the present step's row."""
-        if not self._inputs.held_out:
+        if not self._held_out:
             raise UserError("there is nothing to evaluate: name your questions in config.data.eval")
-        models = self._stepper.models
-        metrics, self.evaluated = held_out_metrics(*self._testing, self._inputs.task, models, self._inputs.held_out)
+        models = self._compiled_step.models
+        metrics, self.evaluated = held_out_metrics(*self._evaluation_agent, self._task, models, self._held_out)
         shielded(lambda: self._journal.log(self.steps_done, metrics))
-        shielded(lambda: self._journal.keep_if_best(self.steps_done, self._stepper.state))
+        shielded(lambda: self._journal.keep_if_best(self.steps_done, self._compiled_step.state))
         return metrics
 
     @functools.cached_property
-    def _testing(self) -> tuple[Any, Any]:
-        return self._setup.stage("evaluation")
+    def _evaluation_agent(self) -> tuple[RolloutSpec, Sampler]:
+        return self._agent_for("evaluation")
 
     @_public
     def train(self, until: int | None = None, after_step: Callable[[Row], None] = lambda row: None) -> list[Row]:
@@ -203,7 +236,7 @@ class Trainer:
         last = self._config.steps if until is None else until
 
         def conclude_step() -> None:
-            if self._inputs.held_out and self._journal.evaluation_is_due(self.steps_done):
+            if self._held_out and self._journal.evaluation_is_due(self.steps_done):
                 self.evaluate()
             if self._journal.rows:
                 after_step(dict(self._journal.rows[-1]))
@@ -226,22 +259,22 @@ class Trainer:
 
     @_public
     def fork(self, changes: Mapping[str, Any] | None = None, workdir: PathLike | None = None) -> "Trainer":
-        """Another trainer, with a copy of the state, under a config with `changes` such as {"ppo.clip_high": 0.28}."""
-        config = with_absolute_paths(make_config(self._config.to_dict(), changes or {}))
+        """Returns another trainer with a copy of the state, and with `changes` such as {"ppo.clip_high": 0.28}."""
+        config = with_absolute_paths(changed(self._config, changes or {}))
         before = dict(flatten(as_json(self._config)))
         for name, value in flatten(as_json(config)):
-            if name.startswith(_BEFORE_A_FORK) and value != before[name]:
+            if name in SPECS and SPECS[name].affects & MODEL and value != before[name]:
                 raise UserError(f"a fork copies the model as it is, so it cannot change config.{name}: make a Trainer")
         other = object.__new__(Trainer)
         other._open(config, workdir, self._verbose, parent=self)
         return other
 
     def _save(self) -> None:
-        shielded(lambda: self._journal.save(self.steps_done, self._stepper.state))
+        shielded(lambda: self._journal.save(self.steps_done, self._compiled_step.state))
 
     def _save_after(self, error: BaseException | None) -> None:
         can_save = error is None or (multihost.all_have(error) and not isinstance(error, NoRoom))
-        if self._stepper.steps_done is not None and can_save:
+        if self._compiled_step.steps_done is not None and can_save:
             self._save()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -255,42 +288,13 @@ class Trainer:
                     progress.note(f"Stopped. The same command resumes after step {self._journal.saved}.")
         finally:
             self._close()
-            self._stepper.state, self._stepper.frozen = {}, {}  # a notebook keeps the object, but need not its memory
+            self._compiled_step.state, self._compiled_step.frozen = (
+                {},
+                {},
+            )  # a notebook keeps the object, but need not its memory
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.close(error)
-
-
-class _Home:
-    """Where the index is: in the workdir; else with the parent's, if the corpus is the same; else a scratch folder."""
-
-    def __init__(self, journal: Journal, corpus: Any, parents: "_Home | None") -> None:
-        self._corpus = corpus
-        self._scratch: Scratch | None = None  # removed with the last trainer that has it
-        if journal.workdir:
-            self.path: Path = index_home(journal.workdir.path)
-        elif parents and parents._corpus == corpus:
-            self.path, self._scratch = parents.path, parents._scratch
-        else:
-            self._scratch = Scratch()
-            self.path = self._scratch.path
-
-
-def finished_rows(config: ConfigDict, workdir: PathLike) -> list[Row] | None:
-    """The metrics of a run that has nothing left to do, found without its model or its retriever."""
-    if (done := multihost.on_first(Workdir(workdir).latest_step)) is None or done < config.steps:
-        return None
-    config = with_absolute_paths(config)
-    inputs = Inputs(config)
-    with ExitStack() as stack:
-        journal = Journal(config, workdir, inputs.identity, stack)
-        if journal.saved is None or journal.saved < config.steps:
-            return None
-        if inputs.held_out and journal.evaluation_is_due(journal.saved):
-            return None
-        progress.note(f"The run has finished its {journal.saved} steps.")
-        journal.plot()
-        return journal.rows

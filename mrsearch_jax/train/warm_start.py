@@ -12,11 +12,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.agents.teachers import demonstrate
-from mrsearch_jax.config.fields import is_traces
+from mrsearch_jax.config.fields import Config, is_traces
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.evaluate.setup import Setup
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import spread
 from mrsearch_jax.rl.gradients import MicroBatch, gradients
@@ -24,26 +23,28 @@ from mrsearch_jax.rl.loss import Objective, cross_entropy
 from mrsearch_jax.rl.update import Learner, apply_gradients
 from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.step.rows import row_tokens
+from mrsearch_jax.tasks.task import Task
 from mrsearch_jax.tasks.traces import read_traces
+from mrsearch_jax.workdir.models import Model
 
 Teach = Callable[[Question, float], list[Call]]  # its second argument is a seed, between 0 and 1
 
 
-def warm_start(setup: Setup, policy: Decoder, questions: Sequence[Question]) -> Decoder:
-    """Each update takes `warm_start.batch_size` demonstrations."""
-    config, steps, teach = setup.config, setup.config.warm_start.steps, teaching(setup)
+def warm_start(task: Task, model: Model, policy: Decoder, questions: Sequence[Question]) -> Decoder:
+    """Returns `policy` after the supervised updates. Each takes `warm_start.batch_size` demonstrations."""
+    config, steps, teach = task.config, task.config.warm_start.steps, teaching(task, model)
     adam = [config.optimizer[name] for name in ("b1", "b2", "weight_decay", "max_grad_norm")]
     begin, update = _optimizing(steps, config.warm_start.learning_rate, *adam)
 
     def on_devices(x: np.ndarray) -> jax.Array:
-        return jax.make_array_from_callback(x.shape, NamedSharding(setup.model.mesh, P("data")), x.__getitem__)
+        return jax.make_array_from_callback(x.shape, NamedSharding(model.mesh, P("data")), x.__getitem__)
 
-    with jax.set_mesh(setup.model.mesh), progress.bar("warm start", steps) as advance:
+    with jax.set_mesh(model.mesh), progress.bar("warm start", steps) as advance:
         (learner, total), rng = begin(policy), random.Random(config.seed)
         losses: list[jax.Array] = []
         for step in range(1, steps + 1):
             lessons = [(question, rng.random()) for question in rng.choices(questions, k=config.warm_start.batch_size)]
-            rows = demonstrations(setup, teach, lessons)
+            rows = demonstrations(config, model, teach, lessons)
             jax.block_until_ready(losses)  # the host prepares one update while the device makes the one before
             weight, losses = np.float32(1 / max(sum((row.records >= 0).sum() for row in rows), 1)), []
             for row in rows:
@@ -83,22 +84,22 @@ def _add_row(total: Decoder, policy: Decoder, row: Row, weight: jax.Array, remat
     return spread(optax.tree.add(total, grads)), sums.weighted["loss"]
 
 
-def teaching(setup: Setup) -> Teach:
-    cast, settings = setup.task.cast(setup.chat, "warm start"), setup.config.warm_start
+def teaching(task: Task, model: Model) -> Teach:
+    spec, settings = task.rollout_spec(model.chat, "warm start"), task.config.warm_start
     if is_traces(settings.teacher):
-        traces = read_traces(settings.teacher, cast, settings.min_reward)
+        traces = read_traces(settings.teacher, spec, settings.min_reward)
         return lambda _, seed: traces[int(seed * len(traces))]
-    return lambda question, seed: demonstrate(cast, setup.task.teacher, question, random.Random(seed))
+    return lambda question, seed: demonstrate(spec, task.teacher, question, random.Random(seed))
 
 
-def demonstrations(setup: Setup, teach: Teach, lessons: Sequence[tuple[Question, float]]) -> list[Row]:
+def demonstrations(config: Config, model: Model, teach: Teach, lessons: Sequence[tuple[Question, float]]) -> list[Row]:
     """Shared out among the hosts. Packed, with a row for each data shard in every batch."""
-    config, shards = setup.config, setup.model.mesh.shape["data"]
+    shards = model.mesh.shape["data"]
     mine = {
         index: teach(*lesson) for index, lesson in list(enumerate(lessons))[jax.process_index() :: multihost.count()]
     }
     rollouts = [calls for _, calls in sorted(pair for share in multihost.gather(mine) for pair in share.items())]
     segments = [segment for calls in rollouts for segment in segments_of(enumerate(calls))]
-    packed = pack(segments, row_tokens(config), setup.model.abstract.backend.shares_prefixes)
+    packed = pack(segments, row_tokens(config), model.abstract.backend.shares_prefixes)
     rows = [fill_row(row, row_tokens(config)) for row in packed + [[]] * (-len(packed) % shards)]
     return [Row(*np.stack(rows[start : start + shards], axis=1)) for start in range(0, len(rows), shards)]

@@ -94,6 +94,13 @@ class Checkpoints:
         arrays |= self._read(base["step"], {name: leaf for name, leaf in wanted.items() if name in base["arrays"]})
         return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
+    def holds(self, step: int, model: str) -> bool:
+        """Returns whether the checkpoint, or its base, has the weights of `model`, such as "reference"."""
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            names = list(checkpointer.metadata(self._path(step) / "default").item_metadata)
+        names += ((self._shared_manifest(step) or {}).get("base") or {}).get("arrays", [])
+        return any(name.startswith(f"{model}.") for name in names)
+
     def _read(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         if not wanted:
             return {}

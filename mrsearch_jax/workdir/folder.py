@@ -16,11 +16,13 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import PathLike, local_copy, reachable, write_atomically, writing
+from mrsearch_jax.runtime.signing import sign
 from mrsearch_jax.workdir import lease
 from mrsearch_jax.workdir.best import best_step
 from mrsearch_jax.workdir.checkpoints import Checkpoints
 from mrsearch_jax.workdir.formats import RUN_FORMAT, read_metrics, read_run
 from mrsearch_jax.workdir.identity import Identity
+from mrsearch_jax.workdir.trust import check_trusted
 
 
 class Workdir:
@@ -59,10 +61,14 @@ class Workdir:
     def read(self) -> dict[str, Any]:
         return read_run(self.path)
 
-    def config(self, overrides: Overrides = ()) -> ConfigDict:
+    def config(self, overrides: Overrides = (), trust: bool = False) -> ConfigDict:
+        """Returns the stored config, for a command that will act on it. Somebody else's may need `trust`."""
         if not self._run.is_file():
             raise UserError(f"{self.path} holds no run to resume: name a config with --config, such as demo or smol")
-        return from_json(self.read()["config"], overrides)
+        run = self.read()
+        if not trust:
+            multihost.on_first(lambda: check_trusted(run, overrides, self.path))
+        return from_json(run["config"], overrides)
 
     def read_card(self) -> hugging_face.ModelCard:
         return hugging_face.read_card(local_copy(self.path / "model"))
@@ -102,6 +108,7 @@ class Workdir:
             "id": before.get("id") or uuid.uuid4().hex,
             "checksums_from": min(before.get("checksums_from", 0), first_new),
         }
+        fields["signature"] = sign(fields["config"])
         write_atomically(self._run, json.dumps(fields, indent=2))
 
     def latest_step(self) -> int | None:
@@ -114,9 +121,9 @@ class Workdir:
         self.prune(keep, also)
 
     def prune(self, keep: int, also: Iterable[int]) -> None:
-        """Keeps the last `keep` checkpoints, those in `also`, and step 0, against which the run is measured."""
+        """Keeps the last `keep` checkpoints, those in `also`, and the first, against which the run is measured."""
         self.check_claim()
-        multihost.on_first(lambda: self.checkpoints.prune(keep, [0, *also]))
+        multihost.on_first(lambda: self.checkpoints.prune(keep, [*self.checkpoints.steps()[:1], *also]))
 
     def restore(self, step: int, like: Any) -> Any:
         return self.checkpoints.restore(step, like)

@@ -14,7 +14,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.paths import PathLike, as_path, reachable
 from mrsearch_jax.workdir.scores import final_scores
 
-RUN_FORMAT = 2  # of run.json and the workdir around it
+RUN_FORMAT = 3  # of run.json and the workdir around it
 RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
 
 Row = dict[str, Any]  # one step's metrics
@@ -22,7 +22,7 @@ Row = dict[str, Any]  # one step's metrics
 
 def read_run(workdir: PathLike) -> dict[str, Any]:
     """The run's `config`, and its `inputs`: what the config's files and servers held. Other keys may be absent."""
-    run = _read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
+    run = read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
     return {"checksums_from": math.inf if run["format"] == 1 else 0} | run
 
 
@@ -31,10 +31,11 @@ def read_results(folder: PathLike) -> dict[str, Any]:
     path = reachable(folder) / "results.json"
     if not path.exists():
         raise UserError(f"{folder} has no results.json: name the --out folder of a finished `mrsearch eval`")
-    return _read_sections(path, RESULTS_FORMAT, "datasets", "settings")
+    return read_sections(path, RESULTS_FORMAT, "datasets", "settings")
 
 
-def _read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str, Any]:
+def read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str, Any]:
+    """Returns a stamped JSON file, which must have an object under each of `names`."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] not in range(1, known_format + 1):

@@ -7,100 +7,106 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mrsearch_jax.config.fields import SEAMS, flatten, is_traces
-from mrsearch_jax.config.saving import as_json, from_json
+from mrsearch_jax.config.fields import SPECS, Config, flatten, spec_of
+from mrsearch_jax.config.saving import as_json, from_json, is_code
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.schema import EVALUATION, WEIGHTS
+from mrsearch_jax.workdir import format2_digest
 from mrsearch_jax.workdir.formats import Row
-
-# These say how long, how fast or where a run goes, and not what it learns. Files and servers may move:
-# the questions are compared by content, and the retriever by its kind.
-_FREE = (
-    *("steps", "deterministic", "checkpoint_every", "keep_checkpoints", "logged_trajectories"),
-    *("max_futile_steps", "code_timeout", "allow_code_change", "keep_best", "wandb_project"),
-    *("data", "search", "search_name", "search_options", "hosted", "engine", "mesh"),
-)
-_EVALUATION_ONLY = ("eval", "env.eval", "env.harder")  # prefixes
-_SCORING = ("eval_sampling", "eval_episodes", "eval_samples", "eval_agreement")  # change what eval/em means
-_FILES = ("model", "reference_model", "env.catalogue", "env.attributes")
 
 
 @dataclass(frozen=True)
 class Identity:
-    config: dict[str, Any]  # as JSON
+    config: Config
     inputs: dict[str, str]  # what its files and servers hold
-    code: dict[str, str] = dataclasses.field(default_factory=dict)  # by field, the digest of each of the user's parts
+    parts: dict[str, Part] = dataclasses.field(default_factory=dict)  # the user's own, by field
     held_out: dict[str, str] = dataclasses.field(default_factory=dict)  # by data set, the digest of its questions
     stops: Sequence[str] = ()  # the agent's, for an export's model card
 
-    def opened(self, retrieval: str, stops: Sequence[str]) -> "Identity":
-        return dataclasses.replace(self, inputs=self.inputs | {"retrieval": retrieval}, stops=stops)
-
     def check(self, stored: Mapping[str, Any], place: object) -> None:
-        """Raises unless this may resume the run whose run.json is `stored`."""
-        saved = dict(flatten(as_json(from_json(stored["config"])))) | stored["inputs"]
-        ours = dict(flatten(self.config)) | self.inputs
-        gone = [name for name in saved if name.startswith("options.") and name not in ours]
-        changes = [
-            f"{name} ({saved.get(name)!r} there, {ours.get(name)!r} now)"
-            for name in [*ours, *gone]
+        """Raises `UserError` unless this may resume the run whose run.json is `stored`."""
+        saved, ours = self._configs(stored)
+        changes = {
+            name: (saved.get(name), ours.get(name))
+            for name in ours | saved
             if saved.get(name) != ours.get(name) and not self._may_change(name, saved.get(name), ours.get(name), stored)
-        ]
+        }
+        before = stored["inputs"]
+        changes |= {name: (before[name], now) for name, now in self.inputs.items() if before.get(name, now) != now}
         if changes:
-            raise UserError(f"{place} holds another run: {'; '.join(changes)}. Use a new workdir")
-        if (edited := self._edited(stored)) and not self.config["allow_code_change"]:
+            described = "; ".join(f"{name} ({there!r} there, {now!r} now)" for name, (there, now) in changes.items())
+            raise UserError(f"{place} holds another run: {described}. Use a new workdir")
+        if (edited := self._edited(stored)) and not self.config.allow_code_change:
             parts = " and ".join(f"{field} ({ours.get(field.partition(':')[0])})" for field in edited)
             raise UserError(
-                f"the code of {parts} has changed since the run in {place} began. "
+                f"the code of {parts}, or a value that it reads, has changed since the run in {place} began. "
                 "Use a new workdir, or resume with --config.allow_code_change=true"
             )
 
+    def _configs(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the stored config and ours, flat and in the same terms."""
+        if stored["format"] < 3:
+            ours = as_json(self.config, lambda value: format2_digest.code_digest(value, contents=True))
+        else:
+            ours = as_json(self.config)
+        return dict(flatten(as_json(from_json(stored["config"])))), dict(flatten(ours))
+
     def _edited(self, stored: Mapping[str, Any]) -> list[str]:
-        """A run from before digests has none, and takes its code as it finds it."""
-        before = stored.get("code", self.code)
-        return [field for field in before | self.code if before.get(field) != self.code.get(field)]
+        """A run of format 1 has no digests, and takes its code as it finds it."""
+        is_old = stored["format"] < 3
+        now = {k: format2_digest.code_digest(part.value) if is_old else part.digest for k, part in self.parts.items()}
+        before = stored.get("code", now)
+        return [field for field in before | now if before.get(field) != now.get(field)]
 
     def _may_change(self, name: str, before: Any, now: Any, stored: Mapping[str, Any]) -> bool:
+        spec = spec_of(name)
+        if spec.recorded or not spec.affects & WEIGHTS:
+            return True
         if name == "steps":
-            return self.config["optimizer"]["schedule"] not in ("linear", "cosine")
-        if name.partition(".")[0] in _FREE or name.startswith(_EVALUATION_ONLY):
-            return True
-        if name == "judge.max_tokens":  # a judge that runs out of them stops the run, and asks for more
-            return True
+            return not self.config.schedule_spans_steps
         if name == "judge.model":  # the same model, at any address
             return before.partition("#")[2] == now.partition("#")[2]
-        if name == "warm_start.teacher" and is_traces(before):
-            return _has_moved(Path(before), Path(now))
-        if name in SEAMS:
-            if "code" in stored and ":" in before and ":" in now:  # its digest decides
-                return [spec.rpartition(":")[2] for spec in before.split(",")] == [
-                    spec.rpartition(":")[2] for spec in now.split(",")
-                ]
-            (before, _, function_before), (now, _, function) = before.rpartition(":"), now.rpartition(":")
-            return function == function_before and _has_moved(Path(before), Path(now))
-        return name in _FILES and _has_moved(Path(before), Path(now))
+        if name in SPECS and is_code(name, before) and is_code(name, now):
+            names = [[path.rpartition(":")[2] for path in paths.split(",")] for paths in (before, now)]
+            files = [Path(path.rpartition(":")[0]) for path in (before, now)]
+            return names[0] == names[1] and (
+                "code" in stored or _has_moved(*files)
+            )  # if it has one, its digest decides
+        return spec.file and _has_moved(Path(before), Path(now))
 
     def evaluates_otherwise(self, stored: Mapping[str, Any]) -> bool:
-        before, now = as_json(from_json(stored["config"])), self.config
-        if "held_out" in stored:
-            changed = list(stored["held_out"].values()) not in ([], list(self.held_out.values()))
-        else:
-            fields = [("data", "eval_limit"), ("env", "eval_tasks"), ("env", "harder")]
-            names = [[Path(name).name for name in config["data"]["eval"].split(",")] for config in (before, now)]
-            changed = names[0] != names[1] or any(
-                before[section][name] != now[section][name] for section, name in fields
-            )
-        return bool(self.held_out) and (changed or any(before[name] != now[name] for name in _SCORING))
+        """Returns whether scores from now on would mean something else than those of the `stored` run."""
+        saved, ours = self._configs(stored)
+        differing = [name for name, spec in SPECS.items() if spec.affects == EVALUATION and saved[name] != ours[name]]
+        if "held_out" in stored:  # the questions themselves decide, whichever fields chose them
+            differing = [name for name in differing if not SPECS[name].recorded]
+            if list(stored["held_out"].values()) not in ([], list(self.held_out.values())):
+                differing.append("held_out")
+        elif "data.eval" in differing:  # format 1 knows its files by their names, wherever they are
+            names = [[Path(name).name for name in config["data.eval"].split(",")] for config in (saved, ours)]
+            if names[0] == names[1]:
+                differing.remove("data.eval")
+        return bool(self.held_out and differing)
 
-    def record(self, stored: Mapping[str, Any] | None, step: int | None) -> dict[str, Any]:
-        """The fields of run.json, for a new run or for one that resumes `stored` after `step`."""
-        if stored is None:
-            return dataclasses.asdict(self) | {"code_changes": []}
+    def record(self, stored: Mapping[str, Any] | None = None, step: int | None = None) -> dict[str, Any]:
+        """Returns the fields of run.json, for a new run or for one that resumes `stored` after `step`."""
+        code, before = {field: part.digest for field, part in self.parts.items()}, stored or {}
         edits = [
-            {"after_step": step, "field": field, "before": stored["code"].get(field), "after": self.code.get(field)}
-            for field in self._edited(stored)
+            {"after_step": step, "field": field, "before": before["code"].get(field), "after": code.get(field)}
+            for field in (self._edited(stored) if stored else ())
         ]
-        kept = {"held_out": self.held_out or stored.get("held_out", {})}  # a spell without evaluations changes none
-        return {**stored, **dataclasses.asdict(self), **kept, "code_changes": [*stored.get("code_changes", []), *edits]}
+        scores = [*before.get("kept_best", []), before.get("config", {}).get("keep_best"), self.config.keep_best]
+        return {
+            **before,
+            "config": as_json(self.config),
+            "inputs": before.get("inputs", {}) | self.inputs,
+            "code": code,
+            "code_changes": [*before.get("code_changes", []), *edits],
+            "held_out": self.held_out or before.get("held_out", {}),  # a spell without evaluations changes none
+            "kept_best": sorted(set(filter(None, scores))),  # the best by an earlier `keep_best` stays too
+            "stops": self.stops,
+        }
 
 
 def keep_evaluations_apart(rows: Sequence[Row], step: int) -> list[Row]:

@@ -1,25 +1,26 @@
 """What a trainer remembers of its run: the rows of metrics, and in a workdir the logs and checkpoints too."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.config.fields import Config
+from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.runtime.paths import PathLike
 from mrsearch_jax.workdir import best, curve
 from mrsearch_jax.workdir.folder import Workdir
-from mrsearch_jax.workdir.formats import Row, read_metrics
+from mrsearch_jax.workdir.formats import RUN_FORMAT, Row, read_metrics
 from mrsearch_jax.workdir.identity import Identity, keep_evaluations_apart
 from mrsearch_jax.workdir.logs import Logs, StoredLogs, numbers_from
 from mrsearch_jax.workdir.tracker import Tracker
 
 
 class Journal:
-    def __init__(self, config: ConfigDict, folder: PathLike | None, identity: Identity, stack: ExitStack) -> None:
+    def __init__(self, config: Config, folder: PathLike | None, identity: Identity, stack: ExitStack) -> None:
         """Claims the folder for as long as `stack` is open, and refuses one that holds another run."""
         self._config, self._identity, self._stack = config, identity, stack
         self.workdir = None if folder is None else Workdir(folder)
@@ -35,8 +36,14 @@ class Journal:
                 multihost.on_first(lambda: identity.check(workdir.read(), workdir.path))
                 self.saved = workdir.checkpoints.resume()
             if (done := self.saved) is not None:
+                if not config.keep_best:  # or a resume that leaves it out would delete the best checkpoint
+                    self._keep_best_as_stored(multihost.on_first(workdir.read))
                 rows, self._renamed = multihost.on_first(lambda: self._read(workdir, done))
                 self._logs = Logs(rows)
+
+    def _keep_best_as_stored(self, stored: Mapping[str, Any]) -> None:
+        self._config = self._config.with_values({"keep_best": stored["config"].get("keep_best", "")})
+        self._identity = dataclasses.replace(self._identity, config=self._config)
 
     def _read(self, workdir: Workdir, done: int) -> tuple[list[Row], bool]:
         """Steps after the checkpoint are about to run again."""
@@ -54,19 +61,23 @@ class Journal:
     def rows(self) -> list[Row]:
         return self._logs.rows
 
-    def begin(self, retrieval: str, stops: Sequence[str], rows: Sequence[Row] = ()) -> None:
-        """Records the run. A fork brings the `rows` of its parent."""
-        multihost.check_same({"retrieval": retrieval})
-        self._logs = Logs([*self.rows, *map(dict, rows)])
+    def begin(self, inputs: Mapping[str, str], stops: Sequence[str], parent: "Journal | None" = None) -> None:
+        """Records the run, with what its retriever holds as further `inputs`. A fork takes its `parent`'s rows."""
+        multihost.check_same({"retrieval": inputs["retrieval"]})
+        if parent:
+            rows = list(map(dict, parent.rows))
+            if rows and self._identity.evaluates_otherwise(parent._identity.record() | {"format": RUN_FORMAT}):
+                rows = keep_evaluations_apart(rows, rows[-1]["step"])
+            self._logs = Logs(rows)
         first_new = 0 if self.saved is None or self._renamed else self.saved + 1
         if workdir := self.workdir:
-            identity = self._identity.opened(retrieval, stops)
+            identity = dataclasses.replace(self._identity, inputs={**self._identity.inputs, **inputs}, stops=stops)
             multihost.on_first(lambda: workdir.begin(identity, self.saved))
             if multihost.is_first():
                 logs = StoredLogs(self.rows, workdir.path, first_new, workdir.check_claim)
                 self._logs = self._stack.enter_context(closing(logs))
         if self._config.wandb_project and multihost.is_first():
-            self._tracker = self._stack.enter_context(closing(Tracker(self._identity.config, workdir)))
+            self._tracker = self._stack.enter_context(closing(Tracker(as_json(self._config), workdir)))
             for step, metrics in numbers_from(self.rows, first_new if self._tracker.is_resumed else 0):
                 self._tracker.write(step, metrics)
 
@@ -93,11 +104,9 @@ class Journal:
                 self.workdir.prune(self._config.keep_checkpoints, steps)
 
     def _best(self, workdir: Workdir, step: int) -> set[int]:
-        if not self._config.keep_best:
-            return set()
-        return best.best_steps(
-            self.rows, self._config.keep_best, {step, *multihost.on_first(workdir.checkpoints.steps)}
-        )
+        scores = multihost.on_first(workdir.read)["kept_best"]
+        steps = {step, *multihost.on_first(workdir.checkpoints.steps)} if scores else set()
+        return {found for score in scores for found in best.best_steps(self.rows, score, steps)}
 
     def evaluation_is_due(self, step: int) -> bool:
         config = self._config

@@ -1,8 +1,9 @@
 """Figures that summarise trajectories. In a game, winning takes the place of an exact match."""
 
 import math
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,15 @@ def evaluation_scores(
     return scores
 
 
+def mean_over_datasets(datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Weighs each data set alike, as the papers do. A score that some lack is the mean of those that have it."""
+    names = dict.fromkeys(name for scores in datasets.values() for name in scores if not name.endswith("_interval"))
+    means = {
+        name: np.mean([each[name] for each in datasets.values() if name in each], axis=0).tolist() for name in names
+    }
+    return means | {"count": sum(scores["count"] for scores in datasets.values())}
+
+
 def majority(trajectories: Sequence[Trajectory]) -> str | None:
     """The commonest final answer, once normalised. A tie goes to the earliest sample."""
     answers = [trajectory.answer for trajectory in trajectories if trajectory.answer is not None]
@@ -93,12 +103,15 @@ def diversity(trajectories: Sequence[Trajectory]) -> float:
 
 def bootstrap_interval(*datasets: ArrayLike) -> list[float]:
     """The 95% percentile interval of the mean over data sets of their means. It resamples each one's questions."""
-    rng = np.random.default_rng(0)
-    means = [
-        [values[rng.integers(len(values), size=len(values))].mean() for _ in range(_RESAMPLES)]
-        for values in map(np.asarray, datasets)
-    ]
-    return np.quantile(np.mean(means, axis=0), [0.025, 0.975]).tolist()
+    from scipy import stats
+
+    def mean(*samples: np.ndarray, axis: int) -> np.ndarray:
+        return np.mean([sample.mean(axis=axis) for sample in samples], axis=0)
+
+    samples = [np.resize(values, max(np.size(values), 2)) for values in datasets]  # SciPy wants at least two values
+    with warnings.catch_warnings(action="ignore"):  # that all the values are equal
+        found = stats.bootstrap(samples, mean, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=0)
+    return list(map(float, found.confidence_interval))
 
 
 def padded(trajectory: Trajectory, episodes: int) -> list[Episode]:

@@ -46,7 +46,7 @@ def make_agent(chat, make=Doors, env=None, **changes):
     agent = {"max_turns": 3, "turn_tokens": 100, "separate_reflection": 1, "reveal_outcome": 1, "stop_on_success": 1}
     fields = {name: changes.pop(name, default) for name, default in (("episodes", 3), ("context_tokens", 4000))}
     config = make_config(fields | {"agent": agent | changes, "env": {"name": make, **(env or {})}})
-    return GameTask(config).cast(chat, "training")
+    return GameTask(config).rollout_spec(chat, "training")
 
 
 def play(agent, script):
@@ -154,11 +154,11 @@ def test_the_desk_demonstrations_are_valid_and_fit(variant):
     config = load_config(f"minesweeper_desk:{variant}")
     task = GameTask(config)
     chat = Chat(tiny_card(task.vocabulary()).tokenizer)
-    player, rng = task.cast(chat, "warm start"), random.Random(0)
+    player, rng = task.rollout_spec(chat, "warm start"), random.Random(0)
     rollouts = [demonstrate(player, task.teacher, Question(str(n), "", ()), rng) for n in range(20)]
     calls = [call for rollout in rollouts for call in rollout]
     assert {len(call.ids) for call in calls} == {3} and not any(call.invalid or call.reward == -1 for call in calls)
     assert any(call.request.reflection for call in calls) == (variant != "gigpo")
     assert 0 < sum(rollout[-1].solved and not rollout[-1].request.episode for rollout in rollouts) < 15
     assert max(call.request.episode for call in calls) == 2  # the baseline is shown as many attempts
-    assert task.cast(chat, "evaluation").settings.episodes == 3
+    assert task.rollout_spec(chat, "evaluation").settings.episodes == 3

@@ -48,7 +48,7 @@ def make_agent(
     fields["agent"] = {"max_turns": 2, "turn_tokens": 50, "observation_tokens": 500} | changes
     task = SearchTask(make_config(fields | {"search": Shelf(title, *passages)}))
     with task.opened(None):
-        return task.cast(chat, "evaluation")
+        return task.rollout_spec(chat, "evaluation")
 
 
 def play(agent, script, question=QUESTION):

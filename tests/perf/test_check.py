@@ -49,11 +49,6 @@ def test_a_wrong_kernel_fails_by_name_with_the_flag_that_avoids_it(monkeypatch, 
     assert name not in [part.name for part in parts]
 
 
-def test_paged_attention_on_two_cores_is_right():
-    result = result_of("paged attention on two cores", "--config.engine.cache_kernel=two_cores")
-    assert result.passed, result.detail
-
-
 @pytest.mark.slow
 def test_a_sampler_that_disagrees_with_the_trainer_fails_the_command(monkeypatch, capsys, tmp_path):
     attend = cache._attend

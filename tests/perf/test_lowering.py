@@ -11,12 +11,12 @@ from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.perf.plan import abstract_step, architecture_of
 
 # The three games differ only in sizes, and take the paths that the paper's configs are a flag away from.
-OTHERS = ["paper_3b:ppo", "asearcher_7b --config.engine.cache_kernel=two_cores", "minesweeper"]
+OTHERS = ["paper_3b:ppo", "asearcher_7b", "minesweeper"]
 
 
 @pytest.mark.parametrize("case", ["paper_7b", *(pytest.param(case, marks=pytest.mark.slow) for case in OTHERS)])
 def test_the_step_lowers_for_a_tpu_with_its_kernels_and_callbacks(case, monkeypatch):
-    monkeypatch.setattr(Backend, "of", lambda *_: Backend("tpu", kernels=True, cores=2))
+    monkeypatch.setattr(Backend, "of", lambda *_: Backend("tpu", kernels=True))
     # Lowering a callback registers it with the chip's runtime, and that is all that it asks of one.
     runtime = SimpleNamespace(make_python_callback_from_host_send_and_recv=lambda *_: None)
     monkeypatch.setattr(ModuleContext, "get_backend", lambda _, optional=False: None if optional else runtime)

@@ -126,7 +126,9 @@ def test_stored_text_stays_text(show, tmp_path):
         """Compared as UTF-16 code units, which carry a lone surrogate to the browser unharmed."""
         script = """([selector, units]) => [...document.querySelectorAll(selector)]
             .some(node => node.textContent.includes(String.fromCharCode(...units)))"""
-        return page.evaluate(script, [selector, [*memoryview(text.encode("utf-16", "surrogatepass")).cast("H")][1:]])
+        return page.evaluate(
+            script, [selector, [*memoryview(text.encode("utf-16", "surrogatepass")).rollout_spec("H")][1:]]
+        )
 
     places = ".question .golden .answer .argument .model .passage .action .page .place blockquote .settings"
     assert [s for s in [*places.split(), "#metric", "#part", "#dataset"] if not holds(s, MARKUP)] == []

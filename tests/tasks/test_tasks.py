@@ -26,7 +26,7 @@ def demonstrations(tmp_path_factory):
         check_trainable(config := load_config(name, flags))
         task = SearchTask(config)
         with task.opened(home):
-            player = task.cast(chat, "training")
+            player = task.rollout_spec(chat, "training")
             return player, [
                 teachers.demonstrate(player, task.teacher, question, random.Random(question.id))
                 for question in QUESTIONS

@@ -21,53 +21,53 @@ SEARCH, ANSWER = f"<search> {QUESTION.id.replace('-', ' ')}</search>", f"<answer
 
 
 @pytest.fixture(scope="module")
-def cast(tmp_path_factory):
+def spec(tmp_path_factory):
     task = make_task(load_config("demo", {"episodes": 2, "agent.top_k": 1, "prompts.passage": "{text}"}))
     card = tiny_card(task.vocabulary())
     with task.opened(tmp_path_factory.mktemp("index")):
-        yield task.cast(Chat(card.tokenizer, card.end_tokens), "warm start")
+        yield task.rollout_spec(Chat(card.tokenizer, card.end_tokens), "warm start")
 
 
 @pytest.fixture
-def read(cast, tmp_path):
+def read(spec, tmp_path):
     def read(*rows, min_reward=1.0):
         lines = (row if isinstance(row, str) else json.dumps(row) + "\n" for row in rows)
         (path := tmp_path / "traces.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
-        return [tokens(calls) for calls in read_traces(str(path), cast, min_reward)]
+        return [tokens(calls) for calls in read_traces(str(path), spec, min_reward)]
 
     return read
 
 
-def play(cast, *texts):
+def play(spec, *texts):
     script = iter(texts)
-    return scripted(cast, QUESTION, lambda _, request: Call.of(request, cast.chat.encode(next(script))))
+    return scripted(spec, QUESTION, lambda _, request: Call.of(request, spec.chat.encode(next(script))))
 
 
 def tokens(calls):
     return [(call.context, call.ids) for call in calls]
 
 
-def test_trajectories_are_filtered_by_their_last_reward_and_replayed_without_searching(cast, read, monkeypatch):
-    fixed = play(cast, SEARCH, "<answer> Barak</answer>", ANSWER)
-    broken = play(cast, ANSWER, "<answer> Barak</answer>")
-    monkeypatch.setattr(type(cast.tools["search"].part.value.function.__self__._retriever), "search", None)
+def test_trajectories_are_filtered_by_their_last_reward_and_replayed_without_searching(spec, read, monkeypatch):
+    fixed = play(spec, SEARCH, "<answer> Barak</answer>", ANSWER)
+    broken = play(spec, ANSWER, "<answer> Barak</answer>")
+    monkeypatch.setattr(type(spec.tools["search"].part.value.function.__self__._retriever), "search", None)
     assert read(json_lines([broken, fixed])) == [tokens(fixed.turns())]
     assert read(json_lines([broken, fixed]), min_reward=0) == [tokens(broken.turns()), tokens(fixed.turns())]
 
 
-def test_an_invalid_turn_is_seen_but_not_learnt(cast, read):
-    trajectory = play(cast, "hm", ANSWER, ANSWER)
+def test_an_invalid_turn_is_seen_but_not_learnt(spec, read):
+    trajectory = play(spec, "hm", ANSWER, ANSWER)
     assert read(json_lines([trajectory])) == [tokens(trajectory.turns())[1:]]
 
 
-def test_a_trace_ends_where_a_turn_does_not_fit(cast, read):
-    trajectory = play(cast, SEARCH, ANSWER, "a long preamble " + ANSWER)
+def test_a_trace_ends_where_a_turn_does_not_fit(spec, read):
+    trajectory = play(spec, SEARCH, ANSWER, "a long preamble " + ANSWER)
     assert read(json_lines([trajectory])) == [tokens(trajectory.turns())[:2]]
 
 
 @pytest.mark.parametrize("layout", ["user", "tool", "inline", "sharegpt"])
-def test_chat_messages_give_the_same_tokens(cast, read, layout):
-    trajectory = play(cast, SEARCH, ANSWER, ANSWER)
+def test_chat_messages_give_the_same_tokens(spec, read, layout):
+    trajectory = play(spec, SEARCH, ANSWER, ANSWER)
     found = next(trajectory.turns()).hits[0].text
     wrapped = f"<information>{found}</information>"
     middle = {
@@ -82,11 +82,11 @@ def test_chat_messages_give_the_same_tokens(cast, read, layout):
     assert read(row, row | {"reward": 0}) == [tokens(trajectory.turns())]
 
 
-def test_a_message_without_a_closing_tag_ends_with_the_end_token(cast, read):
+def test_a_message_without_a_closing_tag_ends_with_the_end_token(spec, read):
     messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
     [[(context, ids)]] = read({"messages": messages})
-    assert context == cast.chat.opening("Hello") and ids[:-1] == cast.chat.encode("Hi")
-    assert ids[-1] in cast.chat.end_tokens
+    assert context == spec.chat.opening("Hello") and ids[:-1] == spec.chat.encode("Hi")
+    assert ids[-1] in spec.chat.end_tokens
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,12 @@ def mean_rewards(config, rng, home):
     task = make_task(config)
     with task.opened(home):
         chat = Chat(tiny_card(task.vocabulary()).tokenizer)
-        cast = task.cast(chat, "training")
+        spec = task.rollout_spec(chat, "training")
 
         def write(play, request):
             return Call.of(request, chat.encode(task.world.teacher(play, ("search", "answer"), rng)))
 
-        played = [scripted(cast, question, write) for question in task.world.test]
+        played = [scripted(spec, question, write) for question in task.world.test]
     assert not {question.id for question in task.world.train} & {question.id for question in task.world.test}
     return np.mean([[episode.reward for episode in trajectory.episodes] for trajectory in played], axis=0)
 

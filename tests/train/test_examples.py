@@ -71,9 +71,9 @@ def test_calculator():
 
 def test_repeated_queries(example):
     trainer = example("repeated_queries", {"ppo.entropy_weight": 0.01})
-    cast, (answer,) = trainer._cast, QUESTIONS[0].golden_answers
+    spec, (answer,) = trainer._spec, QUESTIONS[0].golden_answers
     queries = iter(["<search>a b</search>", "<search>The A, b!</search>", f"<answer>{answer}</answer>"] * 2)
-    trajectory = scripted(cast, QUESTIONS[0], lambda _, request: Call.of(request, cast.chat.encode(next(queries))))
+    trajectory = scripted(spec, QUESTIONS[0], lambda _, request: Call.of(request, spec.chat.encode(next(queries))))
     assert [episode.reward for episode in trajectory.episodes] == [0.75, 0.5]
     assert trajectory.episodes[1].turns[-1].signals == {"right": 1, "repeats": -0.5}
     row = trainer.step()

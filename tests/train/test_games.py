@@ -192,7 +192,7 @@ def test_the_paper_prompts_give_the_rules_and_the_start_and_fit(tmp_path, game):
     with task.opened(tmp_path):
         for question in task.training_questions()[:3]:
             start = (fresh := task.new_game(question)).restart()
-            for call in demonstrate(task.cast(chat, "warm start"), task.teacher, question, random.Random(0)):
+            for call in demonstrate(task.rollout_spec(chat, "warm start"), task.teacher, question, random.Random(0)):
                 prompt = chat.decode(call.request.context)
                 assert fresh.rules in prompt and start in prompt and "{" not in prompt
                 assert call.request.max_tokens == 1024 and not call.invalid

@@ -40,7 +40,7 @@ def compilations():
 
 
 def weights(trainer):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(trainer._stepper.state["policy"].weights)])
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(trainer._compiled_step.state["policy"].weights)])
 
 
 def without_time(row):

@@ -77,12 +77,12 @@ def test_rewards_run_side_by_side_and_only_when_they_count(warm_config):
 
 def test_placeholders_are_filled_in_every_prompt(base):
     prompts = {"reflection": "{answer}|{question}|{episode}/{episodes}|{{x}}{ }", "passage": "{episode}:{text}"}
-    cast, script = (
-        base.fork({"prompts": prompts})._cast,
+    spec, script = (
+        base.fork({"prompts": prompts})._spec,
         itertools.cycle(["<search>rival</search>", "<answer>A</answer>"]),
     )
-    trajectory = scripted(cast, QUESTIONS[0], lambda _, request: Call.of(request, cast.chat.encode(next(script))))
-    context = cast.chat.decode(trajectory.episodes[1].turns[0].context)
+    trajectory = scripted(spec, QUESTIONS[0], lambda _, request: Call.of(request, spec.chat.encode(next(script))))
+    context = spec.chat.decode(trajectory.episodes[1].turns[0].context)
     assert f"A|{QUESTIONS[0].question}|2/2|{{x}}{{ }}" in context and "<information>1:The rival" in context
     for field in ("prompts.reflection", "prompts.invalid", "env.prompt_retry"):
         with pytest.raises(UserError, match=rf"config\.{field} has the unknown placeholder \{{anwser\}}"):
@@ -118,7 +118,7 @@ def test_signals_reach_the_estimator_and_any_optax_optimiser_and_schedule_update
                 assert [call.advantage for call in episode.turns] == [len(c.text) * scale + n for c in episode.turns]
         trainer.step()
     with Trainer(warm_config(changes), tmp_path) as trainer:  # both of the chain's counts come back
-        assert [int(count) for count in jax.tree.leaves(trainer._stepper.state["policy"].optimizer)] == [1, 1]
+        assert [int(count) for count in jax.tree.leaves(trainer._compiled_step.state["policy"].optimizer)] == [1, 1]
         before, row = weights(trainer), trainer.step()
         assert row["learning_rate"] == pytest.approx(0.075)
         assert np.linalg.norm(weights(trainer) - before) == pytest.approx(0.075 * row["grad_norm"], rel=1e-3)
@@ -246,7 +246,9 @@ def test_the_default_step_holds_no_pass_for_a_seam_that_it_does_not_use(base):
         return 0
 
     def callbacks(trainer):
-        return trainer._stepper.program.lower().as_text().count("stablehlo.custom_call @xla_ffi_python_cpu_callback")
+        return (
+            trainer._compiled_step.program.lower().as_text().count("stablehlo.custom_call @xla_ffi_python_cpu_callback")
+        )
 
     assert callbacks(base) == 4  # the exchange, the records, packing, and a row
     assert callbacks(base.fork({"reward": scorer})) == 7

@@ -75,7 +75,7 @@ def test_a_format_2_run_resumes_and_its_adapters_alone_give_a_policy(lora_run):
     assert np.abs(left @ right).max() > 0.01
     expected = first["policy.weights.layers.query"] + 4.0 / 2 * left @ right
     with load_policy(lora_run) as policy:
-        np.testing.assert_allclose(policy._examinee._models["policy"].layers.query[...], expected, atol=1e-6)
+        np.testing.assert_allclose(policy._eval_model._models["policy"].layers.query[...], expected, atol=1e-6)
     assert main(["export", str(lora_run), "out"]) == 0
     exported = torch_model("out").model.layers[0].self_attn.q_proj.weight.detach()
     np.testing.assert_allclose(exported.T, expected[0], atol=1e-6)

@@ -1,0 +1,244 @@
+"""The sections of the config that belong to training. Those of prompts, games, search and endpoints are beside them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mrsearch_jax.schema import EVALUATION, MODEL, ROLLOUTS, SPEED, TRAINING, WARM_START, Section, field
+from mrsearch_jax.search.retriever import MAX_TOP_K
+
+_UPDATES = WARM_START | TRAINING
+
+
+@dataclass(frozen=True)
+class DataOptions(Section):
+    """The questions and the corpus. docs/data.md lists the formats."""
+
+    train: str = field(
+        "", "The sources of training questions.", file=True, several=True, recorded=True, affects=_UPDATES
+    )
+    eval: str = field(
+        "", "The sources of held-out questions.", file=True, several=True, recorded=True, affects=EVALUATION
+    )
+    eval_limit: int = field(
+        0, "During training, only so many of each data set are scored. 0 means all.", recorded=True, affects=EVALUATION
+    )
+    corpus: str = field("", "The passages, which are indexed on first use.", file=True, recorded=True, affects=ROLLOUTS)
+
+
+@dataclass(frozen=True)
+class AgentOptions(Section):
+    """The agent, its tools and its budgets."""
+
+    name: Any = field("", "Your own agent. Empty means MR-Search, or LaMer in a game.", parts=("",), affects=ROLLOUTS)
+    tools: Any = field(
+        "search", "The tools that the model may call.", parts=("", "search"), several=True, affects=ROLLOUTS
+    )
+    max_turns: int = field(
+        3, "The model calls of an episode. The answer takes one.", ge=1, le=1024, static=True, affects=ROLLOUTS
+    )
+    turn_tokens: int = field(1024, "The most that one call may write.", ge=1, affects=ROLLOUTS)
+    top_k: int = field(3, "The passages of one search.", ge=1, le=MAX_TOP_K, affects=ROLLOUTS)
+    observation_tokens: int = field(1024, "The most that a tool's result may take.", ge=1, affects=ROLLOUTS)
+    memory: str = field(
+        "all", "Which earlier episodes the model sees.", choices=("all", "last", "none"), affects=ROLLOUTS
+    )
+    use_search: bool = field(True, "Without it, a search is an invalid action.", affects=ROLLOUTS)
+    separate_reflection: bool = field(
+        False, "Reflect in a call of its own between episodes.", static=True, affects=ROLLOUTS
+    )
+    reveal_outcome: bool = field(False, "Tell the model whether its last episode succeeded.", affects=ROLLOUTS)
+    stop_on_success: bool = field(False, "End the meta-episode at its first success.", affects=ROLLOUTS)
+
+
+@dataclass(frozen=True)
+class ChatOptions(Section):
+    """How messages become tokens."""
+
+    template: str = field("", "A Jinja template, or `plain`. Empty keeps the model's own.", affects=MODEL | EVALUATION)
+    system: str = field("", "A system prompt. Empty keeps the model's own.", affects=MODEL | EVALUATION)
+
+
+@dataclass(frozen=True)
+class SamplingOptions(Section):
+    """How tokens are drawn in training."""
+
+    temperature: float = field(1.0, "What the logits are divided by.", ge=1e-3, affects=TRAINING)
+    top_p: float = field(
+        1.0, "Draw from the likeliest tokens that have this mass.", ge=1e-3, le=1, off=1, affects=TRAINING
+    )
+    top_k: int = field(0, "Draw from so many likeliest tokens. 0 means all.", static=True, affects=TRAINING)
+
+
+@dataclass(frozen=True)
+class EvalSamplingOptions(SamplingOptions):
+    """How tokens are drawn in an evaluation."""
+
+    temperature: float = field(0.0, "What the logits are divided by. 0 is greedy.", off=0, affects=EVALUATION)
+    top_p: float = field(1.0, "As `sampling.top_p`.", ge=1e-3, le=1, off=1, affects=EVALUATION)
+    top_k: int = field(0, "As `sampling.top_k`.", static=True, affects=EVALUATION)
+
+
+@dataclass(frozen=True)
+class CreditOptions(Section):
+    """How rewards become advantages. docs/equations.md defines these."""
+
+    estimator: Any = field(
+        "rloo",
+        "The estimator of advantages. `gae` learns a critic.",
+        parts=("rloo", "grpo", "mt_grpo", "gigpo", "gae"),
+        static=True,
+        affects=TRAINING,
+    )
+    invalid_penalty: float = field(0.0, "The cost of a response that does not parse.", affects=TRAINING)
+    explore_episodes: int = field(
+        0, "rloo: so many first episodes have their own reward masked.", static=True, affects=TRAINING
+    )
+    outcome_weight: float = field(1.0, "mt_grpo: the weight of the last episode's advantage.", affects=TRAINING)
+    step_gamma: float = field(0.95, "gigpo: the discount within an episode.", le=1, affects=TRAINING)
+    step_weight: float = field(1.0, "gigpo: the weight of the step-level advantage.", affects=TRAINING)
+    returns: str = field(
+        "code",
+        "gigpo: compute returns as LaMer's code does, or as its paper does.",
+        choices=("code", "paper"),
+        static=True,
+        affects=TRAINING,
+    )
+    normalize: bool = field(False, "gigpo: divide by standard deviations.", static=True, affects=TRAINING)
+    gae_lambda: float = field(1.0, "gae: lambda.", le=1, affects=TRAINING)
+
+
+@dataclass(frozen=True)
+class CriticOptions(Section):
+    """The critic that the `gae` estimator learns."""
+
+    learning_rate: float = field(1e-5, "The critic's learning rate.", affects=TRAINING)
+    clip: float = field(0.5, "How far an update may move a value.", affects=TRAINING)
+
+
+@dataclass(frozen=True)
+class LoraOptions(Section):
+    """Low-rank adapters."""
+
+    rank: int = field(0, "The adapters' rank. 0 trains every weight.", le=1024, static=True, affects=TRAINING)
+    alpha: float = field(32.0, "The adapters are scaled by alpha / rank.", static=True, affects=TRAINING)
+
+
+@dataclass(frozen=True)
+class PpoOptions(Section):
+    """The loss, and how a step's rollouts are split into updates."""
+
+    loss: Any = field("ppo", "The loss of each token.", parts=("ppo",), static=True, affects=TRAINING)
+    epochs: int = field(1, "The passes over a step's rollouts.", ge=1, le=100, static=True, affects=TRAINING)
+    mini_batches: int = field(2, "The optimiser's updates in each pass.", ge=1, static=True, affects=TRAINING)
+    mini_batch_calls: int = field(
+        0, "Above 0, there is instead an update for every so many model calls.", static=True, affects=TRAINING
+    )
+    clip_low: float = field(0.2, "The ratio is clipped at 1 less this.", le=1, affects=TRAINING)
+    clip_high: float = field(0.2, "The ratio is clipped at 1 plus this.", affects=TRAINING)
+    dual_clip: float = field(3.0, "The largest ratio that a negative advantage is weighed by.", ge=1, affects=TRAINING)
+    kl_weight: float = field(0.0, "The weight of the divergence from the reference.", off=0, affects=TRAINING)
+    entropy_weight: float = field(0.0, "The weight of the entropy bonus.", off=0, affects=TRAINING)
+    average: str = field(
+        "token", "Weigh each token alike, or each rollout.", choices=("token", "rollout"), static=True, affects=TRAINING
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerOptions(Section):
+    """The optimiser of RL. The warm start shares its last four fields."""
+
+    name: Any = field("adamw", "The optimiser.", parts=("adamw",), static=True, affects=TRAINING)
+    learning_rate: float = field(1e-6, "The peak learning rate.", affects=TRAINING)
+    schedule: Any = field(
+        "constant",
+        "`linear` and `cosine` fall to 0 over `steps`.",
+        parts=("constant", "linear", "cosine"),
+        static=True,
+        affects=TRAINING,
+    )
+    warmup_steps: int = field(0, "The rate rises over so many first steps.", traced=True, affects=TRAINING)
+    b1: float = field(0.9, "Adam's decay of the mean gradient.", le=0.999999, affects=_UPDATES)
+    b2: float = field(0.999, "Adam's decay of the mean squared gradient.", le=0.999999, affects=_UPDATES)
+    weight_decay: float = field(0.01, "AdamW's weight decay.", affects=_UPDATES)
+    max_grad_norm: float = field(1.0, "A gradient is clipped to this norm.", ge=1e-3, affects=_UPDATES)
+
+
+@dataclass(frozen=True)
+class WarmStartOptions(Section):
+    """Supervised training on a teacher's meta-episodes, before RL."""
+
+    steps: int = field(0, "Its updates. 0 means no warm start.", affects=MODEL)
+    batch_size: int = field(8, "The demonstrations of one update.", ge=1, affects=MODEL)
+    learning_rate: float = field(1e-5, "Its peak learning rate.", affects=MODEL)
+    teacher: Any = field(
+        "",
+        "A teacher, or a file of traces. Empty means the task's own.",
+        parts=("", "search_once"),
+        file=True,
+        affects=MODEL,
+    )
+    min_reward: float = field(1.0, "What a trace's last episode must have earned.", affects=MODEL)
+    episodes: int = field(0, "The episodes that a teacher shows. 0 means as many as RL plays.", le=1024, affects=MODEL)
+
+
+@dataclass(frozen=True)
+class MeshOptions(Section):
+    """How the devices are arranged."""
+
+    data: int = field(0, "The data shards. 0 takes the remaining devices.", static=True, affects=SPEED)
+    model: int = field(1, "The devices that share one copy of each layer.", ge=1, static=True, affects=SPEED)
+
+
+@dataclass(frozen=True)
+class EngineOptions(Section):
+    """The sizes and kernels of the step, for each data shard. docs/tpu.md says which paths have been compiled."""
+
+    slots: int = field(16, "The rollouts that decode at once.", ge=1, static=True, affects=SPEED)
+    page_tokens: int = field(
+        16, "The size of a page of the cache.", choices=(4, 8, 16, 32, 64, 128), static=True, affects=SPEED
+    )
+    prefill_tokens: int = field(128, "The tokens that one pass prefills.", ge=1, static=True, affects=SPEED)
+    micro_batch_tokens: int = field(
+        0,
+        "The length of a packed row. 0 means `context_tokens`, or twice that with `split_rows`.",
+        le=2**20,
+        static=True,
+        affects=SPEED,
+    )
+    cache_tokens: int = field(
+        0,
+        "What the page pool holds, and at least one context. 0 means a context for every slot.",
+        le=2**26,
+        static=True,
+        affects=SPEED,
+    )
+    remat: bool = field(True, "Recompute each layer in the backward pass.", static=True, affects=SPEED)
+    drop_zero_advantage: bool = field(
+        True, "Leave out of the update the calls that add no gradient.", static=True, affects=SPEED
+    )
+    kernels: bool = field(True, "Use fused attention on TPU and GPU.", static=True, affects=SPEED)
+    split_rows: bool = field(
+        False,
+        "Give each device a training row of its own, in place of a share of each layer.",
+        untried=True,
+        static=True,
+        affects=SPEED,
+    )
+    skip_blocks: bool = field(
+        False,
+        "The TPU's training kernel leaves out the blocks of other segments.",
+        untried=True,
+        static=True,
+        affects=SPEED,
+    )
+    mixed_passes: bool = field(
+        False, "Prefill within the passes that decode.", untried=True, static=True, affects=SPEED
+    )
+    cache_kernel: str = field(
+        "paged",
+        "The TPU's kernel for decoding. `ragged` prefills too.",
+        choices=("paged", "ragged"),
+        untried=True,
+        static=True,
+        affects=SPEED,
+    )

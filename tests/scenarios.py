@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from mrsearch_jax.evaluate.setup import Setup
 
 from mrsearch_jax import Trainer
 from mrsearch_jax.cli import main
@@ -22,6 +21,7 @@ from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.train import batches, trainer, warm_start
 from mrsearch_jax.workdir import lease
 from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.models import Model
 
 CONFIG = str(Path(__file__).with_name("small_run.py"))
 FIELDS = ("mesh.data=0", "engine.prefill_tokens=256", "eval_every=0", "checkpoint_every=100", "logged_trajectories=20")
@@ -68,8 +68,8 @@ def demonstrations(index_home):
     task = make_task(config())
     with task.opened(index_home):
         lessons = [(question, seed) for seed, question in enumerate(task.training_questions()[:7])]
-        setup = Setup(task, "tiny")
-        return np.array(warm_start.demonstrations(setup, warm_start.teaching(setup), lessons))
+        model = Model("tiny", task.config, task.vocabulary())
+        return np.array(warm_start.demonstrations(task.config, model, warm_start.teaching(task, model), lessons))
 
 
 def slow_then_faulty(folder):
@@ -117,7 +117,7 @@ def refusals_evaluation_and_a_save(folder):
 
         workdir = Workdir(IN_BUCKET)
         with workdir.claim():
-            policy = Setup(make_task(config()), IN_BUCKET).model.load()
+            policy = Model(IN_BUCKET, config()).load()
             workdir.save(3, {"policy": {"weights": policy}}, keep=1)
 
     job.HEARTBEAT_SECONDS = 15
@@ -137,7 +137,7 @@ def alone_to_the_end(folder):
     command = train_command(IN_BUCKET, "data.eval=", "mesh.data=1", "keep_checkpoints=1")
     assert main(command) == 0
     assert main(["export", IN_BUCKET, str(folder / "exported")]) == 0
-    trainer.Setup = None  # a finished run needs no model
+    trainer.Model = None  # a finished run needs no model
     return main(command)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
-from mrsearch_jax.config.fields import check_trainable
+from mrsearch_jax.config.checks import check_trainable
 from mrsearch_jax.experiments import Result, Run, sweep
 
 LAUNCH = Path(__file__).parents[2] / "launch"

@@ -7,7 +7,7 @@ import pytest
 from mrsearch_jax.agents import teachers
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config import load_config
-from mrsearch_jax.config.fields import check_trainable
+from mrsearch_jax.config.checks import check_trainable
 from mrsearch_jax.config.variants import SEARCH_VARIANTS
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.tiny import tiny_card

@@ -82,7 +82,7 @@ def test_repeated_queries(example):
 
 def test_summary_agent(example):
     trainer = example("summary_agent", {"warm_start": {"steps": 60, "batch_size": 4}, "model": "tiny"})
-    chat, trajectories, row = trainer._setup.chat, flat(trainer.rollout()), trainer.step()
+    chat, trajectories, row = trainer._model.chat, flat(trainer.rollout()), trainer.step()
     for first, (summary, after, *_) in ((t.episodes[0].turns, t.episodes[1].turns) for t in trajectories):
         assert summary.context[: len(first[-1].context)] == first[-1].context  # it is written from the transcript
         assert after.context == first[0].context + chat.written(summary.ids) + chat.follow_up("?")  # and replaces it
@@ -130,7 +130,7 @@ def test_losses(example, warm_config, in_torch, naive):
     """The second mini-batch comes after an update, so its ratios are not 1."""
     changes = {"reward": warm_config().reward, "ppo.loss": f"{EXAMPLES}/losses.py:{naive.__name__}"}
     trainer = example("losses", changes | {"optimizer.learning_rate": 2e-3})
-    groups, row, known = trainer.rollout(), trainer.step(), trainer._setup.chat.size
+    groups, row, known = trainer.rollout(), trainer.step(), trainer._model.chat.size
     model = torch_model(in_torch[0].name_or_path)
     optimizer, figures = torch.optim.AdamW(model.parameters(), 2e-3, weight_decay=0.01), []
     for mini_batch in (flat(groups[0::2]), flat(groups[1::2])):
@@ -153,7 +153,7 @@ def test_losses(example, warm_config, in_torch, naive):
 
 def test_information_gain(example, in_torch):
     trainer = example("information_gain")
-    chat, gains = trainer._setup.chat, []
+    chat, gains = trainer._model.chat, []
     for trajectory in flat(trainer.rollout()):
         question, gold = trajectory.question, chat.encode(f" {trajectory.question.golden_answers[0]}")
         for episode in trajectory.episodes:
@@ -177,7 +177,7 @@ def test_distillation_and_scoring_with_the_frozen_model(example, in_torch, small
 
     changes = {"reference_model": small_runs / "finished", "ppo.mini_batches": 1, "reward": teachers_view}
     trainer = example("distillation", changes | {"optimizer.learning_rate": 1e-4})
-    calls, known = [call for t in flat(trainer.rollout()) for call in t.turns()], trainer._setup.chat.size
+    calls, known = [call for t in flat(trainer.rollout()) for call in t.turns()], trainer._model.chat.size
     student, teacher = ([log_probs(model, call.context, call.ids, known) for call in calls] for model in in_torch)
     assert [call.signals["teacher"] for call in calls] == pytest.approx([t.sum().item() for t in teacher], abs=1e-3)
     excess = (torch.cat(student) - torch.cat(teacher)).detach()

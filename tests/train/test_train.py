@@ -311,7 +311,7 @@ def test_ask_shows_each_step(finished, capsys):
 
 def test_a_finished_run_returns_without_a_model_or_a_retriever(finished, tmp_path, monkeypatch, capsys):
     run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("index", "model", "curve.png"))
-    monkeypatch.setattr(trainer, "Setup", None)
+    monkeypatch.setattr(trainer, "Model", None)
     assert main(train_command(run)) == 0
     assert "held-out EM" in capsys.readouterr().out
     assert (run / "curve.png").exists()

@@ -1,9 +1,11 @@
 """Text to token ids and back, in a model's own chat format."""
 
 import copy
+import datetime
 import functools
 import json
 import re
+import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,10 @@ PLAIN_TEMPLATE = (
 )
 
 
+_DATE = datetime.datetime(2024, 7, 26)  # for a template that writes today's; Llama 3's own fall back on this one
+_NO_THINKING = "{%- if enable_thinking is not defined %}{%- set enable_thinking = false %}{%- endif -%}\n"
+
+
 class _Frame(NamedTuple):
     """What a template writes around a user's message. The text next to the message may share tokens with it."""
 
@@ -30,7 +36,10 @@ class _Frame(NamedTuple):
 
 
 class Chat:
-    """Only the chat template can produce control tokens: in any other text they are spelled out as plain text."""
+    """Only the chat template can produce control tokens, and only `own` text tags such as <think> that are tokens.
+
+    In any other text they are spelled out.
+    """
 
     def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = (), *, template: str = "", system: str = "") -> None:
         """`template` is Jinja, or "plain"; empty means the tokenizer's own, or else the plain one."""
@@ -51,7 +60,7 @@ class Chat:
         name = "config.chat.template" if template else f"the chat template of {tokenizer.name_or_path}"
         if not template and tokenizer.chat_template:
             template = tokenizer.get_chat_template()
-        self.template = _with_system(PLAIN_TEMPLATE if template in ("", "plain") else template, system)
+        self.template = _with_system(_repeatable(PLAIN_TEMPLATE if template in ("", "plain") else template), system)
 
         def around_messages(*roles: str) -> list[Tokens]:
             """What the template writes before, between and after the messages."""
@@ -62,7 +71,7 @@ class Chat:
                     chat_template=self.template,
                     tokenize=False,
                     add_generation_prompt=True,
-                    enable_thinking=False,
+                    strftime_now=_DATE.strftime,
                 )
             except Exception as error:  # a template is a program, and may raise anything
                 raise UserError(f"{name} fails: {error}") from error
@@ -73,6 +82,7 @@ class Chat:
                 raise UserError(f"{name} leaves out system messages, so config.chat.system would have no effect")
             return [tuple(tokenizer.encode(_valid_unicode(part), add_special_tokens=False)) for part in parts]
 
+        self._tag_ids: dict[int, int] = {}  # see `own`
         self._opening = self._frame(*around_messages("user"))
         *_, to_user, back_to_assistant = around_messages("user", "assistant", "user")
         self._follow_up = self._frame(to_user, back_to_assistant)
@@ -80,6 +90,19 @@ class Chat:
         closing = [token for token in to_user if token in added and added[token].special][:1]
         self.end_tokens = frozenset({*end_tokens, *closing, tokenizer.eos_token_id} - {None})
         self.size = len(tokenizer)
+
+        framing = {*self.end_tokens, tokenizer.bos_token_id, tokenizer.unk_token_id, tokenizer.pad_token_id}
+        framing |= {token for token in to_user if token in added and added[token].special}
+        tags = {added[i].content: i for i in self._control - framing if re.fullmatch(r"</?\w+>", added[i].content)}
+        self._stand_ins = {tag: f"<{uuid.uuid4().hex}>" for tag in tags}  # which no text from outside can guess
+        for tag, stand_in in self._stand_ins.items():
+            like = added[tags[tag]]
+            self._plain.add_tokens([AddedToken(stand_in, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)])
+            self._tag_ids[self._plain.token_to_id(stand_in)] = tags[tag]
+
+    def own(self, text: str) -> str:
+        """Marks a prompt or a teacher's turn, so that `encode` gives its tags as the model's tokens for them."""
+        return re.sub(r"</?\w+>", lambda tag: self._stand_ins.get(tag[0], tag[0]), text) if self._stand_ins else text
 
     def _frame(self, before: Tokens, after: Tokens) -> _Frame:
         start = max((place + 1 for place, token in enumerate(before) if token in self._control), default=0)
@@ -91,7 +114,8 @@ class Chat:
 
     def _encode(self, text: str) -> Tokens:
         # Unlike `encode`, this lets go of the interpreter's lock, for which a callback may be waiting.
-        return tuple(self._plain.encode_batch_fast([_valid_unicode(text)], add_special_tokens=False)[0].ids)
+        ids = self._plain.encode_batch_fast([_valid_unicode(text)], add_special_tokens=False)[0].ids
+        return tuple(map(self._tag_ids.get, ids, ids) if self._tag_ids else ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Every chip waits for this. Pieces are several times quicker, and right unless one splits a character."""
@@ -125,6 +149,12 @@ class Chat:
         skip = len(self.decode(anchor))
         pairs = [[*anchor, token] for token in range(self.size)]
         return [text[skip:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
+
+
+def _repeatable(template: str) -> str:
+    """With a fixed date, and thinking off unless it is asked for. Both are in the text, so that an export has them."""
+    dated = re.sub(r"""strftime_now\((['"])(.*?)\1\)""", lambda call: repr(_DATE.strftime(call[2])), template)
+    return _NO_THINKING * ("enable_thinking" in dated and _NO_THINKING not in dated) + dated
 
 
 def _with_system(template: str, system: str) -> str:

@@ -20,7 +20,7 @@ def lamer(env: EnvOptions, play: Play) -> Agent[None]:
     assert game
     start = yield on_a_worker(game.restart)
     play.trajectory.question = dataclasses.replace(play.question, question=start)
-    prompts = GamePrompts(env, settings.reveal_outcome, game.rules, start)
+    prompts = GamePrompts(env, settings.reveal_outcome, game.rules, start, play.chat.own)
     for n in range(settings.episodes):
         if n:
             if settings.separate_reflection:

@@ -1,6 +1,6 @@
 """LaMer's prompts, rebuilt for every call from what has happened. Their wording is in the `env` config section."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mrsearch_jax.agents.trajectory import Episode
@@ -17,6 +17,7 @@ class GamePrompts:
     reveal_outcome: bool
     rules: str
     start: str
+    own: Callable[[str], str] = str  # `Chat.own`, which marks the tags of a template
 
     def play(self, episodes: Sequence[Episode]) -> Iterator[str]:
         """For the next action in the last of `episodes`."""
@@ -38,7 +39,7 @@ class GamePrompts:
         return self._text(template, observation=observation, **values)
 
     def _text(self, template: str, **values: object) -> str:
-        return fill(template, rules=self.rules, start=self.start, question=self.start, **values)
+        return fill(self.own(template), rules=self.rules, start=self.start, question=self.start, **values)
 
     def _memory(self, episodes: Sequence[Episode], count: int) -> str:
         env, blocks = self.env, []

@@ -1,5 +1,6 @@
 """MR-Search: answer, reflect and search again, N times in one context, without being told what was right."""
 
+from mrsearch_jax.agents.actions import plain_answer
 from mrsearch_jax.agents.chat import Tokens
 from mrsearch_jax.agents.play import Play
 from mrsearch_jax.engine.requests import Agent
@@ -37,7 +38,7 @@ def attempt(play: Play, context: Tokens) -> Agent[Tokens]:
         call.anchor = anchor
         added += play.chat.written(call.ids)
         if call.action == "answer":
-            answer = call.argument
+            answer = plain_answer(call.argument)
             break
         if call.action in play.tools:
             added += yield from play.use(call.action, call.argument)

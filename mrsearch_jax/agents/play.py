@@ -2,13 +2,13 @@
 
 import functools
 import numbers
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mrsearch_jax.agents.actions import parse_action, without_reasoning
 from mrsearch_jax.agents.chat import Chat, Tokens
-from mrsearch_jax.agents.prompts import Prompts, tagged
+from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.scoring import score_episode
 from mrsearch_jax.agents.tools import Batched
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Watch
@@ -97,7 +97,8 @@ class Play:
         return self.trajectory.question
 
     def fill(self, template: str, **values: object) -> str:
-        return fill(template, **self._placeholders() | values)
+        """The template's own tags become the model's tokens for them, if it has any. Those in the values do not."""
+        return fill(self.chat.own(template), **self._placeholders() | values)
 
     def _placeholders(self) -> dict[str, object]:
         return {
@@ -112,7 +113,7 @@ class Play:
         """`prompts.question` as the first message. The default one describes search, so other tools go before it."""
         others = [tool.description + "\n" for name, tool in self.tools.items() if name != "search"]
         preface = "".join(others) if self.prompts.question == Prompts.question else ""
-        return self.chat.opening(preface + self.fill(self.prompts.question))
+        return self.chat.opening(self.chat.own(preface) + self.fill(self.prompts.question))
 
     @_request
     def generate(
@@ -137,7 +138,8 @@ class Play:
         call = yield Generate(context, allowed, tuple(f"</{tag}>" for tag in tags), self.episode, reflection)
         call.text = self.chat.decode(written := self.chat.written(call.ids))
         call.action, call.argument = parse_action(call.text, tags)
-        call.cut |= len(written) == allowed and not any(stop in call.text for stop in call.request.stops)
+        said = call.text if "think" in tags else without_reasoning(call.text)
+        call.cut |= len(written) == allowed and not any(stop in said for stop in call.request.stops)
         self.trajectory.overflowed |= call.invalid and call.tokens == room
         call.action = "reflect" if reflection else call.action
         episode.turns.append(call)
@@ -214,12 +216,3 @@ class Play:
         while self._watch and self._unshown:
             call = self._unshown.pop(0)
             self._watch(call.request.episode, call)
-
-
-def parse_action(text: str, tags: Sequence[str]) -> tuple[str, str]:
-    """The block that the first closing tag ends, as (tag, content); else ("invalid", ""). No tags take any text."""
-    if not tags:
-        return "write", text.strip()
-    if (closing := re.search(f"</({'|'.join(tags)})>", text)) and (content := tagged(text, closing[1])):
-        return closing[1], content
-    return "invalid", ""

@@ -61,10 +61,3 @@ class Prompts(Section):
     @staticmethod
     def placeholders(name: str) -> tuple[str, ...]:
         return _EVERYWHERE + _OWN.get(name, ())
-
-
-def tagged(text: str, tag: str) -> str:
-    """The content of the block that the first `</tag>` closes, stripped. Empty if there is none."""
-    before, closing, _ = text.partition(f"</{tag}>")
-    _, opening, content = before.rpartition(f"<{tag}>")
-    return content.strip() if opening and closing else ""

@@ -19,7 +19,7 @@ def demonstrate(spec: RolloutSpec, teacher: Part, question: Question, rng: rando
     def write(play: Play, request: Generate) -> Call:
         text = teacher.run(teacher.value, play, tuple(stop[2:-1] for stop in request.stops), rng)
         teacher.require(isinstance(text, str) and text, "a teacher must return the text of the next call", text)
-        return Call.of(request, spec.chat.encode(text)[: request.max_tokens])
+        return Call.of(request, spec.chat.encode(spec.chat.own(text))[: request.max_tokens])
 
     return list(scripted(spec, question, write).turns())
 

@@ -65,7 +65,9 @@ class Observer:
 
     def _wrapped(self, lines: Sequence[str], values: Mapping[str, object]) -> tuple[Tokens, list[Tokens]]:
         before, _, after = self.prompts.observation.partition("{passages}")
-        opening, closing = (self.chat.encode(fill(part, **values, passages="")) for part in (before, after))
+        opening, closing = (
+            self.chat.encode(fill(self.chat.own(part), **values, passages="")) for part in (before, after)
+        )
         newline = self.chat.encode("\n")
         budget = self.limit - len(opening) - len(closing) - len(newline) * len(lines)
         kept: list[Tokens] = [()] * len(lines)

@@ -9,6 +9,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import PurePath
 from typing import Any
 
+from mrsearch_jax.cli.runs import TRUST
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.environment import prepare_jax
 from mrsearch_jax.runtime.threads import stopping_on_signals
@@ -25,7 +26,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     index.add_argument("corpus", metavar="CORPUS", help="a file or folder of passages")
     index.add_argument("--search", metavar="SPEC", required=True, help="a folder, a FAISS file or es+http(s)://...")
     index.add_argument("--overwrite", action="store_true", help="replace the index that is there")
-    _add_options(index, omit=("batch_size", "cache_size", "remote_kind"))
+    _add_options(index, omit=("batch_size", "cache_size", "remote_kind", "nprobe"))
     index.set_defaults(run=_index)
 
     search = commands.add_parser("search", help="search an index, or measure whether it keeps up with training")
@@ -43,6 +44,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     serve.add_argument("--search", metavar="SPEC", help=FORMS)
     serve.add_argument("--model", help="serve the agent of this workdir or model; --search is then where it searches")
     serve.add_argument("--config", help="with --model; by default, the workdir's own. --config.NAME=VALUE sets a field")
+    serve.add_argument("--trust", action="store_true", help=TRUST)
     serve.add_argument("--host", default="127.0.0.1", help="there is no authentication (default: %(default)s)")
     serve.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     serve.add_argument("--top-k", type=int, help=f"if a request does not say (default: {TOP_K}, or the config's)")
@@ -150,7 +152,7 @@ def _serve_agent(args: argparse.Namespace) -> None:
     with (
         stopping_on_signals(),
         AgentServer(PurePath(args.model).name or "agent", args.host, args.port) as server,  # a taken port shows first
-        load_policy(args.model, flags, config=args.config, verbose=True) as policy,
+        load_policy(args.model, flags, config=args.config, verbose=True, trust=args.trust) as policy,
     ):
         print(f"Serving {args.model} at {server.url}", file=sys.stderr, flush=True)
-        server.answer_with(policy.ask, _WAVES * policy.config.engine.slots)
+        server.answer_with(policy.ask, _WAVES * policy.config.engine.slots, policy.chat)

@@ -76,7 +76,10 @@ class Config(Section):
     )
     gamma: float = field(1.0, "How much of a later episode's advantage an earlier one shares.", le=1, affects=TRAINING)
     reward: Any = field(
-        "em", "The reward of an episode's answer.", parts=("em", "f1", "judge"), affects=TRAINING | EVALUATION
+        "em",
+        "The reward of an episode's answer.",
+        parts=("em", "f1", "unicode_em", "unicode_f1", "judge"),
+        affects=TRAINING | EVALUATION,
     )
     silence_may_pay: bool = field(
         False, "Let an episode without an answer earn more than its group's worst answer.", affects=TRAINING

@@ -30,9 +30,7 @@ _MAX_LAYERS, _BLOCK = 4, 1 << 16
 _CODECS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY": bz2, rb"\xfd7zXZ": lzma, rb"\x28\xb5\x2f\xfd": zstd}
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, gzip.BadGzipFile, tarfile.TarError, BadZipFile)
 _REFUSED = {b"%PDF-": "a PDF: convert it to text", b"version https://git-lfs": "a pointer: run `git lfs pull`"}
-# Spreadsheets save Windows-1252. That is never mixed with UTF-8, has no long runs of accents, and lacks five bytes.
-_DECODED, _STRAY = re.compile("[^\0-\x7f\udc80-\udcff]"), re.compile("[\udc80-\udcff]")
-_NOT_WESTERN = re.compile("[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+_DECODED, _STRAY = re.compile("[^\0-\x7f\udc80-\udcff]"), re.compile("[\udc80-\udcff]")  # when read as UTF-8
 
 
 class _Stream(io.BufferedReader):
@@ -83,20 +81,28 @@ def _unpacked(path: Path, file: Any, layers: int) -> Iterator[tuple[bytes, Binar
 def text_blocks(path: Path, head: bytes, stream: BinaryIO) -> Iterator[str]:
     """The text in blocks of whole lines that end in "\\n". Only a line beyond the record limit is split."""
     text = io.TextIOWrapper(stream, encoding := json.detect_encoding(head), errors="surrogateescape")
-    line, seen = 1, set() if encoding == "utf-8" else {_DECODED}
+    line, is_unicode, legacy = 1, False, ""
     try:
         while block := text.read(_BLOCK) + text.readline(MAX_RECORD_CHARS):
-            new = {} if block.isascii() else {p: at for p in {_DECODED, _STRAY} - seen if (at := p.search(block))}
-            seen |= new.keys()
-            if len(seen) > 1 or (_STRAY in seen and _NOT_WESTERN.search(block)):
-                line += block.count("\n", 0, max((at.start() for at in new.values()), default=0))
-                raise UserError(f"{path}, line {line}: the text is in a mixed or unknown encoding: save it as UTF-8")
             if (nul := block.find("\0")) >= 0:
                 line += block.count("\n", 0, nul)
                 raise UserError(f"{path}, line {line}: a NUL byte: the file is binary or damaged")
-            if _STRAY in new:
-                warn(f"{path} is not UTF-8, so it is read as Windows-1252")
-            yield block.encode("utf-8", "surrogateescape").decode("cp1252") if _STRAY in seen else block
+            stray = 0 if block.isascii() else len(_STRAY.findall(block))
+            decoded = len(_DECODED.findall(block)) if stray else not block.isascii()
+            is_unicode |= decoded >= max(stray, 1)  # other encodings look like UTF-8 only here and there, by chance
+            if is_unicode and (stray or legacy):
+                line += block.count("\n", 0, found.start() if (found := _STRAY.search(block)) else 0)
+                raise UserError(f"{path}, line {line}: the text is in a mixed or unknown encoding: save it as UTF-8")
+            if stray and not legacy:
+                encoding = legacy = _detected(block.encode("utf-8", "surrogateescape"))
+                warn(f"{path} is not UTF-8, so it is read as {legacy}")
+            yield block.encode("utf-8", "surrogateescape").decode(legacy) if legacy else block
             line += block.count("\n")
     except UnicodeError as error:
         raise UserError(f"{path}, line {line} or later: not valid {encoding} ({error})") from None
+
+
+def _detected(content: bytes) -> str:
+    import chardet
+
+    return chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"] or "utf-8"

@@ -1,30 +1,53 @@
 """Chat messages, in OpenAI's layout or ShareGPT's."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mrsearch_jax.data.fields import BadRecord, as_text
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system", "observation": "tool"}
+_REASONING = ("reasoning_content", "reasoning", "thinking")  # fields of a message, and types of a part
+_WEIGHTS = ("weight", "loss", "loss_mask", "train", "training")  # as OpenAI, ms-swift, verl and axolotl name it
 
 
-def read_messages(messages: Any) -> list[tuple[str, str]]:
-    """Each as (role, text). The roles are "system", "user", "assistant" and "tool"."""
+class Message(NamedTuple):
+    role: str  # "system", "user", "assistant" or "tool"
+    text: str  # with any reasoning between <think> and </think>
+    is_lesson: bool = True  # false for a turn that the file marks as not to be learnt
+
+
+def read_messages(messages: Any) -> list[Message]:
     if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
         raise BadRecord("the messages must be a list of objects, each with a role and content")
-    pairs = []
+    read = []
     for message in messages:
         role = as_text(message.get("role", message.get("from")), "role").lower()
         if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant", "tool"):
             raise BadRecord(f"a message's role must be system, user, assistant or tool, not {role!r:.50}")
         if message.get("tool_calls"):
             raise BadRecord("a message has tool_calls: write a call as text, such as <search>QUERY</search>")
-        pairs.append((role, message_text(message.get("content", message.get("value")))))
-    return pairs
+        content = message.get("content", message.get("value"))
+        parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+        thoughts = [part for part in parts if part.get("type") in _REASONING]
+        reasoning = [as_text(message.get(name), name) for name in _REASONING if isinstance(message.get(name), str)][:1]
+        reasoning += [message_text([{"text": part.get(part["type"])} | part | {"type": "text"}]) for part in thoughts]
+        text = message_text([part for part in content if part not in thoughts] if thoughts else content)
+        if role == "assistant" and (thought := "\n".join(reasoning).strip()) and "<think>" not in text:
+            text = f"<think>{thought}</think>{text}"
+        is_lesson = all(message.get(name) not in (0, "0") for name in _WEIGHTS)  # False is 0 too
+        read.append(Message(role, text, is_lesson))
+    return read
 
 
 def message_text(content: Any) -> str:
+    """Returns a message's content, which is text or a list of parts with text."""
     if not isinstance(content, list):
         return as_text(content, "content of a message")
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise BadRecord("every part of a message must be text")
-    return "\n".join(as_text(part["text"], "text") for part in content)
+    texts = [
+        next((part[key] for key in ("text", "value") if part.get(key) is not None), None)
+        if isinstance(part, dict) and "text" in str(part.get("type") or "text")
+        else None
+        for part in content
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadRecord("every part of a message must be text, under `text` or `value`")
+    return "\n".join(as_text(text, "text") for text in texts)

@@ -26,6 +26,9 @@ class HostedChat(Chat):
         pieces = ((token >> 1).to_bytes((token.bit_length() + 6) // 8)[1:] for token in map(int, tokens))
         return b"".join(pieces).decode(errors="replace")
 
+    def own(self, text: str) -> str:
+        return text
+
     def opening(self, message: str) -> Tokens:
         return (_BREAK, *self.encode(message))
 

@@ -1,80 +1,147 @@
-"""One model behind a chat-completions route. The `openai` client does the time-outs and the retries."""
+"""One model behind a chat-completions route."""
 
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tenacity
 
 from mrsearch_jax.endpoints.options import DEFAULT_KEY, Address, HostedOptions
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.runtime import progress
 
+if TYPE_CHECKING:
+    import httpx
+
 Message = Mapping[str, str]
 
-_DISPENSABLE = ("stop", "temperature", "top_p", "max_tokens")  # reasoning models refuse these
+_OPENAI = "https://api.openai.com/v1"
+_ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+_OUT_OF_TOKENS = re.compile(r"limit was reached|context[ _](length|window|size)|prompt is too long", re.IGNORECASE)
+_FILTERED = re.compile(r"content[ _](filter|policy|management)|invalid_prompt|data_inspection", re.IGNORECASE)
+_BACKOFF, _LONGEST_WAIT = tenacity.wait_exponential_jitter(0.5, max=8, jitter=0.25), 60  # seconds
 
 
 class Reply(NamedTuple):
-    text: str
-    cut: bool  # by the limit of tokens
-    tokens: int  # 0 if the endpoint does not say
+    text: str  # without any reasoning that the endpoint gives apart; empty after a refusal
+    cut: bool  # by a limit of tokens
+    tokens: int = 0  # these two are 0 if the endpoint does not say
+    prompt_tokens: int = 0
+
+
+class _Busy(Outage):
+    """A failure that may pass."""
+
+    retry_after = ""
 
 
 class Endpoint:
     def __init__(self, address: Address, key_variable: str, options: HostedOptions) -> None:
-        import openai  # slow, and most runs have no need of it
+        import httpx  # slow, and most runs have no need of it
 
-        self.label, self._name, self._variable = "#".join(address), address.name, key_variable
-        self._key = key = os.environ.get(key_variable, "").strip()
+        self.label, self._name, self._retries = "#".join(address), address.name, options.retries
+        # OpenAI's key goes to OpenAI, or to the address that the user has set beside it. Any other, the user has named.
+        is_openai = address.url == (os.environ.get("OPENAI_BASE_URL") or _OPENAI).rstrip("/")
+        self._variable = key_variable if is_openai or key_variable != DEFAULT_KEY else ""
+        self._key = key = os.environ.get(self._variable, "").strip()
         if not key and key_variable != DEFAULT_KEY:
             raise UserError(f"the environment variable {key_variable} is not set: it must hold the key to {self.label}")
         if not (key.isascii() and key.isprintable()):
             raise UserError(f"the key in {key_variable} has a line break or a character outside ASCII: copy it again")
-        self._client = openai.OpenAI(
-            base_url=address.url, api_key=key or "none", timeout=options.timeout, max_retries=options.retries
-        )
+        headers = {
+            name: os.environ[each] for name, each in _ACCOUNT_HEADERS.items() if is_openai and each in os.environ
+        }
+        headers["Authorization"] = f"Bearer {key or 'none'}"
+        limits = httpx.Limits(max_connections=None)
+        self._client = httpx.Client(base_url=address.url, headers=headers, timeout=options.timeout, limits=limits)
         self._turns, self._refused = threading.Semaphore(options.concurrency), set[str]()
 
     def complete(self, messages: Sequence[Message], **parameters: Any) -> Reply:
-        """Any thread may call this."""
-        import openai
-
+        """Returns the model's next message. Any thread may call this."""
         sent = {name: value for name, value in parameters.items() if name not in self._refused}
         if "max_tokens" not in sent:
             sent["max_completion_tokens"] = parameters["max_tokens"]
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Busy),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=_wait,
+            reraise=True,
+        )
+        with self._turns:
+            response = retrying(self._post, {"model": self._name, "messages": messages, **sent})
+        if response.is_success:
+            return self._read(response)
+        if response.status_code in (400, 422):
+            if (cut := _OUT_OF_TOKENS.search(response.text)) or _FILTERED.search(response.text):
+                return Reply("", bool(cut))  # it concerns this request alone
+            if refused := _refused_parameter(response.text, sent):
+                if refused not in (*self._refused, "max_tokens"):
+                    progress.warn(f"{self.label} takes no {refused}, and samples in its own way")
+                self._refused.add(refused)
+                return self.complete(messages, **parameters)
+        raise UserError(self._answered(response) + self._hint(response.status_code))
+
+    def _post(self, request: dict[str, Any]) -> "httpx.Response":
+        import httpx
+
+        tries = f"config.hosted.retries is {self._retries}"
         try:
-            with self._turns:
-                create: Any = self._client.chat.completions.with_raw_response.create
-                response = create(model=self._name, messages=messages, **sent)
-        except openai.APIError as error:
-            if error.param not in sent or error.param not in _DISPENSABLE or "unsupported" not in str(error.code):
-                raise self._explained(error) from None  # the cause may quote the key
-            if error.param in ("temperature", "top_p") and error.param not in self._refused:
-                progress.warn(f"{self.label} takes no {error.param}, and samples in its own way")
-            self._refused.add(error.param)
-            return self.complete(messages, **parameters)
+            response = self._client.post("chat/completions", json=request)
+        except httpx.RequestError as error:
+            cause = self._quoted(str(error) or type(error).__name__)
+            raise _Busy(f"{self.label} cannot be reached, or passed config.hosted.timeout ({cause}); {tries}") from None
+        status = response.status_code
+        if (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in response.text:
+            advice = "Try later, or lower config.hosted.concurrency"
+            busy = _Busy(f"{self._answered(response)}: it is busy or down, and {tries}. {advice}")
+            busy.retry_after = response.headers.get("Retry-After", "")
+            raise busy
+        return response
+
+    def _read(self, response: "httpx.Response") -> Reply:
         try:
-            body = response.http_response.json()
+            body = response.json()
             choice, usage = body["choices"][0], body.get("usage") or {}
-            text = (choice["message"].get("content") or "").encode(errors="replace").decode()
-            return Reply(text, choice.get("finish_reason") == "length", int(usage.get("completion_tokens") or 0))
+            if isinstance(content := choice["message"].get("content") or "", list):
+                content = "".join(part["text"] for part in content if part.get("type", "text") == "text")
+            counts = (int(usage.get(name) or 0) for name in ("completion_tokens", "prompt_tokens"))
+            return Reply(content.encode(errors="replace").decode(), choice.get("finish_reason") == "length", *counts)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            found = self._quoted(response.http_response.text)
+            found = self._quoted(response.text)
             raise UserError(f"{self.label} did not answer with a chat completion, but with {found}") from None
 
-    def _explained(self, error: Any) -> Exception:
-        status, tries = getattr(error, "status_code", 0), f"config.hosted.retries is {self._client.max_retries}"
-        if not status:
-            cause = self._quoted(str(error.__cause__ or error))
-            return Outage(f"{self.label} cannot be reached, or passed config.hosted.timeout ({cause}); {tries}")
-        said = error.body.get("message", error.body) if isinstance(error.body, Mapping) else error.body
-        answered = f"{self.label} answered {status}, {self._quoted(str(said))}"
-        if (status in (408, 409, 429) or status >= 500) and error.code != "insufficient_quota":
-            return Outage(f"{answered}: it is busy or down, and {tries}. Try later, or lower config.hosted.concurrency")
+    def _answered(self, response: "httpx.Response") -> str:
+        try:
+            said = str(response.json()["error"]["message"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            said = response.text
+        return f"{self.label} answered {response.status_code}, {self._quoted(said)}"
+
+    def _hint(self, status: int) -> str:
+        if status in (401, 403) and self._variable:
+            return f": set the environment variable {self._variable} to a key that it accepts"
         if status in (401, 403):
-            return UserError(f"{answered}: set the environment variable {self._variable} to a key that it accepts")
-        hint = ": check the name after #, and the URL, which mostly ends in /v1" if status in (404, 405) else ""
-        return UserError(answered + hint)
+            return (
+                f": {DEFAULT_KEY} goes only to OpenAI, or to the address in OPENAI_BASE_URL. Set that, or name another "
+                "variable in config.hosted.key_variable (for a judge, judge_key_variable)"
+            )
+        return ": check the name after #, and the URL, which mostly ends in /v1" if status in (404, 405) else ""
 
     def _quoted(self, text: str) -> str:
         return repr((text.replace(self._key, "[key]") if self._key else text)[:300])
+
+
+def _refused_parameter(complaint: str, sent: Mapping[str, Any]) -> str:
+    """Returns the parameter that an endpoint will not take at all, as reasoning models often will not, if any."""
+    if not re.search(
+        r"unsupported|not support|deprecated|not allowed|cannot both|only \S+ is", complaint, re.IGNORECASE
+    ):
+        return ""
+    return next((name for name in ("top_p", "temperature", "max_tokens") if name in sent and name in complaint), "")
+
+
+def _wait(state: Any) -> float:
+    asked = state.outcome.exception().retry_after
+    return min(float(asked), _LONGEST_WAIT) if re.fullmatch(r"\d+(\.\d+)?", asked) else _BACKOFF(state)

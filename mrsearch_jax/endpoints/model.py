@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
+from mrsearch_jax.agents.actions import until_stop
 from mrsearch_jax.endpoints.chat import HostedChat
-from mrsearch_jax.endpoints.endpoint import Endpoint
+from mrsearch_jax.endpoints.endpoint import Endpoint, Message
 from mrsearch_jax.endpoints.options import HostedOptions, parse_address
 from mrsearch_jax.engine.requests import Agent, Call, Generate, UseTool, on_a_worker
+from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.threads import Workers, stop_requested
 
-_MAX_STOPS = 4  # OpenAI's limit, which most others keep
+_ENOUGH_REPLIES = 32  # to tell, before the end, that most are unusable
 
 
 class HostedModel:
@@ -20,23 +22,47 @@ class HostedModel:
         self.chat, self.concurrency = HostedChat(system), options.concurrency
         self._sampling: dict[str, Any] = {"temperature": sampling["temperature"]}
         self._sampling |= {"top_p": sampling["top_p"]} if sampling["top_p"] < 1 else {}
-        self._sampling |= {"extra_body": {"top_k": sampling["top_k"]}} if sampling["top_k"] else {}
+        self._sampling |= {"top_k": sampling["top_k"]} if sampling["top_k"] else {}
+        self._usable: list[bool] = []  # of each reply in this run
+        self._read: dict[int, int] = {}  # by the hash of a request's messages, the tokens that the endpoint read
 
     def generate(self, request: Generate) -> Call:
-        stops = list(request.stops[:_MAX_STOPS])
-        parameters = self._sampling | {"max_tokens": request.max_tokens} | ({"stop": stops} if stops else {})
-        reply = self.endpoint.complete(self.chat.messages(request.context), **parameters)
-        text = until_stop(reply.text, request.stops, stripped=() if reply.cut else stops)
+        """The stop strings are applied here, because an endpoint would match them inside the model's reasoning too."""
+        messages = self.chat.messages(request.context)
+        reply = self.endpoint.complete(messages, **self._sampling, max_tokens=request.max_tokens)
+        self._check_all_was_read(messages, reply.prompt_tokens)
+        text = until_stop(reply.text, request.stops)
         call = Call.of(request, self.chat.sampled(text))
         call.tokens, call.cut = reply.tokens or call.tokens, reply.cut and not text.endswith(request.stops)
+        self._usable.append(bool(text.strip()) and not call.cut)
         return call
+
+    def _check_all_was_read(self, messages: Sequence[Message], tokens: int) -> None:
+        """Some servers drop the oldest messages in silence. Then they count fewer tokens than we have added words."""
+        keys = [hash(repr(part)) for part in (messages, messages[:-2])]
+        self._read[keys[0]], before = tokens, self._read.get(keys[1], 0)
+        added = messages[-1:] if before else [message for message in messages if message["role"] != "assistant"]
+        words = sum(len(message["content"].split()) for message in added)
+        if tokens and tokens - before < words / 2 - 10 and len({*self._read.copy().values()} - {0}) > 1:
+            raise UserError(
+                f"{self.endpoint.label} read only {tokens} tokens of a longer conversation, so it drops messages: "
+                "raise its context length (in Ollama, OLLAMA_CONTEXT_LENGTH), or lower config.context_tokens"
+            )
+
+    def _check_replies(self) -> None:
+        if (unusable := self._usable.count(False)) > len(self._usable) / 2:
+            raise UserError(
+                f"{unusable} of the {len(self._usable)} replies of {self.endpoint.label} were empty, refused or cut "
+                "short, so a score would mean nothing. A model that reasons first needs a higher "
+                "config.agent.turn_tokens; config.context_tokens must be within the model's window"
+            )
 
     def run(self, agents: Sequence[Agent[Any]], on_finish: Callable[[], None]) -> list[Any]:
         """The agents' results. As in the engine, agents take turns on one thread, and their tools get batches."""
         results: dict[int, Any] = {}
         unstarted, ready = deque(range(len(agents))), deque[tuple[int, Any]]()
         waiting: dict[futures.Future, list[int]] = {}
-        workers = Workers(self.concurrency)
+        workers, self._usable, self._read = Workers(self.concurrency), [], {}
         try:
             while len(results) < len(agents):
                 while unstarted and len(agents) - len(unstarted) - len(results) < self.concurrency:
@@ -55,16 +81,11 @@ class HostedModel:
                 waiting |= {workers.submit(tool, [*batch.values()]): [*batch] for tool, batch in uses.items()}
                 for future in futures.wait(waiting, 0.1, futures.FIRST_COMPLETED).done:
                     ready.extend(zip(waiting.pop(future), future.result(), strict=True))
+                if len(self._usable) >= _ENOUGH_REPLIES:
+                    self._check_replies()
                 if stop_requested.is_set():
                     raise KeyboardInterrupt
         finally:
             workers.close()
+        self._check_replies()
         return [results[index] for index in range(len(agents))]
-
-
-def until_stop(text: str, stops: Sequence[str], stripped: Sequence[str]) -> str:
-    """Up to and with the first closing tag. An endpoint leaves out the one that it stopped at, one of `stripped`."""
-    if ends := [text.index(stop) + len(stop) for stop in stops if stop in text]:
-        return text[: min(ends)]
-    start, stop = max(((text.rfind(stop.replace("/", "")), stop) for stop in stripped), default=(-1, ""))
-    return text + stop if start > text.rfind("</think>") else text

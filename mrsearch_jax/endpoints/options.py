@@ -16,7 +16,10 @@ class HostedOptions(Section):
     """How a hosted policy and the judge are reached. None of these changes a result."""
 
     key_variable: str = field(
-        DEFAULT_KEY, "The environment variable that holds a hosted model's key.", sensitive=True, affects=SPEED
+        DEFAULT_KEY,
+        "The variable that holds a hosted model's key. The default goes only to OpenAI, or to `OPENAI_BASE_URL`.",
+        sensitive=True,
+        affects=SPEED,
     )
     judge_key_variable: str = field(
         DEFAULT_KEY, "The environment variable that holds the judge's key.", sensitive=True, affects=SPEED
@@ -72,7 +75,7 @@ def parse_address(model: str, place: str = "the model") -> Address:
     if "@" in url or "?" in url:
         raise UserError(
             f"the URL of {place} may hold no credentials and no query, since it is saved with the results: "
-            f"put the key in the environment variable {DEFAULT_KEY}"
+            "put the key in an environment variable, and name that in config.hosted.key_variable"
         )
     try:
         parts = urlsplit(url)

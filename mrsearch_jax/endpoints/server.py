@@ -1,5 +1,6 @@
 """Serves an agent, searches and episodes included, as if it were a chat model."""
 
+import asyncio
 import json
 import queue
 import time
@@ -8,17 +9,29 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from fastapi import HTTPException, Request, Response
+
+from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.data.fields import BadRecord
 from mrsearch_jax.data.messages import message_text
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.runtime import progress
-from mrsearch_jax.runtime.serving import Handler, Server, parse_json
+from mrsearch_jax.runtime.serving import Server, json_reply, read_json
 from mrsearch_jax.runtime.threads import in_background
 from mrsearch_jax.search.base import SearchError
 
 MAX_BODY_BYTES = 1 << 20
 MAX_WAITING = 512  # questions
+# The values that the agent can honour, of the parameters that would change the form of its reply.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "logprobs": (False,),
+    "stop": ([],),
+}
 _OUTAGES = (Outage, SearchError)
 _ROUTES = "the endpoints are POST /v1/chat/completions and GET /v1/models"
 
@@ -27,14 +40,17 @@ class AgentServer(Server):
     def __init__(self, name: str, host: str, port: int) -> None:
         self.name, self.started = name, int(time.time())
         self.waiting: queue.Queue[tuple[str, futures.Future[Trajectory]] | None] = queue.Queue(MAX_WAITING)
-        super().__init__(host, port, "/v1", _Handler)
+        super().__init__(host, port, "/v1", _refusal)
+        self.app.get("/v1/models")(self._models)
+        self.app.post("/v1/chat/completions")(self._complete)
 
-    def answer_with(self, ask: Callable[[list[str]], list[Trajectory]], batch_size: int) -> None:
+    def answer_with(self, ask: Callable[[list[str]], list[Trajectory]], batch_size: int, chat: Chat) -> None:
         """Until `stop`. The model runs on this thread, where a Ctrl-C can end it cleanly.
 
-        The questions that arrive during one batch make up the next.
+        The questions that arrive during one batch make up the next. `chat` counts an answer's tokens.
         """
-        in_background(self.serve_forever, 0.05)
+        self._chat = chat
+        in_background(self.serve_forever)
         try:
             while True:
                 taken = [self.waiting.get()]
@@ -48,6 +64,37 @@ class AgentServer(Server):
 
     def stop(self) -> None:
         self.waiting.put(None)
+
+    async def _models(self) -> Response:
+        model = {"id": self.name, "object": "model", "created": self.started, "owned_by": "mrsearch"}
+        return json_reply({"object": "list", "data": [model]})
+
+    async def _complete(self, request: Request) -> Response:
+        body, answer = await read_json(request, MAX_BODY_BYTES), futures.Future[Trajectory]()
+        try:
+            question, max_tokens = _question(body), _max_tokens(body)
+            self.waiting.put_nowait((question, answer))
+        except (UserError, BadRecord) as error:
+            raise HTTPException(400, str(error)) from None
+        except queue.Full:
+            raise HTTPException(429, f"{MAX_WAITING} questions are waiting already") from None
+        awaited = asyncio.wrap_future(answer)
+        while (await asyncio.wait([awaited], timeout=0.5))[1]:
+            if await request.is_disconnected() and answer.cancel():
+                return Response()
+        if failure := awaited.exception():  # its text may show the server's files, and so stays in the log
+            raise HTTPException(503 if isinstance(failure, _OUTAGES) else 500, "the agent failed: see the server's log")
+        if not any((trajectory := answer.result()).turns()):
+            raise HTTPException(400, "the question is too long for the model's config.context_tokens")
+        text = trajectory.answer or ""
+        if max_tokens and len(self._chat.encode(text)) > max_tokens:
+            text = self._chat.decode(self._chat.shorten(text, max_tokens))
+        completion = _completion(trajectory, text, self.name)
+        if not body.get("stream"):
+            return json_reply(completion)
+        with_usage = isinstance(options := body.get("stream_options"), dict) and options.get("include_usage")
+        events = [*map(json.dumps, _chunks(completion, bool(with_usage))), "[DONE]"]
+        return Response("".join(f"data: {event}\n\n" for event in events), media_type="text/event-stream")
 
 
 def _answer(ask: Callable[[list[str]], list[Trajectory]], batch: list[tuple[str, futures.Future]]) -> None:
@@ -64,62 +111,42 @@ def _answer(ask: Callable[[list[str]], list[Trajectory]], batch: list[tuple[str,
             future.set_exception(error)
 
 
-class _Handler(Handler):
-    server: AgentServer
+def _refusal(status: int, message: str) -> dict[str, Any]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {
+        "error": {"message": _ROUTES if status in (404, 405) else message, "type": kind, "param": None, "code": None}
+    }
 
-    def do_GET(self) -> None:
-        if self.path.partition("?")[0] != "/v1/models":
-            return self.refuse(404, _ROUTES)
-        model = {"id": self.server.name, "object": "model", "created": self.server.started, "owned_by": "mrsearch"}
-        self.reply(200, {"object": "list", "data": [model]})
 
-    def do_POST(self) -> None:
-        if (body := self.read_body(MAX_BODY_BYTES)) is None:
-            return
-        if self.path.partition("?")[0] != "/v1/chat/completions":
-            return self.refuse(404, _ROUTES)
-        answer = futures.Future[Trajectory]()
-        try:
-            self.server.waiting.put_nowait((_question(request := parse_json(body)), answer))
-        except (UserError, BadRecord) as error:
-            return self.refuse(400, str(error))
-        except queue.Full:
-            return self.refuse(429, f"{MAX_WAITING} questions are waiting already")
-        while futures.wait([answer], 0.5).not_done:
-            if self.has_hung_up() and answer.cancel():
-                raise ConnectionAbortedError
-        if failure := answer.exception():  # its text may show the server's files, and so stays in the log
-            return self.refuse(503 if isinstance(failure, _OUTAGES) else 500, "the agent failed: see the server's log")
-        if not any((trajectory := answer.result()).turns()):
-            return self.refuse(400, "the question is too long for the model's config.context_tokens")
-        completion = _completion(trajectory, self.server.name)
-        if not request.get("stream"):
-            return self.reply(200, completion)
-        with_usage = isinstance(options := request.get("stream_options"), dict) and options.get("include_usage")
-        events = [*map(json.dumps, _chunks(completion, bool(with_usage))), "[DONE]"]
-        self.send(200, "".join(f"data: {event}\n\n" for event in events).encode(), "text/event-stream")
-
-    def refuse(self, status: int, message: str) -> None:
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.reply(status, {"error": {"message": message, "type": kind, "param": None, "code": None}})
+def _max_tokens(request: dict[str, Any]) -> int | None:
+    limit = request.get("max_completion_tokens", request.get("max_tokens"))
+    if limit is not None and not (type(limit) is int and limit > 0):
+        raise UserError('"max_tokens" must be a whole number above 0')
+    return limit
 
 
 def _question(request: Any) -> str:
     messages = request.get("messages") if isinstance(request, dict) else None
     if not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
         raise UserError('"messages" must be a list of objects, each with a role and content')
-    if request.get("n") not in (None, 1):
-        raise UserError('"n" must be 1: for more answers, send more requests')
+    for name, honoured in _ONLY.items():
+        if request.get(name) not in (None, *honoured):
+            raise UserError(
+                f'"{name}" must be {json.dumps(honoured[0])}, or be left out: the agent gives one plain answer'
+            )
     if messages[-1].get("role") != "user" or not (question := message_text(messages[-1].get("content")).strip()):
         raise UserError("the last message must be the user's, and hold the question")
+    if len(messages) > 1:
+        raise UserError("the agent takes one question, and would not see earlier messages: send that message alone")
     return question
 
 
-def _completion(trajectory: Trajectory, model: str) -> dict[str, Any]:
+def _completion(trajectory: Trajectory, text: str, model: str) -> dict[str, Any]:
     calls = list(trajectory.turns())
     read, written = sum(len(call.context) for call in calls), sum(call.tokens for call in calls)
-    message = {"role": "assistant", "content": trajectory.answer or ""}
-    finish = "length" if trajectory.overflowed and trajectory.answer is None else "stop"
+    message = {"role": "assistant", "content": text}
+    is_cut = trajectory.overflowed if trajectory.answer is None else text != trajectory.answer
+    finish = "length" if is_cut else "stop"
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",

@@ -11,22 +11,30 @@ STATE_SHIFT = 16
 def stop_table(token_texts: Sequence[str], stops: Sequence[str], end_tokens: Iterable[int]) -> np.ndarray:
     """`table[state, token]` is `next_state << STATE_SHIFT | bits of the stops that end inside the token`.
 
-    A state is the longest end of the text so far that begins some stop string; state 0 is the empty one.
+    A state is the longest end of the text so far that begins some stop string; state 0 is the empty one. Between
+    <think> and </think> a stop string is only quoted, so there are other states there, which look for </think> alone.
     """
     if len(stops) >= STATE_SHIFT or not all(stop and stop.isascii() for stop in stops):
         raise ValueError(f"there can be at most {STATE_SHIFT - 1} stop strings, of ASCII characters: {stops}")
-    prefixes = sorted({""} | {stop[:end] for stop in stops for end in range(len(stop) + 1)})
-    after_byte = np.zeros((len(prefixes), 256), np.int32)
-    for state, prefix in enumerate(prefixes):
-        for char in set("".join(stops)):
-            longest = max((other for other in prefixes if (prefix + char).endswith(other)), key=len)
-            after_byte[state, ord(char)] = prefixes.index(longest)
-    ended = np.array([stop_bits(stops, filter(prefix.endswith, stops)) & ~END for prefix in prefixes], np.int32)
+    switches = {False: "<think>", True: "</think>"} if stops and "</think>" not in stops else {}  # by `is_reasoning`
+    sought = {False: [*stops, switches.get(False, "")], True: [switches[True]] if switches else []}
+    found = sorted({(mode, text[:end]) for mode in sought for text in sought[mode] for end in range(len(text) + 1)})
+    after_byte = np.zeros((len(found), 256), np.int32)
+    for state, (mode, prefix) in enumerate(found):
+        after_byte[state] = found.index((mode, ""))
+        for char in set("".join(sought[mode])):
+            longest = max((text for other, text in found if other == mode and (prefix + char).endswith(text)), key=len)
+            after_byte[state, ord(char)] = found.index(
+                (not mode, "") if longest == switches.get(mode) else (mode, longest)
+            )
+    ended = np.array(
+        [stop_bits(stops, filter(text.endswith, () if mode else stops)) & ~END for mode, text in found], np.int32
+    )
 
     encoded = [text.encode() for text in token_texts]
     lengths = np.array([len(text) for text in encoded])
     starts, characters = np.cumsum(lengths) - lengths, np.frombuffer(b"".join(encoded), np.uint8)
-    states = np.repeat(np.arange(len(prefixes), dtype=np.int32)[:, None], len(encoded), axis=1)
+    states = np.repeat(np.arange(len(found), dtype=np.int32)[:, None], len(encoded), axis=1)
     bits = np.zeros_like(states)
     for offset in range(lengths.max()):
         tokens = np.flatnonzero(lengths > offset)

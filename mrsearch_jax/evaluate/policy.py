@@ -68,6 +68,7 @@ class Policy:
             self._eval_model = make_eval_model(task, model)
             self._eval_model.load()
             self._spec = self._eval_model.spec
+            self.chat = self._spec.chat
             self._close = weakref.finalize(self, stack.pop_all().close)
 
     @overload

@@ -15,9 +15,9 @@ from flax import nnx
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.saving import from_json
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.export.model_card import readme
-from mrsearch_jax.model.hugging_face import ModelCard, weight_reader, write_model
+from mrsearch_jax.model.hugging_face import ModelCard, find_folder, weight_reader, write_model
 from mrsearch_jax.model.peft import write_adapters
 from mrsearch_jax.model.sharding import leaf_name, with_shardings
 from mrsearch_jax.runtime import progress
@@ -50,7 +50,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
         stops=run.read().get("stops"),
         end_tokens=card.tokenizer.convert_ids_to_tokens(card.generation["eos_token_id"]),
         hub_id=config["model"] if _is_hub_id(config["model"]) else "",
-        adapter_base=base,
+        adapter_base=base and (base if _is_hub_id(base) else Path(base).name),
     )
     out.parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # half a model never has the final name
@@ -84,21 +84,19 @@ def _unchanged_source(config: Mapping[str, Any], model: Model) -> str:
     is_folder = Path(source).is_absolute() and Path(source, "config.json").is_file()
     if config["warm_start"]["steps"] or not (is_folder or _is_hub_id(source)):
         return ""
-    if is_folder and not _holds_frozen_weights(Path(source), model):
-        progress.warn(f"{source} has changed since the run began, so the export has its own copy of the base")
+    if not _holds_frozen_weights(source, model):  # it has changed, or the run is a fork of one that trained them
+        progress.warn(f"{source} does not hold the weights beneath the adapter, so the export has its own copy")
         return ""
     return source
 
 
-def _holds_frozen_weights(folder: Path, model: Model) -> bool:
-    def there(path: tuple, leaf: jax.ShapeDtypeStruct) -> Any:
-        try:
-            return weight_reader(folder, model.abstract)(path, leaf)
-        except UserError:
-            return None
-
+def _holds_frozen_weights(source: str, model: Model) -> bool:
     leaves = jax.tree.leaves_with_path(model.abstract)
-    return all(np.array_equal(there(path, leaf), _stored(model, leaf_name(path), leaf)) for path, leaf in leaves)
+    try:
+        there = weight_reader(find_folder(source, weights=True), model.abstract)
+        return all(np.array_equal(there(path, leaf), _stored(model, leaf_name(path), leaf)) for path, leaf in leaves)
+    except (UserError, Outage):
+        return False
 
 
 def _stored(model: Model, name: str, like: Any) -> Any:

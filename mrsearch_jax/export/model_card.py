@@ -5,6 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mrsearch_jax.config.fields import SPECS, flatten, listed
+from mrsearch_jax.config.saving import is_code
+from mrsearch_jax.schema import RESULTS
 from mrsearch_jax.workdir.formats import Row
 
 _SEARCH = """\
@@ -23,6 +26,10 @@ _GAME = """\
 Every call is a new conversation of one user message: `prompt_play` for an action, which comes between `<action>` and
 `</action>`, or `prompt_reflect` for a note after an episode. The other prompts are their parts. Training had up to
 {episodes} episodes of {max_turns} turns, and {turn_tokens} tokens a turn."""
+_VLLM = """\
+vLLM ignores `do_sample` in `generation_config.json`, so send the sampling below with each request: a temperature of 0
+is greedy. It also narrows float32 weights to 16 bits, which rounds small updates away, unless it is started with
+`--dtype float32`."""
 
 
 def readme(
@@ -39,12 +46,13 @@ def readme(
         remark = ["</remark>"] * config["agent"]["separate_reflection"]
         stops = ["</action>", "</remark>"] if game else ["</search>", "</answer>", *remark]
     prompts = {k: v for k, v in config["env"].items() if k.startswith("prompt_")} if game else config["prompts"]
+    sampling = config["eval_sampling"]
     header = {"library_name": "peft" if adapter_base else "transformers", "pipeline_tag": "text-generation"}
     header |= {"base_model": hub_id} if hub_id else {}
     parts = [
         "---\n" + "".join(f"{name}: {json.dumps(value)}\n" for name, value in header.items()) + "---",
         f"# A {'game-playing' if game else 'search'} agent",
-        f"This is {_code(config['model'])} after step {step} of reinforcement learning with mrsearch-jax.",
+        f"This is {_code(hub_id) if hub_id else 'a model'} after step {step} of RL with mrsearch-jax.",
         *([f"It is a LoRA adapter, to be added to {_code(adapter_base)}."] if adapter_base else []),
         "## Prompts",
         "Use the tokenizer's chat template, which writes the system prompt if there is one.",
@@ -53,12 +61,30 @@ def readme(
         "## Stop strings",
         "Pass `stop` with each request. The end tokens are already in `generation_config.json`.",
         _json({"stop": stops, "end_tokens": end_tokens}),
+        "## Serving with vLLM",
+        _VLLM,
+        _json({"temperature": sampling["temperature"], "top_p": sampling["top_p"], "top_k": sampling["top_k"] or -1}),
         "## Scores",
         _scores(rows, step),
         "## Config",
-        _json(config),
+        _json(_published(config)),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _published(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that shaped the model, without any path, address, secret or option of the user's."""
+    published: dict[str, Any] = {}
+    for name, value in flatten(config):
+        if not (spec := SPECS.get(name)) or not spec.affects & RESULTS or spec.file or spec.sensitive:
+            continue
+        if name.startswith("env.") and is_code("env.name", config["env"]["name"]) and isinstance(value, str):
+            continue
+        if spec.parts is not None:
+            value = ",".join(part.rpartition(":")[2] for part in listed(value))
+        *section, last = name.split(".")
+        (published.setdefault(section[0], {}) if section else published)[last] = value
+    return published
 
 
 def _scores(rows: Sequence[Row], step: int) -> str:
@@ -68,10 +94,10 @@ def _scores(rows: Sequence[Row], step: int) -> str:
         return "The run made no evaluation up to this step."
     shown = evaluated[:1] + evaluated[1:][-1:]
     lines = [["Score", *(f"Step {row['step']}" for row in shown)], ["---"] * (len(shown) + 1)]
-    for name in shown[-1]:
+    for name in shown[-1]:  # a data set may be named by its whole path
         if name.startswith("eval/"):
             figures = [f"{row[name]:.3f}" if isinstance(row.get(name), int | float) else "" for row in shown]
-            lines.append([_code(name.removeprefix("eval/")).replace("|", r"\|"), *figures])
+            lines.append([_code("/".join(name.split("/")[1:][-2:])).replace("|", r"\|"), *figures])
     note = "" if shown[-1]["step"] == step else f" Step {step} itself was not evaluated."
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return f"From the run's own evaluations. `em` is exact match, or in a game the share won.{note}\n\n{table}"

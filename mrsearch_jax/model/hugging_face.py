@@ -10,13 +10,21 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture, check_supported
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import leaf_name
+from mrsearch_jax.model.stored_tensors import (
+    ADAPTER_CONFIG,
+    EMBEDDING,
+    HEAD,
+    Tensor,
+    find_adapter,
+    has_own_head,
+    open_tensors,
+)
 from mrsearch_jax.runtime import hub
 from mrsearch_jax.runtime.paths import expand_home
 
@@ -68,20 +76,48 @@ def find_folder(model: str, weights: bool) -> Path:
     """A local folder as it is; a hub id after downloading its small files, and its weights if asked."""
     if (folder := expand_home(model)).is_dir():
         return folder
-    patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *(["model*.safetensors"] if weights else [])]
+    patterns = [
+        "*.json",
+        "*.txt",
+        "*.jinja",
+        "tokenizer.model",
+        *(["model*.safetensors", "*adapter_model.safetensors"] if weights else []),
+    ]
     return hub.download(model, patterns)
 
 
+def _base_of(folder: Path) -> Path:
+    """Returns the folder that has the config and the weights: this one, unless it holds only an adapter."""
+    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+        return folder
+    if (folder / "base" / "config.json").exists():  # an export of ours, wherever it has been moved
+        return folder / "base"
+    base = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
+    try:
+        return find_folder(base or "None", weights=True)
+    except UserError as error:
+        raise UserError(f"it is an adapter, whose base cannot be had: {error}") from error
+
+
+def _tensors(folder: Path) -> dict[str, Tensor]:
+    return open_tensors(_base_of(folder), find_adapter(folder))
+
+
 def read_card(folder: Path) -> ModelCard:
+    """Returns all but the weights. If they are there too, they decide whether the head is tied."""
     from transformers import AutoConfig, AutoTokenizer
 
     try:
-        check_supported(json.loads((folder / "config.json").read_bytes()))
-        generation = folder / "generation_config.json"
+        base = _base_of(folder)
+        check_supported(json.loads((base / "config.json").read_bytes()))
+        config = AutoConfig.from_pretrained(base)
+        if config.tie_word_embeddings and any(base.glob("model*.safetensors")) and has_own_head(_tensors(folder)):
+            config.tie_word_embeddings = False
+        generation = next(filter(Path.exists, (place / "generation_config.json" for place in (folder, base))), None)
         card = ModelCard(
-            AutoConfig.from_pretrained(folder),
-            AutoTokenizer.from_pretrained(folder),
-            json.loads(generation.read_bytes()) if generation.exists() else {},
+            config,
+            AutoTokenizer.from_pretrained(folder if (folder / "tokenizer_config.json").exists() else base),
+            json.loads(generation.read_bytes()) if generation else {},
         )
         if len(card.tokenizer) < 256:  # transformers makes up an empty tokenizer where it finds no files
             raise UserError("it has no tokenizer files")
@@ -97,22 +133,16 @@ def read_weights(folder: Path, like: Decoder) -> Decoder:
 
 def weight_reader(folder: Path, like: Decoder) -> Callable[[tuple, jax.ShapeDtypeStruct], jax.Array]:
     """Gives a weight from its path and its leaf in `like`."""
-    index = folder / "model.safetensors.index.json"
-    try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-        opened = [safetensors.safe_open(folder / name, "numpy") for name in sorted(names)]
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise UserError(f"cannot read the safetensors weights in {folder}: {error}") from error
-    files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (not a dict)
+    stored = _tensors(folder)
+    if like.architecture.tied_head and HEAD in stored:  # of two tied tensors, a file may keep either
+        stored.setdefault(EMBEDDING, stored[HEAD])
 
-    def tensor(name: str, shape: tuple[int, ...]) -> Any:
-        """Not yet read."""
-        if name not in files:
+    def tensor(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in stored:
             raise UserError(f"the weights in {folder} lack {name}")
-        stored = files[name].get_slice(name)
-        if (found := tuple(stored.get_shape())) != shape:
-            raise UserError(f"{name} in {folder} has shape {found}, but config.json implies {shape}")
-        return stored
+        if stored[name].shape != shape:
+            raise UserError(f"{name} in {folder} has shape {stored[name].shape}, but config.json implies {shape}")
+        return stored[name]
 
     def load(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.Array:
         stacked, names = _is_stacked(path), _tensor_names(path, like.architecture)
@@ -120,10 +150,10 @@ def weight_reader(folder: Path, like: Decoder) -> Callable[[tuple, jax.ShapeDtyp
 
         def read(part: Any) -> np.ndarray:
             if not stacked:
-                return tensors[0][part].astype(np.float32)
+                return tensors[0].read(part).astype(np.float32)
             array = np.empty(leaf.sharding.shard_shape(leaf.shape), np.float32)
-            for layer, stored in enumerate(tensors):
-                array[layer] = stored[part[:0:-1]].T
+            for layer, matrix in enumerate(tensors):
+                array[layer] = matrix.read(part[:0:-1]).T
             return array
 
         # Waiting frees the host's copy before the next weight is read.
@@ -206,4 +236,4 @@ def _tensor_names(path: tuple, architecture: Architecture) -> list[str]:
         return [layer_tensor_name(layer, name) for layer in range(architecture.layers)]
     if name == "final_norm":
         return ["model.norm.weight"]
-    return ["model.embed_tokens.weight" if name == "embedding" or architecture.tied_head else "lm_head.weight"]
+    return [EMBEDDING if name == "embedding" or architecture.tied_head else HEAD]

@@ -24,7 +24,7 @@ from mrsearch_jax.step.sampler import Sampler, layout_of
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.workdir.folder import Workdir
 
-_STOP_STATES = 32  # more than any shipped agent's stop table has
+_STOP_STATES = 48  # more than any shipped agent's stop table has
 # Not the program of a run: it can take more memory. JAX has replaced the first option with the second.
 _QUICK: dict[str, Any] = (
     {"exec_time_optimization_effort": -1.0}

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean
-
-_Z = NormalDist().inv_cdf(0.975)
+from statistics import fmean
 
 
 def of_share(share: float | None, count: float | None) -> list[float]:
     """Wilson's, which stays wide at 0 and 1. It is empty where the figures allow none."""
-    if share is None or count is None or count < 1 or not 0 <= share <= 1:
+    if share is None or count is None or not 1 <= count < 2**31 or not 0 <= share <= 1:
         return []
-    pull = _Z**2 / count
-    centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return [max(0.0, (centre - half) / (1 + pull)), min(1.0, (centre + half) / (1 + pull))]
+    from scipy import stats
+
+    return list(map(float, stats.binomtest(round(share * count), int(count)).proportion_ci(method="wilson")))
 
 
 def of_mean(shares: Sequence[float], intervals: Sequence[Sequence[float]]) -> list[float]:

@@ -10,7 +10,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.report.sources import Source, flat_settings
 from mrsearch_jax.workdir.formats import read_run
 
-_MAX_NAME = 60  # characters of settings; a method that needs more goes by its first run's name
+_MAX_NAME = 60  # characters of settings; a method that needs more goes by its folders' names
 
 
 @dataclass
@@ -27,9 +27,9 @@ def find_methods(sources: Sequence[Source]) -> list[Method]:
         alike[_identity(source, runs)].append(source)
     methods = []
     for group in alike.values():
-        seeds = {source.settings.get("seed") for source in group}
+        seeds = {_seed(source, sources) for source in group}
         if len(seeds) == len(group):
-            methods.append(Method(_name(group[0], runs), group))
+            methods.append(Method(_name(group, runs), group))
             continue
         if len(seeds) > 1:
             group[0].notes.append(f"{len(group)} folders share these settings, but a seed repeats: none are averaged.")
@@ -37,13 +37,26 @@ def find_methods(sources: Sequence[Source]) -> list[Method]:
     return methods
 
 
+def _seed(source: Source, sources: Sequence[Source]) -> str | None:
+    """That of the run which made its weights, if any: an evaluation's own may be the same for all of them."""
+    run = next((other for other in sources if other.is_run and other.name == source.run), source)
+    return source.settings.get("training.seed") or run.settings.get("seed")
+
+
 def _identity(source: Source, runs: dict[str, dict[str, str]]) -> Hashable:
     if source.is_run:
         return frozenset(runs[source.name].items())
-    if source.run is None and not _warm_start(source):
+    if source.run is None and not _warm_start(source) and "training.seed" not in source.settings:
         return None, frozenset(item for item in source.settings.items() if item[0] != "seed")
     # Each seed has weights of its own, so what made them is compared instead.
-    own = frozenset(item for item in source.settings.items() if item[0] not in ("seed", "model", "weights"))
+    ignored = {
+        "seed",
+        "model",
+        "weights",
+        "training.seed",
+        *["training.model"] * bool(source.run or _warm_start(source)),
+    }
+    own = frozenset(item for item in source.settings.items() if item[0] not in ignored)
     return source.run and (frozenset(runs[source.run].items()), source.name.removeprefix(source.run)), own
 
 
@@ -65,11 +78,11 @@ def _without_seed(run: Source) -> dict[str, str]:
     return settings | {name: made[name] for name in made if name == "model" or name.startswith("warm_start.")}
 
 
-def _name(source: Source, runs: dict[str, dict[str, str]]) -> str:
-    """The settings in which its run differs from the others."""
-    run = source.name if source.is_run else source.run
-    if run is None:
-        return source.name
-    telling = [f"{key}={value}" for key, value in runs[run].items() if any(o.get(key) != value for o in runs.values())]
-    name = ", ".join(telling)
-    return name + source.name.removeprefix(run) if 0 < len(name) <= _MAX_NAME else source.name
+def _name(seeds: Sequence[Source], runs: dict[str, dict[str, str]]) -> str:
+    """The settings in which their runs differ from the others, or else the names of all of them."""
+    first, listed = seeds[0], " + ".join(seed.name for seed in seeds)
+    own = runs.get(run := first.name if first.is_run else first.run or "", {})
+    name = ", ".join(f"{key}={value}" for key, value in own.items() if any(o.get(key) != value for o in runs.values()))
+    if 0 < len(name) <= _MAX_NAME:
+        return name + first.name.removeprefix(run)
+    return listed if len(seeds) <= 3 else f"{first.name} + ... + {seeds[-1].name}"

@@ -1,75 +1,74 @@
-"""What our HTTP servers share: a thread for each connection, JSON replies, and a limit on a request's size."""
+"""What our HTTP servers share: a FastAPI application on a socket, JSON requests, and a limit on their size."""
 
 import json
-import select
 import socket
-import socketserver
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler
-from typing import Any
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.threads import in_background
 
 
-class Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = 256  # every host of a pod connects at the same moment
+class Server:
+    """It listens from the start, so that a taken port shows at once. A subclass adds its routes to `app`."""
 
-    def __init__(self, host: str, port: int, route: str, handler: type["Handler"]) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    def __init__(self, host: str, port: int, route: str, describe: Callable[[int, str], Any]) -> None:
+        """`describe` gives the body of a refusal from its status and its message."""
         try:
-            super().__init__((host, port), handler)
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._socket = socket.create_server((host, port), family=family, backlog=2048)
         except (OSError, OverflowError) as error:
             raise UserError(f"cannot listen on {host}:{port}: {error}") from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.server_address = self._socket.getsockname()
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}{route}"
 
+        def refuse(_: Request, error: Any) -> Response:
+            return json_reply(describe(error.status_code, error.detail), error.status_code)
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"  # keeps connections open
-    disable_nagle_algorithm = True
-    timeout = 600  # frees the thread of a client that has vanished
+        self.app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: refuse})
+        limits: dict[str, Any] = {"timeout_keep_alive": 600, "timeout_graceful_shutdown": 1}
+        self._uvicorn = uvicorn.Server(uvicorn.Config(self.app, log_config=None, access_log=False, **limits))
+        self._ended = threading.Event()
 
-    def handle(self) -> None:
-        with suppress(ConnectionError):  # the client gave up
-            super().handle()
+    def serve_forever(self) -> None:
+        """Until `shutdown` or a Ctrl-C. On a thread of its own, uvicorn leaves the process's signals alone."""
+        serving = in_background(self._uvicorn.run, [self._socket])
+        serving.add_done_callback(lambda _: self._ended.set())
+        serving.result()
 
-    def read_body(self, limit: int) -> bytes | None:
-        """None if it has been refused."""
-        length = self.headers.get("Content-Length", "")
-        if not length.isdecimal():
-            self.refuse(411, "the request needs a Content-Length")
-        elif len(length) > 18 or int(length) > limit:
-            self.refuse(413, f"the body may have at most {limit:,} bytes")
-        else:
-            return self.rfile.read(int(length))
-        return None
+    def shutdown(self) -> None:
+        self._uvicorn.should_exit = True
+        if self._uvicorn.started:
+            self._ended.wait(5)
+        self._socket.close()
 
-    def has_hung_up(self) -> bool:
-        poll = select.poll()
-        poll.register(self.connection, select.POLLIN)
-        return bool(poll.poll(0)) and not self.connection.recv(1, socket.MSG_PEEK)
+    def __enter__(self) -> Self:
+        return self
 
-    def refuse(self, status: int, message: str) -> None:
-        self.reply(status, {"error": message})
-
-    def reply(self, status: int, reply: dict[str, Any]) -> None:
-        self.send(status, json.dumps(reply).encode(), "application/json")
-
-    def send(self, status: int, body: bytes, content_type: str) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        if status != 200:  # the body may be unread
-            self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
 
 
-def parse_json(body: bytes) -> Any:
+async def read_json(request: Request, limit: int) -> Any:
+    """Returns the request's body. One that says it has more than `limit` bytes is refused unread."""
+    too_large, body = HTTPException(413, f"the body may have at most {limit:,} bytes"), bytearray()
+    if int(request.headers.get("Content-Length", 0)) > limit:
+        raise too_large
+    async for chunk in request.stream():
+        if len(body := body + chunk) > limit:
+            raise too_large
     try:
         return json.loads(body)
     except (ValueError, RecursionError):
-        raise UserError("the body is not JSON, or is nested too deeply") from None
+        raise HTTPException(400, "the body is not JSON, or is nested too deeply") from None
+
+
+def json_reply(reply: Any, status: int = 200) -> Response:
+    """In ASCII, since a text may hold a lone surrogate, which UTF-8 cannot."""
+    return Response(json.dumps(reply), status, media_type="application/json")

@@ -16,7 +16,7 @@ from mrsearch_jax.runtime.progress import note
 from mrsearch_jax.search.local import LocalStore
 from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
 from mrsearch_jax.search.spec import parse_spec
-from mrsearch_jax.search.store import Stamp, Store, serialise
+from mrsearch_jax.search.store import Stamp, Store, sample_stride, serialise
 
 if TYPE_CHECKING:
     from mrsearch_jax.search.encoder import Encoder
@@ -127,6 +127,7 @@ def _new_stamp(store: Store, options: SearchOptions) -> tuple[Stamp, "Encoder | 
     from mrsearch_jax.search.encoder import Encoder
 
     encoder = Encoder(name, options.encoder_device)
+    note("Queries and passages are encoded after the prompts {!r} and {!r}.".format(*encoder.prompts))
     return Stamp(encoder=encoder.name, probe=encoder.probe), encoder
 
 
@@ -158,7 +159,7 @@ def _fill(corpus: str, store: Store, stamp: Stamp, encoder: "Encoder | None") ->
         committed = time.monotonic()
         while chunk := reader.next_chunk():
             # Of vectors that came ready-made, a sample is encoded again, for the writer to compare.
-            to_encode = chunk[:1] if _has_vectors(store) else chunk
+            to_encode = chunk[:: sample_stride(reader.count - len(chunk), len(chunk))] if _has_vectors(store) else chunk
             writer.add(reader.count - len(chunk), chunk, encoder.passages(to_encode) if encoder else None)
             if time.monotonic() - committed >= COMMIT_SECONDS:
                 writer.commit(replace(stamp, count=reader.count, digest=reader.digest))

@@ -3,7 +3,6 @@
 import base64
 import logging
 import os
-import random
 import re
 import ssl
 import threading
@@ -11,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import tenacity
 from elastic_transport import TlsError, TransportError
 from elasticsearch import Elasticsearch
 
@@ -51,7 +51,7 @@ class Connection:
     def __init__(self, address: Address, options: SearchOptions) -> None:
         self._address, self._options = address, options
         self._headers, self._secrets = _authorization() if address.is_cluster else ({}, [])
-        self._closed, self._jitter, self._warned = threading.Event(), random.Random(), 0.0
+        self._closed, self._warned = threading.Event(), 0.0
         self._maybe_tls = address.nodes[0].startswith("http:")  # until a node has answered
         tls: dict[str, Any] = {}
         if address.nodes[0].startswith("https") and options.ca_file:
@@ -121,23 +121,31 @@ class Connection:
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt` until it succeeds or the patience runs out."""
-        started, pause = time.monotonic(), FIRST_PAUSE_SECONDS
-        while not self._closed.is_set():
+        started, patience, spec = time.monotonic(), self._options.patience, self._address.spec
+
+        def once() -> T:
+            if self._closed.is_set():
+                raise SearchError(f"the connection to {spec} was closed")
             try:
                 return attempt()
-            except Transient as error:
-                cause = str(error)
             except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-                cause = f"a reply of the wrong shape ({self.quote(repr(error))})"
-            waited = time.monotonic() - started
-            if waited >= self._options.patience:
-                raise SearchError(f"{self._address.spec} is unavailable; gave up after {waited:.0f} s: {cause}")
-            if waited > WARN_SECONDS and self._warned < started:  # once per outage, not once per thread
+                raise Transient(f"a reply of the wrong shape ({self.quote(repr(error))})") from None
+
+        def warn(state: Any) -> None:
+            if state.seconds_since_start > WARN_SECONDS and self._warned < started:  # once, not once per thread
                 self._warned = time.monotonic()
-                logger.warning("Retrying %s for up to %g s: %s", self._address.spec, self._options.patience, cause)
-            self._closed.wait(min(pause * self._jitter.uniform(0.5, 1), self._options.patience - waited))
-            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
-        raise SearchError(f"the connection to {self._address.spec} was closed")
+                logger.warning("Retrying %s for up to %g s: %s", spec, patience, state.outcome.exception())
+
+        def pause(seconds: float) -> None:
+            self._closed.wait(min(seconds, started + patience - time.monotonic()))
+
+        wait = tenacity.wait_random_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, min=FIRST_PAUSE_SECONDS / 2)
+        again, stop = tenacity.retry_if_exception_type(Transient), tenacity.stop_after_delay(patience)
+        try:
+            return tenacity.Retrying(pause, stop, wait, again, before_sleep=warn, reraise=True)(once)
+        except Transient as error:
+            waited = time.monotonic() - started
+            raise SearchError(f"{spec} is unavailable; gave up after {waited:.0f} s: {error}") from None
 
     def call(self, method: str, target: str, body: Any = None, *, accept: tuple[int, ...] = ()) -> Any:
         return self.retry(lambda: self.request(method, target, body, accept=accept))

@@ -1,6 +1,7 @@
-"""E5 embeddings, as Search-R1 computes them."""
+"""Embeddings by sentence-transformers, with a model's own pooling and prompts, or else as Search-R1 uses E5."""
 
 import importlib
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from mrsearch_jax.search.store import Stamp
 
 MAX_TOKENS = 256
 LENGTH_STEP = 16
+_E5_PROMPTS = {"query": "query: ", "document": "passage: "}
+_PASSAGE_PROMPTS = ("document", "passage", "corpus")  # the names that models give it
 SAME_VECTOR = 0.99  # the least cosine between two encodings of a text; allows for half precision
 
 
@@ -29,47 +32,72 @@ def import_dense(module: str) -> ModuleType:
 
 
 class Encoder:
-    def __init__(self, name: str, device: str) -> None:
-        self._torch = import_dense("torch")
-        from transformers import AutoModel, AutoTokenizer
+    def __init__(self, name: str, device: str, as_e5: bool = False) -> None:
+        """`as_e5` sets the model's own pooling and prompts aside."""
+        self._torch, library = import_dense("torch"), import_dense("sentence_transformers")
+        from transformers import AutoConfig
 
         self.name = str(folder.resolve()) if (folder := expand_home(name)).is_dir() else name
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(self.name)
-            self._model = AutoModel.from_pretrained(self.name, dtype=self._torch.float32).eval().to(device)
-        except (OSError, ValueError, RuntimeError, AssertionError) as error:  # torch asserts that it has CUDA
+            if AutoConfig.from_pretrained(self.name).model_type == "dpr":
+                raise ValueError("DPR has one encoder for questions and another for passages; use one such as E5")
+            model = library.SentenceTransformer(self.name, device=device, model_kwargs={"dtype": self._torch.float32})
+            self._model, self._tokenizer = model.eval(), model.tokenizer
+        except (OSError, ValueError, RuntimeError, AssertionError, AttributeError) as error:  # torch asserts CUDA
             raise UserError(f"cannot load the encoder {name} on {device}: {str(error).splitlines()[0]}") from None
+        prompts = {side: prompt for side, prompt in model.prompts.items() if prompt}
+        self._as_e5 = as_e5
+        if as_e5 or not (prompts or _is_other_than_e5(self.name)):
+            prompts = _E5_PROMPTS
+        self.prompts = prompts.get("query", ""), next(filter(None, map(prompts.get, _PASSAGE_PROMPTS)), "")
         self._rows = 4 if device == "cpu" else 64
         self._lock = threading.Lock()  # a tokenizer cannot be shared, and one batch already uses every core
         self.probe: list[float] = self.queries(["which model is this?"])[0].tolist()
 
     def queries(self, queries: Sequence[str]) -> np.ndarray:
-        return self._encode([f"query: {query}" for query in queries])
+        return self._encode(self.prompts[0], queries)
 
     def passages(self, passages: Sequence[Passage]) -> np.ndarray:
-        return self._encode([f"passage: {contents(passage.title, passage.text)}" for passage in passages])
+        return self._encode(self.prompts[1], [contents(passage.title, passage.text) for passage in passages])
 
-    def _encode(self, texts: list[str]) -> np.ndarray:
+    def _encode(self, prompt: str, texts: Sequence[str]) -> np.ndarray:
         """Unit vectors. A text alone decides the shape of its batch, so its rounding owes nothing to the others."""
-        vectors = np.empty((len(texts), self._model.config.hidden_size), np.float32)
+        vectors: dict[int, np.ndarray] = {}
+        limit = min(MAX_TOKENS, self._model.max_seq_length or MAX_TOKENS)
         with self._lock, self._torch.inference_mode():
-            tokens = self._tokenizer(texts, truncation=True, max_length=MAX_TOKENS, split_special_tokens=True).input_ids
+            prompted = [prompt + text for text in texts]
+            tokens = self._tokenizer(prompted, truncation=True, max_length=limit, split_special_tokens=True).input_ids
+            prompt_length = len(self._tokenizer(prompt).input_ids) - 1 if prompt else 0  # some poolings leave it out
             by_length = defaultdict(list)
             for place, ids in enumerate(tokens):
-                by_length[-(-len(ids) // LENGTH_STEP) * LENGTH_STEP].append(place)
+                by_length[min(-(-len(ids) // LENGTH_STEP) * LENGTH_STEP, limit)].append(place)
             for length, places in by_length.items():
                 for start in range(0, len(places), self._rows):
                     batch = places[start : start + self._rows]
-                    vectors[batch] = self._mean_states([tokens[place] for place in batch], length)[: len(batch)]
-        return vectors
+                    pooled = self._pooled([tokens[place] for place in batch], length, prompt_length)
+                    vectors.update(zip(batch, pooled, strict=False))
+        return np.stack([vectors[place] for place in range(len(texts))])
 
-    def _mean_states(self, rows: list[list[int]], length: int) -> np.ndarray:
+    def _pooled(self, rows: list[list[int]], length: int, prompt_length: int) -> np.ndarray:
         rows = rows + rows[:1] * (self._rows - len(rows))
         ids: Any = self._torch.tensor([row + [0] * (length - len(row)) for row in rows], device=self._model.device)
         mask = ids.new_tensor([[1] * len(row) + [0] * (length - len(row)) for row in rows])
-        states = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
-        # Once normalised, the sum over real tokens is their mean.
-        return self._torch.nn.functional.normalize((states * mask[..., None]).sum(1), dim=-1).cpu().numpy()
+        features = self._model({"input_ids": ids, "attention_mask": mask, "prompt_length": prompt_length})
+        pooled = (
+            (features["token_embeddings"] * mask[..., None]).sum(1) if self._as_e5 else features["sentence_embedding"]
+        )
+        return self._torch.nn.functional.normalize(pooled, dim=-1).cpu().numpy()
+
+
+def _is_other_than_e5(name: str) -> bool:
+    """E5 needs prompts and declares none. A folder not laid out for sentence-transformers is taken for E5 too."""
+    folder = expand_home(name)
+    if re.search(r"(?<![a-z0-9])e5(?![a-z0-9])", folder.name.lower()):
+        return False
+    if not folder.is_dir():
+        return True
+    card = folder / "README.md"
+    return (folder / "modules.json").exists() and not (card.exists() and b"passage: " in card.read_bytes())
 
 
 def encoder_of(stamp: Stamp, options: SearchOptions, index_name: str) -> Encoder | None:
@@ -78,7 +106,14 @@ def encoder_of(stamp: Stamp, options: SearchOptions, index_name: str) -> Encoder
         if options.encoder:
             raise UserError(f"the index at {index_name} is BM25, so it cannot use the encoder {options.encoder}")
         return None
-    encoder = Encoder(options.encoder or stamp.encoder, options.encoder_device)
-    if len(encoder.probe) != len(stamp.probe) or np.dot(encoder.probe, stamp.probe) < SAME_VECTOR:
+    name, device = options.encoder or stamp.encoder, options.encoder_device
+
+    def likeness(encoder: Encoder) -> float:
+        return float(np.dot(encoder.probe, stamp.probe)) if len(encoder.probe) == len(stamp.probe) else 0
+
+    encoder = Encoder(name, device)
+    if likeness(encoder) < 1 - 1e-5:  # an index of an earlier release used its model as E5, whatever it was
+        encoder = max(encoder, Encoder(name, device, as_e5=True), key=likeness)
+    if likeness(encoder) < SAME_VECTOR:
         raise UserError(f"the index at {index_name} was built with {stamp.encoder}, and {encoder.name} now differs")
     return encoder

@@ -27,6 +27,12 @@ class SearchOptions(Section):
         affects=ROLLOUTS,
     )
     encoder_device: str = field("cpu", "The PyTorch device of the encoder.", affects=SPEED)
+    nprobe: int = field(
+        0,
+        "The lists that an IVF index visits, or HNSW's `efSearch`. 0 means the file's own, and at least 32.",
+        le=2**20,
+        affects=ROLLOUTS,
+    )
     shards: int = field(1, "The shards of a new Elasticsearch index.", ge=1, affects=SPEED)
     remote_kind: str = field(
         "unknown", "How a /retrieve server ranks, if it does not say so itself.", choices=KINDS, affects=LOGGING

@@ -41,7 +41,7 @@ def _open_back_end(spec: str, options: SearchOptions) -> Retriever:
     if encoder := encoder_of(stamp, options, folder.name):
         from mrsearch_jax.search.dense import DenseRetriever
 
-        return DenseRetriever(folder, stamp, encoder)
+        return DenseRetriever(folder, stamp, encoder, options.nprobe)
     return EmbeddedRetriever(folder, stamp)
 
 

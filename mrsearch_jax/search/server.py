@@ -1,11 +1,13 @@
 """Serves any retriever by Search-R1's /retrieve protocol."""
 
-from collections.abc import Callable
 from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
 from mrsearch_jax.data.wiki18 import contents
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runtime.serving import Handler, Server, parse_json
+from mrsearch_jax.runtime.serving import Server, json_reply, read_json
 from mrsearch_jax.search.base import Hit, Retriever, SearchError
 
 MAX_BODY_BYTES = 16 << 20
@@ -16,25 +18,36 @@ class RetrieveServer(Server):
     def __init__(self, retriever: Retriever, host: str, port: int, top_k: int, turn: int = 256) -> None:
         """A request takes its `turn` of queries, and then waits behind the others."""
         self.retriever, self.top_k, self.turn = retriever, top_k, turn
-        super().__init__(host, port, "/retrieve", _Handler)
+        super().__init__(host, port, "/retrieve", _refusal)
+        self.app.post("/retrieve")(self._retrieve)
 
-    def answer(self, body: bytes, is_abandoned: Callable[[], bool]) -> dict[str, Any]:
-        request = parse_json(body)
-        queries = request.get("queries") if isinstance(request, dict) else None
+    async def _retrieve(self, request: Request) -> Response:
+        body, result = await read_json(request, MAX_BODY_BYTES), []
+        try:
+            queries, top_k = self._asked(body)
+            item = _scored if body.get("return_scores") else _document
+            for start in range(0, len(queries) or 1, self.turn):
+                if start and await request.is_disconnected():
+                    break
+                found = await run_in_threadpool(self.retriever.search, queries[start : start + self.turn], top_k)
+                result += [[item(hit) for hit in hits] for hits in found]
+        except UserError as error:
+            raise HTTPException(503 if isinstance(error, SearchError) else 400, str(error)) from None
+        return json_reply({"result": result, "kind": self.retriever.kind, "index": self.retriever.contents})
+
+    def _asked(self, body: Any) -> tuple[list[str], int]:
+        queries = body.get("queries") if isinstance(body, dict) else None
         if not (isinstance(queries, list) and all(isinstance(query, str) for query in queries)):
             raise UserError('"queries" must be a list of strings')
-        if type(top_k := request.get("topk") or self.top_k) is not int:
+        if type(top_k := body.get("topk") or self.top_k) is not int:
             raise UserError('"topk" must be an integer')
         if len(queries) * top_k > MAX_PASSAGES:
             raise UserError(f"one request may ask for at most {MAX_PASSAGES:,} passages")
-        item = _scored if request.get("return_scores") else _document
-        result = []
-        for start in range(0, len(queries) or 1, self.turn):
-            if start and is_abandoned():
-                raise ConnectionAbortedError
-            found = self.retriever.search(queries[start : start + self.turn], top_k)
-            result += [[item(hit) for hit in hits] for hits in found]
-        return {"result": result, "kind": self.retriever.kind, "index": self.retriever.contents}
+        return queries, top_k
+
+
+def _refusal(status: int, message: str) -> dict[str, str]:
+    return {"error": "the only endpoint is POST /retrieve" if status in (404, 405) else message}
 
 
 def _document(hit: Hit) -> dict[str, Any]:
@@ -43,20 +56,3 @@ def _document(hit: Hit) -> dict[str, Any]:
 
 def _scored(hit: Hit) -> dict[str, Any]:
     return {"document": _document(hit), "score": hit.score}
-
-
-class _Handler(Handler):
-    server: RetrieveServer
-
-    def do_POST(self) -> None:
-        if (body := self.read_body(MAX_BODY_BYTES)) is None:
-            return
-        if self.path != "/retrieve":
-            return self.refuse(404, "the only endpoint is POST /retrieve")
-        try:
-            self.reply(200, self.server.answer(body, self.has_hung_up))
-        except UserError as error:
-            self.refuse(503 if isinstance(error, SearchError) else 400, str(error))
-
-    def do_GET(self) -> None:
-        self.refuse(405, "the only endpoint is POST /retrieve")

@@ -25,7 +25,12 @@ from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
 from mrsearch_jax.tasks.world import CORPUS, TEST, TRAIN, World
 
-_REWARDS = {"em": rewards.exact_match, "f1": rewards.f1}
+_REWARDS = {
+    "em": rewards.exact_match,
+    "f1": rewards.f1,
+    "unicode_em": rewards.unicode_em,
+    "unicode_f1": rewards.unicode_f1,
+}
 _WORLDS = {"relations": relations.make, "fork": fork.make, "doors": doors.make}
 _SEARCH = "To look something up, write <search>your query</search>."
 

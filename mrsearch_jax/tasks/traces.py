@@ -6,36 +6,41 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mrsearch_jax.agents.actions import parse_action, until_stop
 from mrsearch_jax.agents.play import Play, RolloutSpec
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.tools import Batched
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.data.fields import BadRecord, Record, with_field_names
+from mrsearch_jax.data.fields import BadRecord, Record, as_text, with_field_names
 from mrsearch_jax.data.layouts import Layout
-from mrsearch_jax.data.messages import read_messages
+from mrsearch_jax.data.messages import Message, read_messages
 from mrsearch_jax.data.records import read_records
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.paths import bucket_errors
-from mrsearch_jax.runtime.progress import note
+from mrsearch_jax.runtime.progress import note, warn
 from mrsearch_jax.runtime.templates import fill
 
-_TRACES = Layout({"messages": "messages conversations conversation", "reward": "reward"}, ("messages",), ("data",))
+_FIELDS = {"messages": "messages conversations conversation", "reward": "reward", "system": "system systemprompt"}
+_TRACES = Layout(_FIELDS, ("messages",), ("data",))
 _BLANKS = dict.fromkeys(Prompts.placeholders("question"), "")
 
 
 def read_traces(source: str, spec: RolloutSpec, min_reward: float) -> list[list[Call]]:
     """Those whose last episode earned `min_reward`. Messages are all taken, unless they come with a lower `reward`."""
     lessons, count, rewarded = list[list[Call]](), 0, 0
+    rejected: list[str] = []  # the turns of chat messages that the agent would not accept
     with bucket_errors(source):
         for place, record in read_records(source, _TRACES):
-            reward, calls = _read(place, record, spec)
+            reward, calls = _read(place, record, spec, rejected)
             count += 1
             if reward is None or reward >= min_reward:
                 rewarded += 1
                 lessons += filter(None, [list(calls)])
+    if rejected:
+        warn(f"{source}: {len(rejected)} turns that the agent would reject are not learnt, such as {rejected[0]!r:.99}")
     if not count:
         raise UserError(f"{source}: there are no traces in it")
     if not rewarded:
@@ -51,19 +56,26 @@ def read_traces(source: str, spec: RolloutSpec, min_reward: float) -> list[list[
     return lessons
 
 
-def _read(place: str, record: Record, spec: RolloutSpec) -> tuple[float | None, Iterator[Call]]:
+def _read(place: str, record: Record, spec: RolloutSpec, rejected: list[str]) -> tuple[float | None, Iterator[Call]]:
     """A trace's reward, and its calls, which cost nothing until they are asked for."""
     try:
         if "episodes" in record:
             trace = Trajectory.from_json(record)
-            if not all(isinstance(call.text, str) for call in trace.turns()):
-                raise BadRecord("a turn's text must be text")
+            texts = [trace.question.question]
+            for call in trace.turns():
+                texts += [call.text, call.observation, *(text for hit in call.hits for text in (hit.title, hit.text))]
+            if not all(isinstance(text, str) for text in texts):
+                raise BadRecord(
+                    "the question, a turn's text and observation, and a passage's title and text must be text"
+                )
             return float(trace.episodes[-1].reward), _replayed(spec, trace)
-        messages, reward = (_TRACES.get(with_field_names(record), role) for role in ("messages", "reward"))
+        messages, reward, system = (_TRACES.get(with_field_names(record), role) for role in _FIELDS)
         if messages is None:
             raise BadRecord(f"a trace needs `episodes` or `messages`, and this has {', '.join(record)[:200]}")
-        pairs = read_messages(json.loads(messages) if isinstance(messages, str) else messages)  # a table's cell
-        return None if reward is None else float(reward), _from_messages(spec, pairs)
+        turns = read_messages(json.loads(messages) if isinstance(messages, str) else messages)  # a table's cell
+        if system and not any(message.role == "system" for message in turns):
+            turns.insert(0, Message("system", as_text(system, "system prompt")))
+        return None if reward is None else float(reward), _from_messages(spec, turns, rejected)
     except BadRecord as error:
         raise UserError(f"{place}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -82,7 +94,7 @@ def _replayed(spec: RolloutSpec, trace: Trajectory) -> Iterator[Call]:
         if len(written) == len(turns):
             return None
         episode, call = turns[len(written)]
-        ids = spec.chat.encode(call.text)
+        ids = spec.chat.encode(spec.chat.own(call.text))
         if (episode, call.action == "reflect") != (request.episode, request.reflection):
             return None
         if len(ids) > request.max_tokens:
@@ -109,10 +121,10 @@ def _end_token(spec: RolloutSpec) -> int:
     return next((token for token in spec.chat.follow_up("") if token in ends), min(ends))
 
 
-def _from_messages(spec: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[Call]:
-    """The assistant's words are learnt. A tool's reply joins its turn, as in RL; the rest makes one user message."""
+def _from_messages(spec: RolloutSpec, messages: Sequence[Message], rejected: list[str]) -> Iterator[Call]:
+    """The assistant's calls are learnt. A tool's reply joins its turn, as in RL; the rest makes one user message."""
     chat, context, waiting = spec.chat, tuple[int, ...](), list[str]()
-    for role, text in _with_replies_apart(spec, messages):
+    for role, text, is_lesson in _with_replies_apart(spec, messages):
         if role in spec.tools:
             context += spec.tools[role].observer(text, _BLANKS).tokens
         elif role != "assistant":
@@ -120,31 +132,52 @@ def _from_messages(spec: RolloutSpec, messages: Sequence[tuple[str, str]]) -> It
         else:
             if waiting or not context:
                 context += (chat.follow_up if context else chat.opening)("\n\n".join(waiting))
-            ids, waiting = chat.encode(text), []
+            ids, waiting = chat.encode(chat.own(text)), []
             target = ids if text.endswith(tuple(f"</{tag}>" for tag in spec.tags)) else (*ids, _end_token(spec))
             if len(context + target) > spec.settings.context_tokens:
                 return
-            yield Call.of(Generate(context, len(target)), target)
+            if is_lesson and _is_accepted(spec, text):
+                yield Call.of(Generate(context, len(target)), target)
+            elif is_lesson:
+                rejected.append(text)
             context += ids
 
 
-def _with_replies_apart(spec: RolloutSpec, messages: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+def _is_accepted(spec: RolloutSpec, text: str) -> bool:
+    """Returns whether the agent would take `text` as a call. Blocks in other tags are a stranger's calls or replies."""
+    action, argument = parse_action(text, spec.tags)
+    if action == "invalid" and (spec.agent.built_in or any(f"<{tag}>" in text for tag in spec.tags)):
+        return False  # only an agent of the user's can ask for plain text
+    if action == "search" and action not in spec.tools:
+        return False
+    taught = set(re.findall(r"</(\w+)>", spec.prompts.question)) - set(
+        re.findall(r"</(\w+)>", spec.prompts.observation)
+    )
+    return {*re.findall(r"</(\w+)>", text.replace(argument, ""))} <= {*spec.tags, *taught, "think"}
+
+
+def _with_replies_apart(spec: RolloutSpec, messages: Sequence[Message]) -> Iterator[Message]:
     """A tool's reply gets the tool's name for a role. It may be the next message, or stand within the assistant's."""
     opening, closing = (
         re.escape(fill(part, **_BLANKS, passages="").strip())
         for part in spec.prompts.observation.partition("{passages}")[::2]
     )
-    wrapped = re.compile(rf"{opening}(.*?){closing}" if opening and closing else "(?!)", re.DOTALL)
+    ours = "|".join([*spec.tags, "think"])
+    # A reply is in our wrapper, or in any other tags. Failing those, it is all that comes before the model's next tag.
+    wrappers = [rf"{opening}(?P<reply>.*?){closing}"] * bool(opening and closing)
+    wrappers += [rf"<(?!(?:{ours})>)(\w+)[^<>]*>(?P<reply>.*?)</\1>"]
+    unwrapped = rf"(?!<(?:{ours})>)(?P<reply>.+?)(?=<(?:{ours})>|\Z)"
     tool = ""  # whose reply is due
-    for role, text in messages:
+    for role, text, is_lesson in messages:
+        follows_call = False  # within this message
         while text := text.strip():
-            if tool and (block := wrapped.match(text)):
-                speaker, part, text = tool, block[1].strip(), text[block.end() :]
+            blocks = (re.match(form, text, re.DOTALL) for form in wrappers + [unwrapped] * follows_call)
+            if tool and (block := next(filter(None, blocks), None)):
+                speaker, part, text = tool, block["reply"].strip(), text[block.end() :]
             elif role == "assistant":
-                ends = [text.index(f"</{name}>") + len(name) + 3 for name in spec.tools if f"</{name}>" in text]
-                end = min(ends, default=len(text))
-                speaker, part, text = role, text[:end], text[end:]
+                part = until_stop(text, [f"</{name}>" for name in spec.tools])
+                speaker, text, follows_call = role, text[len(part) :], True
             else:
                 speaker, part, text = tool or ("user" if role == "tool" else role), text, ""
             tool = next((name for name in spec.tools if speaker == "assistant" and part.endswith(f"</{name}>")), "")
-            yield speaker, part
+            yield Message(speaker, part, is_lesson)

@@ -39,7 +39,7 @@ class Model:
         elif name == TINY:
             self.card = tiny_card(self._words)
         else:
-            self.card = hugging_face.read_card(hugging_face.find_folder(self.name, weights=False))
+            self.card = hugging_face.read_card(hugging_face.find_folder(self.name, weights=True))
         self.abstract = abstract_decoder(self.card.architecture, self.mesh, config.dtype, config.engine)
 
     @functools.cached_property

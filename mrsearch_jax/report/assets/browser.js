@@ -5,6 +5,7 @@ const EXCERPT = 60; // characters on each side of a match
 const partNames = unique(sources.flatMap(({ parts }) => parts.map(({ name }) => name)));
 const texts = new Map();
 let matching = [];
+let lastOpened = null; // the trajectory to which a link leads
 let sought = null; // the pattern of the text filter, as one group
 
 function textOf(trajectory) {
@@ -21,16 +22,29 @@ function textOf(trajectory) {
 const withSought = (text) =>
   text.split(sought).map((piece, n) => (n % 2 ? html("mark", { class: "found" }, piece) : piece));
 
-// Marks the text that was searched for, and unfolds what hides it.
+// Marks the text that was searched for, also where it runs across other marks, and unfolds what hides it.
 function markSought(body) {
-  const walker = document.createTreeWalker(body, NodeFilter.SHOW_TEXT);
-  const nodes = [];
-  while (walker.nextNode()) nodes.push(walker.currentNode);
-  for (const node of nodes.filter((own) => own.parentElement.closest(".text, .board") && sought.test(own.data))) {
-    node.parentElement.closest(".folded")?.setAttribute("open", "");
-    node.replaceWith(html("span", {}, withSought(node.data)));
+  for (const block of body.querySelectorAll(".text, .board")) {
+    const matches = [...block.textContent.matchAll(new RegExp(sought, "giu"))];
+    if (!matches.length) continue;
+    block.closest(".folded")?.setAttribute("open", "");
+    const [walker, nodes] = [document.createTreeWalker(block, NodeFilter.SHOW_TEXT), []];
+    while (walker.nextNode()) nodes.push(walker.currentNode);
+    let start = 0; // of the node, within the block
+    for (const node of nodes) {
+      const ends = matches.flatMap(({ index, 0: found }) => [index - start, index + found.length - start]);
+      const cuts = [0, ...ends.map((end) => Math.max(end, 0)), node.length];
+      const pieces = cuts.slice(1).map((end, n) => node.data.slice(cuts[n], end));
+      const marked = pieces.map((piece, n) => (n % 2 && piece ? html("mark", { class: "found" }, piece) : piece));
+      start += node.length;
+      node.replaceWith(html("span", {}, marked.filter(Boolean)));
+    }
   }
 }
+
+// Typed quotes and hyphens also find the typographic ones, and the reverse.
+const ALIKE = ["['\u2018\u2019\u02bc]", '["\u201c\u201d]', "[\\-\u2010\u2011\u2013\u2014]"];
+const loosely = (word) => ALIKE.reduce((pattern, set) => pattern.replace(new RegExp(set, "gu"), set), asPattern(word));
 
 function excerpt(trajectory) {
   const { index, input, 0: found } = sought.exec(textOf(trajectory));
@@ -50,7 +64,10 @@ function showMore() {
   const rows = matching.slice(shown, shown + PAGE).map((trajectory) => {
     const row = trajectoryRow(trajectory);
     if (sought) row.firstChild.append(excerpt(trajectory));
-    row.firstChild.addEventListener("click", () => addBody(row, trajectory));
+    row.firstChild.addEventListener("click", () => {
+      addBody(row, trajectory);
+      lastOpened = row.open ? null : trajectory;
+    });
     return row;
   });
   byId("list").append(...rows);
@@ -74,7 +91,7 @@ function applyFilters(isOpen = (_, index) => index === 0) {
   const inPart = (name) => byId("part").value === "" || partNames[byId("part").value] === name;
 
   const [outcome, text] = [byId("outcome").value, byId("text").value.trim()];
-  sought = text ? new RegExp(`(${text.split(/\s+/).map(asPattern).join("\\s+")})`, "iu") : null;
+  sought = text ? new RegExp(`(${text.split(/\s+/).map(loosely).join("\\s+")})`, "iu") : null;
   const kept = trajectories.filter((t) => fromSource(t.source) && inPart(t.part) && ["", t.outcome].includes(outcome));
   matching = text ? kept.filter((trajectory) => sought.test(textOf(trajectory))) : kept;
 

@@ -102,6 +102,7 @@ function drawChart(place, series, { label, xName, format, empty }) {
     const heading = html("span", { class: "hint" }, current === null ? `last ${xName}` : `${xName} ${at}`);
     legend.replaceChildren(heading, ...series.map((line) => legendEntry(line, at, { xName, format })));
   }
+  const showValues = () => legend.scrollIntoView({ block: "nearest" });
   function follow(event) {
     const box = picture.getBoundingClientRect();
     const distance = (n) => Math.abs(x(xs[n]) - ((event.clientX - box.left) * width) / box.width);
@@ -114,9 +115,11 @@ function drawChart(place, series, { label, xName, format, empty }) {
     if (to === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
     point(to);
+    showValues();
   });
   // A finger leaves as it lifts, which is just when the values can be read.
   picture.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && point(null));
+  picture.addEventListener("focus", () => picture.matches(":focus-visible") && showValues());
   picture.addEventListener("blur", () => point(null));
   point(null);
   place.replaceChildren(picture, legend);

@@ -57,7 +57,12 @@ function showCurves() {
   drawChart(byId("curves-chart"), series, { label: `${metric} by step`, xName: "step", format: figure, empty });
   byId("meaning").textContent = meaning;
   const absent = tickedSources().filter((source) => sources[source].is_run && !curves[source].has(metric));
-  showAbsent(byId("curves-absent"), ["Without this metric", absent]);
+  const behind = bySeeds(lines).flatMap(seedsWithGaps);
+  showAbsent(
+    byId("curves-absent"),
+    ["Without this metric", absent],
+    ["The mean leaves out the steps at which these have no value", behind],
+  );
 }
 
 function showAccuracy() {

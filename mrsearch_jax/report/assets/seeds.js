@@ -31,3 +31,10 @@ function meanLine(seeds, name = methodOf(seeds)) {
   const points = shared.map((at) => [at, ...overSeeds(values.map((own) => own.get(at)))]);
   return { ...first, name: `${name}, ${seeds.length} seeds`, points };
 }
+
+// The sources among `seeds` that lack a value at some x where another has one.
+function seedsWithGaps(seeds) {
+  const known = seeds.map(({ points }) => points.filter(isKnown).map(([at]) => at));
+  const count = unique(known.flat()).length;
+  return seeds.filter((_, n) => unique(known[n]).length < count).map(({ source }) => source);
+}

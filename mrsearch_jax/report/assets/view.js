@@ -7,20 +7,22 @@ const defaults = new Map(SELECTS.map((id) => [id, byId(id).selectedIndex]));
 // Things go by name, so that a link outlasts a newer report of the same runs. A URL can hold no lone surrogate.
 const inUrl = (name) => new URLSearchParams({ name }).get("name");
 const placeOf = ({ source, part, line }) => inUrl(`${sources[source].name}/${part}/${line}`);
+const firstPlace = () => matching[0] && placeOf(matching[0]);
 const fragment = () => location.hash.slice(1);
 const sectionInUrl = () => [...document.querySelectorAll("section")].find(({ id }) => fragment().split("&")[0] === id);
 
 function saveView() {
   const view = new URLSearchParams();
   for (const id of SELECTS) {
-    if (byId(id).selectedIndex !== defaults.get(id)) view.set(id, byId(id).selectedOptions[0].textContent);
+    // The default metric, like the first trajectory, may be another one in a newer report, so both are always named.
+    const isNamed = byId(id).selectedIndex !== defaults.get(id) || (id === "metric" && metrics.length);
+    if (isNamed) view.set(id, byId(id).selectedOptions[0].textContent);
   }
   sources.forEach(({ name }, source) => ticked[source].checked || view.append("hide", name));
   if (byId("text").value) view.set("text", byId("text").value);
   const open = matching.filter((_, index) => byId("list").children[index]?.open);
-  if (open.length > 1 || open[0] !== matching[0]) {
-    for (const place of open.length ? open.map(placeOf) : [""]) view.append("open", place);
-  }
+  for (const place of open.length ? open.map(placeOf) : [""]) view.append("open", place);
+  if (open.includes(lastOpened)) view.set("at", placeOf(lastOpened));
   const url = new URL(location.href);
   url.hash = [sectionInUrl()?.id, String(view)].filter(Boolean).join("&");
   if (url.href !== location.href || !history.state) history.replaceState("saved", "", url);
@@ -39,12 +41,15 @@ function restoreView() {
   showFigures();
   const open = view.getAll("open");
   applyFilters(open.length ? (trajectory) => open.includes(placeOf(trajectory)) : undefined);
+  const at = view.get("at") ?? (sectionInUrl() ? null : open.findLast((place) => place !== firstPlace()));
+  lastOpened = matching.find((trajectory) => placeOf(trajectory) === at) ?? null;
+  const gone = open.filter((place) => place && !trajectories.some((trajectory) => placeOf(trajectory) === place));
+  byId("gone").textContent = gone.length ? `The link names trajectories that this page lacks: ${gone.join(", ")}` : "";
   saveView();
 }
 
 function scrollToView() {
-  const opened = new URLSearchParams(fragment()).has("open") && document.querySelector(".trajectory[open]");
-  (opened || sectionInUrl())?.scrollIntoView();
+  (byId("list").children[matching.indexOf(lastOpened)] ?? sectionInUrl())?.scrollIntoView();
 }
 
 restoreView();
@@ -55,7 +60,10 @@ byId("text").addEventListener("input", saveView);
 byId("list").addEventListener("toggle", saveView, true);
 addEventListener("hashchange", () => {
   const isNew = !history.state;
-  if (isNew && sectionInUrl()?.id === fragment()) return saveView(); // a link to a section keeps the view
+  if (isNew && sectionInUrl()?.id === fragment()) {
+    lastOpened = null;
+    return saveView(); // a link to a section keeps the view
+  }
   restoreView();
   if (isNew) scrollToView();
 });

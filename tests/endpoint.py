@@ -12,7 +12,8 @@ from mrsearch_jax.tasks.relations import parse_question, read_fact
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request | {"path": self.path, "key": self.headers["Authorization"]})
+        sent = {"key": self.headers["Authorization"], "organization": self.headers["OpenAI-Organization"]}
+        self.server.requests.append(request | {"path": self.path, **sent})
         reply = self.server.script(request)
         status, body = reply if isinstance(reply, tuple) else (200, completion(reply, request.get("stop", ())))
         data = body if isinstance(body, bytes) else json.dumps(body).encode()

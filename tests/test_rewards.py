@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mrsearch_jax.rewards import exact_match, f1, normalize_answer
+from mrsearch_jax.rewards import exact_match, f1, normalize_answer, unicode_em, unicode_f1
 
 CASES = json.loads((Path(__file__).parent / "golden" / "scores.json").read_text(encoding="utf-8"))["cases"]
 
@@ -20,3 +20,9 @@ def test_scores_equal_those_of_the_released_code(case):
 def test_no_answer_scores_zero_even_if_the_gold_normalises_to_nothing():
     assert exact_match("", ("The",)) == 1.0
     assert exact_match(None, ("The",)) == f1(None, ("The",)) == 0.0
+
+
+def test_the_scorers_for_other_scripts():
+    assert unicode_em("《白鹭河》。", ["白鹭河"]) == unicode_em("ＳＴＲＡＳＳＥ", ["«Straße»"]) == 1
+    assert unicode_em("白河", ["白鹭河"]) == unicode_em(None, [""]) == 0
+    assert unicode_f1("白河", ["白鹭河"]) == pytest.approx(2 * 2 / (2 + 3))

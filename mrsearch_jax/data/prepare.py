@@ -127,7 +127,7 @@ def _build(name: str, splits: Splits, folder: Path) -> None:
     info.set_file_format("parquet")
     split_infos = []
     for split, questions in splits.items():
-        rows = (vars(question) | {"golden_answers": list(question.golden_answers)} for question in questions)
+        rows = ({"id": q.id, "question": q.question, "golden_answers": list(q.golden_answers)} for q in questions)
         examples = [info.features.serialize_example(row) for row in rows]
         pq.write_table(pa.table({"data": examples}), folder / f"{name}-{split}.parquet-00000-of-00001")
         split_infos.append(tfds.core.SplitInfo(split, [len(examples)], num_bytes=sum(map(len, examples))))

@@ -23,7 +23,8 @@ class HostedModel:
         self._sampling: dict[str, Any] = {"temperature": sampling["temperature"]}
         self._sampling |= {"top_p": sampling["top_p"]} if sampling["top_p"] < 1 else {}
         self._sampling |= {"top_k": sampling["top_k"]} if sampling["top_k"] else {}
-        self._usable: list[bool] = []  # of each reply in this run
+        self.questions = 0  # of an evaluation, which stops if most replies are unusable
+        self._usable: list[bool] = []  # of each reply
         self._read: dict[int, int] = {}  # by the hash of a request's messages, the tokens that the endpoint read
 
     def generate(self, request: Generate) -> Call:
@@ -49,8 +50,9 @@ class HostedModel:
                 "raise its context length (in Ollama, OLLAMA_CONTEXT_LENGTH), or lower config.context_tokens"
             )
 
-    def _check_replies(self) -> None:
-        if (unusable := self._usable.count(False)) > len(self._usable) / 2:
+    def _check_replies(self, enough: int) -> None:
+        unusable = self._usable.count(False)
+        if self.questions and len(self._usable) >= enough and unusable > len(self._usable) / 2:
             raise UserError(
                 f"{unusable} of the {len(self._usable)} replies of {self.endpoint.label} were empty, refused or cut "
                 "short, so a score would mean nothing. A model that reasons first needs a higher "
@@ -62,7 +64,7 @@ class HostedModel:
         results: dict[int, Any] = {}
         unstarted, ready = deque(range(len(agents))), deque[tuple[int, Any]]()
         waiting: dict[futures.Future, list[int]] = {}
-        workers, self._usable, self._read = Workers(self.concurrency), [], {}
+        workers, self._read = Workers(self.concurrency), {}
         try:
             while len(results) < len(agents):
                 while unstarted and len(agents) - len(unstarted) - len(results) < self.concurrency:
@@ -81,11 +83,10 @@ class HostedModel:
                 waiting |= {workers.submit(tool, [*batch.values()]): [*batch] for tool, batch in uses.items()}
                 for future in futures.wait(waiting, 0.1, futures.FIRST_COMPLETED).done:
                     ready.extend(zip(waiting.pop(future), future.result(), strict=True))
-                if len(self._usable) >= _ENOUGH_REPLIES:
-                    self._check_replies()
+                self._check_replies(_ENOUGH_REPLIES)
                 if stop_requested.is_set():
                     raise KeyboardInterrupt
         finally:
             workers.close()
-        self._check_replies()
+        self._check_replies(min(_ENOUGH_REPLIES, self.questions))
         return [results[index] for index in range(len(agents))]

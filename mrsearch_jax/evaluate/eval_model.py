@@ -85,7 +85,7 @@ class _Hosted(EvalModel):
             raise UserError("the agent or the reward uses play.score, and a hosted model cannot score a given text")
 
     def load(self, questions: Sequence[Question] = ()) -> None:
-        """It has no weights."""
+        self._model.questions = len(questions)
 
     def run(self, groups: Groups, on_finish: Callable[[], None], first: int) -> list[Trajectory]:
         return shielded(functools.partial(self._model.run, [agent for group in groups for agent in group], on_finish))

@@ -46,7 +46,7 @@ def is_run_of(workdir: epath.Path, config: Config, affects: Affects) -> bool:
 
 
 def _fields(run: dict[str, Any]) -> dict[str, Any]:
-    return dict(flatten(as_json(from_json(run["config"]))))
+    return dict(flatten(as_json(with_absolute_paths(from_json(run["config"])))))
 
 
 def _files(name: str, value: str) -> list[Path]:

@@ -132,7 +132,7 @@ def target_log_probs(
 
 def _head_for(model: Decoder, split: bool) -> Head:
     if split:
-        return copy_for_each_device(spread(optax.tree.spec(model.head, model.dtype)))  # spec before it is gathered
+        return copy_for_each_device(spread(optax.tree.cast(model.head, model.dtype)))  # cast before it is gathered
     return for_compute(model.head, model.dtype)
 
 

@@ -104,7 +104,8 @@ class CompiledStep:
         shape_QGC = (config.questions_per_step, config.group_size, max_calls)
         if parts.all_built_in:  # they get no other field, so that they cannot depend on one unnoticed
             config = config.with_values(dict.fromkeys(SPECS.keys() - self._static.keys()) | {"options": ConfigDict()})
-        signals = parts.signals_read(shape_QGC, _with_numbers(config, jax.tree.map(jnp.asarray, self._numbers)))
+        signals: list[str] = []
+        jax.eval_shape(lambda n: signals.extend(parts.signals_read(shape_QGC, _with_numbers(config, n))), self._numbers)
 
         def step(host: Host, numbers: Numbers, *arguments: Any) -> Any:
             return train_step(loop, parts, max_calls, signals, host, _with_numbers(config, numbers), *arguments)

@@ -11,7 +11,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.lamer import lamer
 from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.teachers import game_teacher
-from mrsearch_jax.config.fields import Config
+from mrsearch_jax.config.fields import AnyConfig
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Passage, Question
 from mrsearch_jax.envs import FIRST_HELD_OUT
@@ -30,7 +30,7 @@ _BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper"
 
 
 class GameTask(Task):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: AnyConfig) -> None:
         super().__init__(config)
         self._env = EnvOptions(**as_json(config)["env"])
         self._settings, self._is_shop = self._env.settings(), self._env.name == "webshop"

@@ -13,7 +13,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.play import RolloutSpec, Settings
 from mrsearch_jax.agents.player import fits
 from mrsearch_jax.config.contents import source_digest
-from mrsearch_jax.config.fields import Config, is_own_retriever
+from mrsearch_jax.config.fields import AnyConfig, freeze, is_own_retriever
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import is_code
 from mrsearch_jax.data import Question
@@ -33,8 +33,8 @@ class Task(abc.ABC):
 
     retriever: Retriever | None = None  # while the task is open, if it searches
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: AnyConfig) -> None:
+        self.config = freeze(config)
 
     @abc.abstractmethod
     def training_questions(self) -> Sequence[Question]: ...

@@ -6,8 +6,8 @@ import pytest
 from toys import SMOL
 from transformers import AutoTokenizer
 
+from mrsearch_jax.agents.actions import parse_action
 from mrsearch_jax.agents.chat import Chat
-from mrsearch_jax.agents.play import parse_action
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.teachers import demonstrate, reading_teacher

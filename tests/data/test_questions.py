@@ -131,7 +131,6 @@ FAULTS = {
     "line 1: several columns are named 'answer'": "question,answer,Answer\nq,a,b\n",
     "line 1: neither JSON nor a table": "who,what\nq,a\n",
     "line 3: the text is in a mixed or unknown encoding": "question,answer\nq,é\n".encode() + b"q,\xe9\n",
-    "line 2: the text is in a mixed or unknown encoding": "question,answer\nq,Москва\n".encode("cp1251"),
     "line 2: a NUL byte": GOOD + "\0\0\0",
     "not valid utf-16": GOOD.encode("utf-16")[:-1],
     "cut short or damaged": gzip.compress(LINES.encode())[:-12],
@@ -234,3 +233,19 @@ def test_unreachable_sources(bucket, tmp_path, monkeypatch):
 )
 def test_dataset_name(source):
     assert dataset_name(source) == "nq"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("shift_jis", "日本の首都はどこですか"),
+        ("euc_kr", "한국의 수도는 어디입니까"),
+        ("gbk", "中国的首都是哪里"),
+        ("cp1250", "Jaké je hlavní město České republiky?"),
+        ("cp1251", "Какая столица России?"),
+        ("cp1254", "Türkiye'nin başkenti neresidir?"),
+    ],
+)
+def test_a_spreadsheets_local_encoding_is_read(tmp_path, encoding, question):
+    (file := tmp_path / "questions.csv").write_bytes(f"question,answer\n{question},x\n".encode(encoding))
+    assert [each.question for each in read_questions(file)] == [question]

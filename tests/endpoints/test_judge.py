@@ -8,6 +8,7 @@ from endpoint import completion, endpoint, error, judging, solver, sometimes_bus
 from mrsearch_jax import UserError, load_config
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.cli import main
+from mrsearch_jax.config.loading import changed
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Question
 from mrsearch_jax.endpoints.judge import Judge
@@ -95,10 +96,13 @@ def test_a_run_resumes_with_the_same_judge_elsewhere_but_not_with_another():
     def config(**changes):
         return load_config("demo", {"reward": "judge", "judge.model": "http://127.0.0.1:9/v1#a"} | changes)
 
-    stored, free = {"config": as_json(config()), "inputs": {}}, {"hosted.retries": 1, "hosted.concurrency": 2}
+    stored, free = (
+        {"format": 3, "config": as_json(config()), "inputs": {}},
+        {"hosted.retries": 1, "hosted.concurrency": 2},
+    )
     moved = config(**free, **{"judge.model": "http://127.0.0.1:10/v1#a", "judge.max_tokens": 4096})
-    Identity(as_json(moved), {}).check(stored, "there")
-    assert identity(config(**free)) == identity(config())
+    Identity(changed(moved), {}).check(stored, "there")
+    assert identity(changed(config(**free))) == identity(changed(config()))
     for name, value in {"judge.model": "http://127.0.0.1:9/v1#b", "judge.prompt": "Be kind."}.items():
         with pytest.raises(UserError, match=f"holds another run: {name}"):
-            Identity(as_json(config(**{name: value})), {}).check(stored, "there")
+            Identity(changed(config(**{name: value})), {}).check(stored, "there")

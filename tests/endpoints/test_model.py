@@ -11,7 +11,6 @@ from mrsearch_jax import UserError, load_policy
 from mrsearch_jax.cli import main
 from mrsearch_jax.endpoints.chat import HostedChat
 from mrsearch_jax.endpoints.endpoint import Endpoint
-from mrsearch_jax.endpoints.model import until_stop
 from mrsearch_jax.endpoints.options import HostedOptions, parse_address
 from mrsearch_jax.errors import Outage
 from mrsearch_jax.tasks import relations
@@ -24,6 +23,7 @@ ALONE = {"agent.use_search": False, "episodes": 1}
 @pytest.fixture(autouse=True)
 def key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OWN_KEY", KEY)
 
 
 def evaluate(model, out, *flags):
@@ -31,7 +31,7 @@ def evaluate(model, out, *flags):
 
 
 def complete(model, **options):
-    client = Endpoint(parse_address(model), "OPENAI_API_KEY", HostedOptions(**options))
+    client = Endpoint(parse_address(model), "OWN_KEY", HostedOptions(**options))
     return client.complete([{"role": "user", "content": "?"}], max_tokens=9)
 
 
@@ -44,8 +44,8 @@ def test_eval_runs_the_agent_through_refusals_and_stores_no_key(tmp_path, capsys
     assert script.refusals and scores["em_by_episode"] == [1, 1, 1] and scores["invalid_share"] == 0
     assert 1 <= scores["searches"] <= hops / 12 and scores["tokens"] == pytest.approx(5 * (scores["searches"] + 3))
     assert results["settings"]["model"] == server.model
-    sent = {(r["path"], r["model"], r["key"], r["temperature"], r["max_tokens"], *r["stop"]) for r in server.requests}
-    assert sent == {("/v1/chat/completions", "big", f"Bearer {KEY}", 0, 8, "</search>", "</answer>")}
+    sent = {(r["path"], r["model"], r["key"], r["temperature"], r["max_tokens"], "stop" in r) for r in server.requests}
+    assert sent == {("/v1/chat/completions", "big", "Bearer none", 0, 8, False)}
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert KEY.encode() not in stored and KEY not in "".join(capsys.readouterr())
 
@@ -115,10 +115,10 @@ def test_it_plays_a_game(tmp_path):
 @pytest.mark.parametrize(
     ("reply", "kind", "named", "tries"),
     [
-        (error(401, f"wrong key {KEY}"), UserError, r"wrong key \[key\].*set the environment variable OPENAI_API", 1),
+        (error(401, f"wrong key {KEY}"), UserError, r"wrong key \[key\].*set the environment variable OWN_KEY", 1),
         (error(404), UserError, "check the name after #", 1),
         (error(400, "too long"), UserError, "answered 400, 'too long'", 1),
-        (error(429, code="insufficient_quota"), UserError, "answered 429", 3),
+        (error(429, code="insufficient_quota"), UserError, "answered 429", 1),
         (error(429), Outage, "busy or down, and config.hosted.retries is 2", 3),
         ((502, b"<html>"), Outage, "answered 502", 3),
         ((200, b"<html>"), UserError, "did not answer with a chat completion, but with '<html>'", 1),
@@ -142,12 +142,12 @@ def test_a_silent_or_absent_endpoint_is_an_outage():
 
 def test_parameters_that_a_reasoning_model_refuses_are_dropped(capsys):
     def reasoner(request):
-        refused = [name for name in ("max_tokens", "stop", "temperature") if name in request]
+        refused = [name for name in ("max_tokens", "temperature") if name in request]
         return error(400, param=refused[0], code="unsupported_parameter") if refused else "<answer>a</answer> and on"
 
     with endpoint(reasoner) as server, load_policy(server.model, ALONE, config="demo") as policy:
         assert [[call.text for call in policy.ask(text).turns()] for text in "xy"] == [["<answer>a</answer>"]] * 2
-    assert len(server.requests) == 3 + 2 and server.requests[-1]["max_completion_tokens"] == 8
+    assert len(server.requests) == 2 + 2 and server.requests[-1]["max_completion_tokens"] == 8
     assert capsys.readouterr().err.count("takes no temperature") == 1
 
 
@@ -160,18 +160,78 @@ def test_a_cut_or_empty_reply_is_no_answer(text, finish):
     assert {(call.action, call.cut) for call in trajectory.turns()} == {("invalid", finish == "length")}
 
 
+def test_openais_key_and_account_go_only_to_the_address_that_they_are_tied_to(monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-secret")
+
+    def sent():
+        with load_policy(server.model, ALONE, config="demo") as policy:
+            policy.ask("x")
+        return server.requests[-1]["key"], server.requests[-1]["organization"]
+
+    with endpoint(lambda _: "<answer>a</answer>") as server:
+        assert sent() == ("Bearer none", None)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.model.partition("#")[0] + "/")
+        assert sent() == (f"Bearer {KEY}", "org-secret")
+
+
+QUOTING = "It goes between <answer> and </answer>."
+
+
 @pytest.mark.parametrize(
-    ("text", "whole"),
+    "message",
     [
-        ("<think>a</think><search>q", "<think>a</think><search>q</search>"),
-        ("no <search>, so <answer>a", "no <search>, so <answer>a</answer>"),
-        ("<think>I could <search></think>", "<think>I could <search></think>"),
-        ("<answer>a</answer><search>q</search>", "<answer>a</answer>"),
-        ("words", "words"),
+        {"content": f"<think>{QUOTING}</think><answer>Tarn</answer> and on"},
+        {"content": f"{QUOTING}</think><answer>Tarn</answer>"},
+        {"content": "<answer>Tarn</answer>", "reasoning_content": QUOTING},
+        {"content": [{"type": "thinking", "thinking": QUOTING}, {"type": "text", "text": "<answer>Tarn</answer>"}]},
+        {"content": r"<answer>So it is \[ oxed{	ext{Tarn}} \]</answer>"},
+        {"content": "<answer>Tarn。</answer>"},
     ],
 )
-def test_the_stop_string_is_put_back(text, whole):
-    assert until_stop(text, stops := ("</search>", "</answer>"), stops) == whole
+def test_the_answer_is_found_in_the_forms_that_models_give_it(message):
+    with endpoint(lambda _: (200, {"choices": [{"message": message}]})) as server:
+        assert load_policy(server.model, ALONE, config="demo").ask("x").answer == "Tarn"
+    assert "stop" not in server.requests[0]  # a server would match it inside the reasoning
+
+
+def test_a_parameter_is_dropped_when_only_the_message_names_it():
+    def claude(request):
+        refusal = error(400, "`temperature` is deprecated for this model.", param=None)
+        return refusal if "temperature" in request else "<answer>a</answer>"
+
+    with endpoint(claude) as server:
+        assert load_policy(server.model, ALONE, config="demo").ask("x").answer == "a"
+
+
+UNUSABLE = [
+    (200, completion(None, finish="length")),
+    error(400, "Could not finish the message because max_tokens or model output limit was reached."),
+    error(400, "The response was filtered", code="content_filter"),
+]
+
+
+@pytest.mark.parametrize("reply", UNUSABLE)
+def test_one_unusable_reply_costs_a_question_and_mostly_such_stop_the_evaluation(reply, tmp_path, capsys):
+    first, flags = relations.generate()[2][0].question, ["--limit=8", "--config.episodes=1"]
+    with endpoint(lambda r: reply if r["messages"][0]["content"] == first else solver(r)) as server:
+        assert evaluate(server.model, tmp_path / "one", *flags, "--config.agent.max_turns=4") == 0
+        assert json.loads((tmp_path / "one/results.json").read_text())["mean"]["em"] == 7 / 8
+        server.script = lambda _: reply
+        assert evaluate(server.model, tmp_path / "all", *flags) == 1
+    assert "were empty, refused or cut short" in capsys.readouterr().err
+    assert not (tmp_path / "all/results.json").exists()
+
+
+@pytest.mark.parametrize(("window", "status"), [(60, 1), (10_000, 0)])
+def test_a_server_that_drops_old_messages_is_found_out(window, status, tmp_path, capsys):
+    def ollama(request):
+        tokens = min(sum(len(message["content"].split()) for message in request["messages"]), window)
+        return 200, completion("<search>mentor</search>") | {"usage": {"prompt_tokens": tokens}}
+
+    flags = ["agent.top_k=8", "agent.observation_tokens=200", "context_tokens=4000"]
+    with endpoint(ollama) as server:
+        assert evaluate(server.model, tmp_path, "--limit=1", *(f"--config.{flag}" for flag in flags)) == status
+    assert ("drops messages" in capsys.readouterr().err) == bool(status)
 
 
 def test_text_survives_as_ids_and_control_tokens_are_spelled_otherwise():

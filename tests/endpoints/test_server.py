@@ -13,6 +13,7 @@ from mrsearch_jax.agents.trajectory import Episode, Trajectory
 from mrsearch_jax.cli import main
 from mrsearch_jax.data import Question
 from mrsearch_jax.endpoints import server as module
+from mrsearch_jax.endpoints.chat import HostedChat
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.errors import Outage
 from mrsearch_jax.runtime.threads import in_background
@@ -27,7 +28,7 @@ def shout(questions):
 @contextlib.contextmanager
 def serving(ask, batch_size=4):
     with module.AgentServer("agent", "127.0.0.1", 0) as server:
-        done = in_background(server.answer_with, ask, batch_size)
+        done = in_background(server.answer_with, ask, batch_size, HostedChat())
         try:
             yield server, openai.OpenAI(base_url=server.url, api_key="none", max_retries=0, timeout=30)
         finally:
@@ -139,3 +140,26 @@ def test_the_command_needs_an_index_or_a_model(flags, named, capsys):
     with pytest.raises(SystemExit):
         main(["serve", *flags])
     assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_object"}},
+        {"stop": ["x"]},
+        {"max_tokens": 0},
+        {"messages": [{"role": "system", "content": "In French."}, {"role": "user", "content": "Who?"}]},
+    ],
+    ids=lambda parameters: next(iter(parameters)),
+)
+def test_what_the_agent_cannot_honour_is_refused(parameters):
+    request = {"model": "any", "messages": [{"role": "user", "content": "Who?"}]} | parameters
+    with serving(shout) as (_, client), pytest.raises(openai.BadRequestError, match=next(iter(parameters))):
+        client.chat.completions.create(**request)
+
+
+def test_max_tokens_cuts_the_answer():
+    with serving(shout) as (_, client):
+        choices = [say(client, "one two three", max_tokens=limit).choices[0] for limit in (2, 3)]
+    assert [(c.message.content, c.finish_reason) for c in choices] == [("ONE TWO", "length"), ("ONE TWO THREE", "stop")]

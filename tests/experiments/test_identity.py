@@ -1,12 +1,22 @@
 """A run is reused exactly when nothing that can change its result has changed."""
 
+import argparse
+import functools
+import json
 import os
 import shutil
+import socket
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+import optax
 import pytest
 
-from mrsearch_jax.experiments import Run, run_all, sweep
+from mrsearch_jax import UserError, load_config
+from mrsearch_jax.experiments import Run, jobs, plot_sweep, run_all, scores_frame, sweep
+from mrsearch_jax.runtime.threads import in_background
+from mrsearch_jax.search.server import RetrieveServer
 
 STORED = Path(__file__).parents[1] / "stored"
 REWARD = "def reward(prediction, golden_answers):\n    return {}\n"
@@ -85,3 +95,101 @@ def test_a_stored_sweep_of_format_1_opens_until_its_data_is_edited(mrsearch, tmp
 
     os.utime("questions.jsonl", (0, (stored / "run.json").stat().st_mtime + 5))
     assert Path(run()[0].workdir).name != stored.name
+
+
+ARGS = argparse.Namespace(price=1)
+
+
+def priced(prediction, golden_answers, weights=None):
+    return ARGS.price
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {"reward": [functools.partial(priced, weights={"call": price}) for price in (1, 2)]},
+        {"optimizer.schedule": [optax.piecewise_constant_schedule(3e-4, {1: scale}) for scale in (0.1, 0.5)]},
+    ],
+)
+def test_parts_that_differ_in_a_value_are_two_runs(mrsearch, tmp_path, grid):
+    assert len(set(workdirs(tmp_path, grid))) == 2
+
+
+def test_a_global_that_changes_between_sweeps_makes_a_new_run(mrsearch, tmp_path, monkeypatch):
+    before = workdirs(tmp_path, {}, reward=priced)
+    assert workdirs(tmp_path, {}, reward=priced) == before
+    monkeypatch.setattr(ARGS, "price", 2)
+    assert workdirs(tmp_path, {}, reward=priced) != before
+
+
+def test_a_part_that_cannot_be_fingerprinted_is_a_new_run_and_says_so(mrsearch, tmp_path, capsys):
+    with socket.socket() as connection:
+        reward = functools.partial(priced, weights=connection)
+        assert workdirs(tmp_path, {}, reward=reward) != workdirs(tmp_path, {}, reward=reward)
+    assert "config.reward holds what cannot be fingerprinted (socket)" in capsys.readouterr().err
+
+
+def test_a_schedule_that_may_read_the_steps_continues_no_shorter_run(mrsearch, tmp_path):
+    workdirs(tmp_path, {"steps": [2, 4]}, **{"optimizer.schedule": lambda done, config: 1 - done / config.steps})
+    assert [job.source for job in mrsearch.calls if job.command == "train"] == ["", "", ""]
+
+
+def test_an_edit_during_a_sweep_is_not_stored_under_the_old_name(mrsearch, tmp_path, monkeypatch):
+    def editing(job, verbose):
+        mrsearch(job, verbose)
+        monkeypatch.setattr(ARGS, "price", 2)
+
+    monkeypatch.setattr(jobs, "_here", editing)
+    with pytest.raises(UserError, match="has changed during the sweep"):
+        workdirs(tmp_path, {}, reward=priced)
+
+
+OPTIONS = {"none": None, "endless": float("inf"), "text": "1", "table": {"a": [1, "2"]}}
+
+
+def test_options_keep_their_types_on_a_command_line():
+    job = jobs.Job("train", Run("desk", {f"options.{name}": value for name, value in OPTIONS.items()}), {}, "run")
+    assert load_config("desk", job.arguments[3:]).options.to_dict() == OPTIONS
+
+
+def test_options_keep_their_types_in_other_processes(tmp_path):
+    def world(options):
+        raise UserError(json.dumps(options.to_dict()))
+
+    with pytest.raises(UserError, match=r"\{.*\}") as raised:
+        changes = {"world": world, **{f"options.{name}": value for name, value in OPTIONS.items()}}
+        sweep("desk", {}, tmp_path, seeds=[0], changes=changes, jobs=2)
+    assert json.loads(str(raised.value).rpartition("status 1. ")[2]) == OPTIONS
+
+
+@contextmanager
+def server_of(contents, port=0):
+    retriever = SimpleNamespace(kind="bm25", contents=contents, search=lambda queries, _: [[] for _ in queries])
+    with RetrieveServer(retriever, "127.0.0.1", port, 1) as server:
+        in_background(server.serve_forever)
+        yield server
+
+
+def test_a_server_counts_by_what_it_holds_wherever_it_is(mrsearch, tmp_path):
+    with server_of("wiki") as first, server_of("wiki") as moved:
+        (before,) = {*workdirs(tmp_path, {"search": [first.url, moved.url]})}
+    assert workdirs(tmp_path, {}, search=moved.url) == [before]  # it is down, and the runs are finished
+    with server_of("news", first.server_address[1]) as other:
+        assert other.url == first.url and workdirs(tmp_path, {}, search=other.url) != [before]
+
+
+def test_arms_of_one_config_have_their_own_bars(mrsearch, tmp_path):
+    def labels(runs, *field):
+        return [label.get_text() for label in plot_sweep(run_all(runs, tmp_path), *field).axes[1].get_xticklabels()]
+
+    arms = [(gamma, seed) for gamma in (0, 1) for seed in (0, 1)]
+    runs = [Run("desk", {"gamma": gamma, "seed": seed}) for gamma, seed in arms]
+    assert labels(runs) == ["desk, gamma=0", "desk, gamma=1"] and labels(runs, "gamma") == ["0", "1"]
+    assert labels([Run("desk", {"gamma": gamma, "seed": seed}, label="AB"[gamma]) for gamma, seed in arms]) == [
+        "A",
+        "B",
+    ]
+
+
+def test_scores_frame_takes_a_sweeps_workdir(mrsearch, tmp_path):
+    assert scores_frame(workdirs(tmp_path, {"gamma": [0.0, 1.0]})).em.tolist() == pytest.approx([0.1, 0.6])

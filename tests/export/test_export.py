@@ -20,8 +20,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.cli import main
-from mrsearch_jax.config.loading import make_config
-from mrsearch_jax.config.saving import as_json
+from mrsearch_jax.config.loading import changed, make_config
 from mrsearch_jax.export.folder import as_trained
 from mrsearch_jax.export.model_card import readme
 from mrsearch_jax.model import hugging_face
@@ -39,7 +38,7 @@ def save_run(run, source, change=lambda policy: policy, **fields):
     config = make_config_for(source, **fields)
     model, workdir = Model(source, config), Workdir(run)
     policy = change(model.load())
-    workdir.begin(Identity(as_json(config), {}))
+    workdir.begin(Identity(changed(config), {}))
     workdir.save_card(model.card)
     workdir.save(1, {"policy": {"weights": policy}}, keep=1)
     return policy
@@ -190,3 +189,28 @@ def test_the_card_knows_the_built_in_agents(fields, stops, prompt):
     assert json_blocks(card)[1]["stop"] == stops
     assert "Step 3 itself was not evaluated" in card
     assert yaml.safe_load(card.split("---")[1])["base_model"] == SMOL
+
+
+def test_the_card_publishes_no_secret_path_or_address(tmp_path):
+    fields = {"options.api_key": "sk-secret", "wandb_project": "secret", "search": "http://secret.invalid/retrieve"}
+    fields |= {"data.train": "/home/secret/q.jsonl", "reward": "/home/secret/r.py:brevity", "gamma": 0.25}
+    fields |= {"judge.model": "http://secret.invalid/v1#big", "hosted.key_variable": "SECRET"}
+    save_run(tmp_path / "run", save_random_model(tmp_path / "secret"), **fields)
+    out = exported(tmp_path / "run", tmp_path / "out")
+    assert not [file for file in out.iterdir() if b"secret" in file.read_bytes().lower()]
+    card = (out / "README.md").read_text()
+    assert {"gamma": 0.25, "reward": "brevity"}.items() <= json_blocks(card)[-1].items() and "--dtype float32" in card
+
+
+def test_an_adapter_over_trained_weights_never_names_the_hub_model(tmp_path, monkeypatch):
+    def trained(policy):
+        return jax.tree.map(lambda weight: weight * 2, policy).with_adapters(2, 32.0, nnx.Rngs(0))
+
+    source = Path(save_random_model(tmp_path / "source"))
+    monkeypatch.setattr(hugging_face.hub, "download", lambda *_: source)
+    policy = save_run(tmp_path / "run", "owner/model", trained, lora={"rank": 2})
+    moved = exported(tmp_path / "run", tmp_path / "out", "--adapter").rename(tmp_path / "moved")
+    assert json.loads((moved / "adapter_config.json").read_text())["base_model_name_or_path"].endswith("out/base")
+    np.testing.assert_allclose(
+        Model(str(moved), make_config_for(moved)).load().layers.query[...], policy.layers.query[...]
+    )

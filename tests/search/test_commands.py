@@ -35,7 +35,7 @@ def questions(tmp_path):
 @pytest.fixture
 def server(index, opened):
     with RetrieveServer(opened(index), "127.0.0.1", 0, top_k=1) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers import AutoModel
 
 from mrsearch_jax.data import Passage
 from mrsearch_jax.errors import UserError
@@ -44,8 +45,8 @@ def encoder(faiss, unavailable):
 
 @pytest.fixture(autouse=True)
 def load_once(encoder, monkeypatch):
-    def load(name, device):
-        return encoder if name == MODEL else Encoder(name, device)
+    def load(name, device, as_e5=False):
+        return encoder if name == MODEL else Encoder(name, device, as_e5)
 
     monkeypatch.setattr("mrsearch_jax.search.encoder.Encoder", load)
 
@@ -56,9 +57,11 @@ def vectors(encoder):
 
 
 def test_vectors_follow_the_e5_recipe(encoder, vectors):
+    model = AutoModel.from_pretrained(MODEL)
+
     def reference(text):
         tokens = encoder._tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
-        mean = encoder._model(**tokens).last_hidden_state[0].mean(0).detach().numpy()
+        mean = model(**tokens).last_hidden_state[0].mean(0).detach().numpy()
         return mean / np.linalg.norm(mean)
 
     np.testing.assert_allclose(encoder.queries(QUERIES), [reference(f"query: {q}") for q in QUERIES], atol=1e-5)
@@ -67,7 +70,7 @@ def test_vectors_follow_the_e5_recipe(encoder, vectors):
 
 
 def test_an_encoder_may_be_named_from_the_home_folder(encoder, tmp_path, monkeypatch):
-    for part in (encoder._tokenizer, encoder._model):
+    for part in (encoder._tokenizer, AutoModel.from_pretrained(MODEL)):
         part.save_pretrained(tmp_path / "e5")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert Encoder("~/e5", "cpu").name == str((tmp_path / "e5").resolve())

@@ -7,7 +7,7 @@ import torch
 from toys import make_config_for, make_trainer, save_random_model, torch_model, toy_groups
 
 from mrsearch_jax.cli import main
-from mrsearch_jax.config.saving import as_json
+from mrsearch_jax.config.loading import changed
 from mrsearch_jax.model.hugging_face import _LAYER_NAMES
 from mrsearch_jax.model.lora import ADAPTED
 from mrsearch_jax.workdir.folder import Workdir
@@ -110,7 +110,7 @@ def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_pat
     assert len(jax.tree.leaves(optimizer)) == 2 * len(jax.tree.leaves(adapters)) + 1
 
     workdir = Workdir(tmp_path / "run")
-    workdir.begin(Identity(as_json(config), {}))
+    workdir.begin(Identity(changed(config), {}))
     workdir.save_card(model.card)
     workdir.save(2, trainer.state, keep=1)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0

@@ -8,6 +8,7 @@ import pytest
 from mrsearch_jax import UserError, load_config
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.config.loading import changed
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.model.tiny import tiny_card
@@ -50,7 +51,7 @@ def tokens(calls):
 def test_trajectories_are_filtered_by_their_last_reward_and_replayed_without_searching(spec, read, monkeypatch):
     fixed = play(spec, SEARCH, "<answer> Barak</answer>", ANSWER)
     broken = play(spec, ANSWER, "<answer> Barak</answer>")
-    monkeypatch.setattr(type(spec.tools["search"].part.value.function.__self__._retriever), "search", None)
+    monkeypatch.setattr(type(spec.tools["search"].part.value.function.__self__.retriever), "search", None)
     assert read(json_lines([broken, fixed])) == [tokens(fixed.turns())]
     assert read(json_lines([broken, fixed]), min_reward=0) == [tokens(broken.turns()), tokens(fixed.turns())]
 
@@ -108,9 +109,46 @@ def test_a_bad_file_is_one_message(read, row, named):
 
 def test_a_run_resumes_after_its_traces_have_moved(tmp_path):
     def config(path):
-        return as_json(load_config("demo", {"warm_start.teacher": str(tmp_path / path)}))
+        return changed(load_config("demo", {"warm_start.teacher": str(tmp_path / path)}))
 
-    stored = {"config": config("old/traces.jsonl"), "inputs": {}}
+    stored = {"format": 3, "config": as_json(config("old/traces.jsonl")), "inputs": {}}
     Identity(config("new/traces.jsonl"), {}).check(stored, "there")
     with pytest.raises(UserError, match=r"holds another run: warm_start\.teacher"):
         Identity(config("old/other.jsonl"), {}).check(stored, "there")
+
+
+def chat(*turns, **fields):
+    turns = [turn if isinstance(turn, dict) else {"content": turn} for turn in turns]
+    return {"messages": [{"role": ("user", "assistant")[n % 2]} | turn for n, turn in enumerate(turns)]} | fields
+
+
+FOREIGN = '<tool_call>{"name": "search"}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("trace", "learnt"),
+    [
+        (chat("Q", f"{SEARCH}<result>Found.</result>{ANSWER}"), [SEARCH, ANSWER]),
+        (chat("Q", f"{SEARCH}\nObservation: found.\n{ANSWER}"), [SEARCH, ANSWER]),
+        (chat("Q", FOREIGN, "<tool_response>Found.</tool_response>", ANSWER), [ANSWER]),
+        (chat("Q", f"{FOREIGN}<tool_response>Found.</tool_response>{ANSWER}", "Again.", ANSWER), [ANSWER]),
+        (chat("Q", {"content": "<answer>No</answer>", "weight": 0}, "Again.", ANSWER), [ANSWER]),
+        (chat("Q", {"content": [{"type": "text", "value": ANSWER}]}), [ANSWER]),
+        (chat("Q", {"content": ANSWER, "reasoning_content": "Hm."}), [f"<think>Hm.</think>{ANSWER}"]),
+    ],
+)
+def test_only_what_the_model_should_say_is_learnt(spec, read, trace, learnt):
+    (lesson,) = read(trace)
+    assert [spec.chat.decode(ids) for _, ids in lesson] == learnt
+
+
+def test_a_system_field_is_a_system_message(read):
+    as_message = {"messages": [{"role": "system", "content": "Be brief."}, *chat("Q", ANSWER)["messages"]]}
+    assert read(chat("Q", ANSWER, system="Be brief.")) == read(as_message) != read(chat("Q", ANSWER))
+
+
+def test_a_null_passage_is_named_with_its_line(spec, read):
+    trace = json.loads(json_lines([play(spec, SEARCH, ANSWER, ANSWER)]))
+    trace["episodes"][0]["turns"][0]["hits"][0]["text"] = None
+    with pytest.raises(UserError, match=r"line 1: .* a passage's title and text must be text"):
+        read(trace)

@@ -30,7 +30,7 @@ def episodes(groups):
 
 
 def brevity(prediction, golden_answers):
-    return f1(prediction, golden_answers) - 0.01 * len(prediction.split()[0]) - 1  # it would fail on no words
+    return f1(prediction, golden_answers) - 0.01 * len(prediction) - 1
 
 
 @pytest.mark.parametrize("context_tokens", [256, 56], ids=["no answer", "overflow"])

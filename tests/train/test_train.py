@@ -329,10 +329,10 @@ def test_a_run_resumes_with_other_evaluations_and_with_moved_files(tmp_path):
         (tmp_path / folder).mkdir()
         for name in ("mine.py", "game.py"):
             (tmp_path / folder / name).write_text(text)
-    stored = {"config": as_json(config("old")), "inputs": {}}  # from before runs recorded their code
+    stored = {"format": 1, "config": as_json(config("old")), "inputs": {}}  # from before runs recorded their code
 
     def check(config):
-        Identity(as_json(config), {}).check(stored, "run")
+        Identity(changed(config), {}).check(stored, "run")
 
     check(config("copy", "game.py:Game", "env.eval_tasks=3", "env.harder=a=4", "eval_episodes=5"))
     with pytest.raises(UserError, match=r"env\.name .*; reward "):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from whole_runs import checkpoint, damage, flipped_bit, truncated, zeroed_block
 
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.runtime import paths
 from mrsearch_jax.workdir.best import best_steps
@@ -33,7 +34,7 @@ def state(step, lora=False, frozen_seed=100):
 
 def saved(run, steps, keep=2, **options):
     workdir = Workdir(run)
-    workdir.begin(Identity({}, {}))
+    workdir.begin(Identity(Config(), {}))
     for step in steps:
         workdir.save(step, state(step, **options), keep)
     return run

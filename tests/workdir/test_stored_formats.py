@@ -48,7 +48,7 @@ def test_a_format_1_run_and_its_index_resume(run, config):
     assert json.loads((run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
     with closing(open_retriever("run/index")) as retriever:
         assert [hit.text for hit in retriever.search(["rival"], 3)[0]] == ["The rival of Dirak is Lonok."]
-    assert json.loads((run / "run.json").read_text())["format"] == 2
+    assert json.loads((run / "run.json").read_text())["format"] == 3
     damage(run / "checkpoints/2")
     assert Workdir(run).checkpoints.resume() == 1
 
@@ -88,6 +88,6 @@ def test_without_a_config_there_must_be_a_run(tmp_path, capsys):
 
 
 def test_a_later_format_is_refused(run, capsys):
-    (run / "run.json").write_text(json.dumps({"format": 3}))
+    (run / "run.json").write_text(json.dumps({"format": 4}))
     assert main(["export", str(run), "out"]) == 1
-    assert "has format 3" in capsys.readouterr().err
+    assert "has format 4" in capsys.readouterr().err

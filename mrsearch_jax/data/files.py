@@ -94,12 +94,12 @@ def text_blocks(path: Path, head: bytes, stream: BinaryIO) -> Iterator[str]:
                 line += block.count("\n", 0, found.start() if (found := _STRAY.search(block)) else 0)
                 raise UserError(f"{path}, line {line}: the text is in a mixed or unknown encoding: save it as UTF-8")
             if stray and not legacy:
-                encoding = legacy = _detected(block.encode("utf-8", "surrogateescape"))
+                legacy = _detected(block.encode("utf-8", "surrogateescape"))
                 warn(f"{path} is not UTF-8, so it is read as {legacy}")
             yield block.encode("utf-8", "surrogateescape").decode(legacy) if legacy else block
             line += block.count("\n")
     except UnicodeError as error:
-        raise UserError(f"{path}, line {line} or later: not valid {encoding} ({error})") from None
+        raise UserError(f"{path}, line {line} or later: not valid {legacy or encoding} ({error})") from None
 
 
 def _detected(content: bytes) -> str:

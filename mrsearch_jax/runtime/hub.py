@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.paths import lack_of_room
 
 _WAITS = (5, 15, 45, 120, 120)  # seconds; together they outlast the five minutes over which the hub counts requests
 _SIGN_IN = "set HF_TOKEN to a token of yours, or run `hf auth login`"
@@ -48,22 +52,27 @@ def download_data(repository: str, filename: str) -> Path:
 def _patiently(
     fetch: Callable[[], str], what: str, otherwise: str, explained: Callable[[Exception, int], Exception]
 ) -> Path:
-    waits = iter(_WAITS)
-    while True:
-        try:
-            return Path(fetch())
-        except Exception as error:  # the hub client's errors share no narrower base
-            status = _status(error)
-            if status not in (408, 429) and status < 500:
-                raise explained(error, status) from error
-            trouble = f"the hub answered {status} for {what}"
-            if (wait := next(waits, None)) is None:
-                raise Outage(
-                    f"{trouble}, {len(_WAITS) + 1} times: it is busy or down. Try later, or {otherwise}. "
-                    f"For a higher rate limit, {_SIGN_IN}"
-                ) from error
-        progress.note(f"Trying again in {wait} s: {trouble}.")
-        time.sleep(wait)
+    def trouble(error: BaseException | None) -> str:
+        return f"the hub answered {_status(error)} for {what}"
+
+    def announce(state: Any) -> None:
+        progress.note(f"Trying again in {state.upcoming_sleep:g} s: {trouble(state.outcome.exception())}.")
+
+    wait, stop = tenacity.wait_chain(*map(tenacity.wait_fixed, _WAITS)), tenacity.stop_after_attempt(len(_WAITS) + 1)
+    retrying = tenacity.Retrying(time.sleep, stop, wait, tenacity.retry_if_exception(_is_busy), before_sleep=announce)
+    try:
+        return Path(retrying(fetch))
+    except tenacity.RetryError as error:
+        raise Outage(
+            f"{trouble(error.last_attempt.exception())}, {len(_WAITS) + 1} times: it is busy or down. Try later, "
+            f"or {otherwise}. For a higher rate limit, {_SIGN_IN}"
+        ) from error
+    except Exception as error:  # the hub client's errors share no narrower base
+        raise explained(error, _status(error)) from error
+
+
+def _is_busy(error: BaseException) -> bool:
+    return _status(error) in (408, 429) or _status(error) >= 500
 
 
 def _causes(error: BaseException | None) -> Iterator[Any]:
@@ -73,8 +82,11 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
         error = error.__cause__
 
 
-def _status(error: Exception) -> int:
-    """0 if the hub gave none."""
+def _status(error: BaseException | None) -> int:
+    """0 if the hub gave none. Its Xet storage raises a bare error, with the status in its text if it got one."""
+    if type(error) in (RuntimeError, OSError) and re.search(r"\bCAS\b|xet|Data processing error", str(error)):
+        found = re.search(r"\b([45]\d\d) [A-Z]", str(error))
+        return int(found[1]) if found else 0 if lack_of_room(error) else 503
     return next((cause.response.status_code for cause in _causes(error) if hasattr(cause, "response")), 0)
 
 

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+# How gcsfs, aiohttp and TensorStore word a failure that may pass.
+_PASSING = (
+    r", (408|429|50\d)$|^(ProxyError|Server|ClientConnector|ClientOS|\w*Timeout)|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
+)
+
 
 def expand_home(name: PathLike) -> Path:
     """A shell leaves the ~ of --flag=~/file. `Path.expanduser` would raise on a name such as "~$book.csv"."""
@@ -44,6 +49,7 @@ def as_path(path: PathLike) -> "epath.Path":
 
     # Other hosts and TensorStore write behind gcsfs's back, so what it remembers of a folder would be wrong.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    fsspec.register_implementation("gcs", "mrsearch_jax.runtime.buckets.PatientFileSystem", clobber=True)
     return epath.Path(path)
 
 
@@ -64,7 +70,7 @@ def reachable(place: PathLike) -> "epath.Path":
 
 @contextmanager
 def bucket_errors(path: PathLike) -> Iterator[None]:
-    """Reports what a bucket's client raises as the user's to put right. `path` may lead to a bucket indirectly."""
+    """Reports what a bucket's client raises as an outage or as the user's mistake. `path` may lead there indirectly."""
     try:
         yield
     except (UserError, Outage):
@@ -73,6 +79,8 @@ def bucket_errors(path: PathLike) -> Iterator[None]:
         if (package := type(error).__module__.partition(".")[0]) in ("jax", "jaxlib"):
             raise  # a device or a host was lost, and trying again may help
         if is_remote(path) or package in ("gcsfs", "google", "aiohttp"):
+            if re.search(_PASSING, f"{type(error).__name__} {error}".replace(str(path), "")):
+                raise Outage(f"the bucket of {path} is busy or down: {str(error) or repr(error):.300}") from error
             cause = f"{str(error) or repr(error):.300} (check the bucket's name and your access to it)"
         elif isinstance(error, OSError):
             cause = str(error)

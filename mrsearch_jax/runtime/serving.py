@@ -28,7 +28,7 @@ class Server:
         self.server_address = self._socket.getsockname()
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}{route}"
 
-        def refuse(_: Request, error: Any) -> Response:
+        async def refuse(_: Request, error: Any) -> Response:
             return json_reply(describe(error.status_code, error.detail), error.status_code)
 
         self.app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: refuse})

@@ -75,7 +75,7 @@ class Trainer:
     def _open(self, config: AnyConfig, workdir: PathLike | None, verbose: bool, parent: "Trainer | None") -> None:
         self._config = config = with_absolute_paths(config)
         check_trainable(config)
-        self._verbose, self._lock = verbose, threading.RLock()
+        self._verbose, self._lock, self._is_training = verbose, threading.RLock(), False
         self.evaluated: list[Trajectory] = []  # of the last evaluation
         self._task, traced_parts, self._questions, self._held_out, identity = read_inputs(config)
         self._users_parts = [part.value for part in identity.parts.values()]
@@ -190,7 +190,7 @@ class Trainer:
         metrics = training_scores(first_drawn, config.episodes, self._spec.tools) | metrics
         row = self._journal.log(step, metrics | {"seconds": time.perf_counter() - start}, [*itertools.chain(*groups)])
         if step % config.checkpoint_every == 0 or step == config.steps:
-            self._save()
+            self._journal.save(step, self._compiled_step.state, background=self._is_training)
         check_futility(self._journal.rows, config.max_futile_steps)
         return row
 
@@ -246,13 +246,17 @@ class Trainer:
             self._compile()  # while all is saved, so that a job need not wait for this to stop
         with job.stopping_gracefully(), progress.bar("training", last, self.steps_done) as advance:
             try:
+                self._is_training = True
                 while self.steps_done < last:
                     self.step()
                     conclude_step()
                     advance()
+                shielded(self._journal.finish_saving)
             except BaseException as error:
                 self._save_after(error)
                 raise
+            finally:
+                self._is_training = False
         if self.steps_done >= self._config.steps:  # a sweep knows a finished run by its picture
             self._journal.plot()
         return self.metrics
@@ -276,6 +280,8 @@ class Trainer:
         can_save = error is None or (multihost.all_have(error) and not isinstance(error, NoRoom))
         if self._compiled_step.steps_done is not None and can_save:
             self._save()
+        elif multihost.count() == 1:
+            shielded(self._journal.finish_saving)
 
     def close(self, error: BaseException | None = None) -> None:
         """Saves the last whole step, and lets go of the workdir and the retriever. Forks go on working."""

@@ -5,37 +5,35 @@ checkpoint that holds the arrays which LoRA never changes.
 """
 
 import itertools
-import os
 import re
 import shutil
-import uuid
-from collections.abc import Collection, Iterable
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from mrsearch_jax.errors import UserError
+from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.model.sharding import leaf_name
 from mrsearch_jax.runtime import multihost, progress
-from mrsearch_jax.runtime.paths import PathLike, bucket_errors, is_remote, write_atomically, writing
+from mrsearch_jax.runtime.paths import bucket_errors, is_remote, write_atomically
 from mrsearch_jax.workdir import checksums
+from mrsearch_jax.workdir.checkpoint_writer import Save
+from mrsearch_jax.workdir.checksums import MANIFEST
 from mrsearch_jax.workdir.formats import read_run
-from mrsearch_jax.workdir.hush import hush_abandoned_writes
 
-_MANIFEST = "checksums.json"
 _MARKER = "commit_success.txt"  # Orbax's sign that a folder in a bucket is complete
 _UNFINISHED = r"[0-9]+(\.partial.*|\.orbax-checkpoint-tmp.*)?"
 
 
 class Checkpoints:
-    """Every host of a job calls `save`, `restore` and `resume`. `steps` and `prune` are for one alone."""
+    """Every host of a job calls `save`, `wait`, `restore` and `resume`. `steps` and `prune` are for one alone."""
 
     def __init__(self, workdir: epath.Path) -> None:
         self._workdir, self._folder = workdir, workdir / "checkpoints"
         self._verdicts: dict[int, str | None] = {}  # an export restores one weight at a time
+        self._saving: Save | None = None
 
     def steps(self) -> list[int]:
         """Of the checkpoints that were written to the end, oldest first."""
@@ -45,38 +43,44 @@ class Checkpoints:
     def has(self, step: int) -> bool:
         """On a disk, a checkpoint gets its number for a name last. A bucket cannot rename, so there files say it."""
         path = self._path(step)
-        return any((path / name).exists() for name in (_MARKER, _MANIFEST)) if is_remote(path) else path.is_dir()
+        return any((path / name).exists() for name in (_MARKER, MANIFEST)) if is_remote(path) else path.is_dir()
 
-    def save(self, step: int, state: Any) -> None:
-        hush_abandoned_writes()
-        arrays, final = _by_name(state), self._path(step)
-        base = self._base_for(_frozen(arrays))
+    def save(self, step: int, state: Any, newest: int, also: Iterable[int], check_claim: Callable[[], None]) -> None:
+        """Starts a save, which `wait` ends. Once it is complete, the others are pruned as `prune` says."""
+        self.wait()
+        arrays, steps = _by_name(state), multihost.on_first(self._tidied_steps)
+        base = self._base_for(_frozen(arrays), steps)
         changing = {name: array for name, array in arrays.items() if not base or name not in base["arrays"]}
-        staged = final if is_remote(final) else final.with_name(multihost.on_first(lambda: _partial(final).name))
-        try:
-            with bucket_errors(final), writing(final):
-                multihost.on_first(self._remove_unfinished)
-                with ocp.PyTreeCheckpointer() as checkpointer:
-                    checkpointer.save(staged / "default", args=ocp.args.PyTreeSave(changing))
-                files = checksums.of_files(staged, multihost.on_first(lambda: list(checksums.file_names(staged))))
-                if None in files.values():
-                    raise UserError(f"cannot read back what was just written to {staged}")
-                multihost.on_first(lambda: _commit(staged, final, checksums.sealed({"files": files, "base": base})))
-        finally:
-            if staged != final:
-                shutil.rmtree(staged, ignore_errors=True)  # gives the room back; the next save clears any rest
+        kept = multihost.on_first(
+            lambda: self._kept([*steps, step], newest, [*also, *([base["step"]] if base else [])])
+        )
 
-    def _base_for(self, frozen: list[str]) -> dict[str, Any] | None:
-        """That of the last checkpoint, or else the last itself. It is verified anew, as all after it will need it."""
-        if (
-            not frozen
-            or not (steps := multihost.on_first(self.steps))
-            or not (last := self._shared_manifest(steps[-1]))
-        ):
+        def before_commit() -> None:
+            check_claim()
+            files = ((base and self._manifest(base["step"])) or {}).get("files", {})
+            if base and checksums.of_files(self._path(base["step"]), list(files)) != files:
+                self._verdicts.pop(base["step"], None)  # so that the next save looks into it
+
+        self._saving = Save(self._path(step), changing, base, kept, before_commit)
+
+    def wait(self, only_if_ended: bool = False) -> None:
+        """Waits for the save that is under way, if any, and raises if it has failed."""
+        if (saving := self._saving) and not (only_if_ended and saving.is_running()):
+            self._saving = None
+            try:
+                saving.wait()
+            except NoRoom:
+                self._tidied_steps()  # gives the room back
+                raise
+
+    def _base_for(self, frozen: list[str], steps: list[int]) -> dict[str, Any] | None:
+        """That of the last checkpoint, or else the last itself, if it is whole."""
+        if not frozen or not steps or not (last := self._shared_manifest(steps[-1])):
             return None
         base: dict[str, Any] = last["base"] or {"step": steps[-1], "seal": last["seal"]}
         base["arrays"] = frozen
-        self._verdicts.pop(base["step"], None)
+        if not all(multihost.gather(base["step"] in self._verdicts)):  # one host may have seen it change
+            self._verdicts.pop(base["step"], None)
         if damage := self._base_damage(base):
             _warn(f"{self._path(base['step'])} is damaged: {damage}. The next checkpoint holds every weight again")
         return None if damage else base
@@ -161,79 +165,55 @@ class Checkpoints:
 
     def _base_damage(self, base: dict[str, Any]) -> str | None:
         if (self._shared_manifest(base["step"]) or {}).get("seal") != base["seal"]:
-            return f"{_MANIFEST} is missing or has changed"
+            return f"{MANIFEST} is missing or has changed"
         return self._own_damage(base["step"])
 
     def _own_damage(self, step: int) -> str | None:
         if step not in self._verdicts:
             if manifest := self._shared_manifest(step):
-                found = checksums.of_files(self._path(step), list(files := manifest["files"]))
+                found = checksums.of_files_together(self._path(step), list(files := manifest["files"]))
                 name = next((name for name in files if found[name] != files[name]), None)
                 verdict = name and f"{name} {'does not match its checksum' if found[name] else 'is missing'}"
             else:
                 is_due = multihost.on_first(lambda: step >= read_run(self._workdir)["checksums_from"])
-                verdict = f"{_MANIFEST} is missing or has changed" if is_due else None
+                verdict = f"{MANIFEST} is missing or has changed" if is_due else None
             self._verdicts[step] = verdict
         return self._verdicts[step]
 
     def prune(self, newest: int, also: Iterable[int]) -> None:
-        """Keeps the `newest` so many, the steps in `also`, and the bases of all those."""
+        """Between saves. Keeps the first, against which the run is measured, the `newest` so many, and `also`."""
         steps = self.steps()
-        kept = {*steps[-newest:], *also}
-        kept |= {base["step"] for step in kept if (base := (self._manifest(step) or {}).get("base"))}
-        for path in (self._path(step) for step in reversed(steps) if step not in kept):
-            if is_remote(path):  # first it stops being a checkpoint, so that an interruption leaves no damaged one
-                for name in (_MARKER, _MANIFEST):
-                    if (path / name).exists():
-                        (path / name).unlink()
-            else:
-                path.rename(_partial(path))
-        self._remove_unfinished()
+        for step in set(steps) - self._kept(steps, newest, also):
+            self._path(step).rmtree()
 
-    def _remove_unfinished(self) -> None:
+    def _kept(self, steps: list[int], newest: int, also: Iterable[int]) -> set[int]:
+        kept = {*steps[:1], *steps[-newest:], *also}
+        return kept | {base["step"] for step in kept if (base := (self._manifest(step) or {}).get("base"))}
+
+    def _tidied_steps(self) -> list[int]:
+        """Removes what saves that were cut short have left, and returns `steps`."""
+        steps = self.steps()
         for path in self._entries():
-            if re.fullmatch(_UNFINISHED, path.name) and not (path.name.isdigit() and self.has(int(path.name))):
+            if re.fullmatch(_UNFINISHED, path.name) and not (path.name.isdigit() and int(path.name) in steps):
                 if is_remote(path):
                     path.rmtree()
                 else:  # a failed save may still be writing there
                     shutil.rmtree(path, ignore_errors=True)
+        return steps
 
     def _manifest(self, step: int) -> dict[str, Any] | None:
-        with bucket_errors(path := self._path(step) / _MANIFEST):
+        with bucket_errors(path := self._path(step) / MANIFEST):
             return checksums.unsealed(path.read_bytes()) if path.exists() else None
 
     def _shared_manifest(self, step: int) -> dict[str, Any] | None:
         return multihost.on_first(lambda: self._manifest(step))
 
     def _entries(self) -> list[epath.Path]:
-        return list(self._folder.iterdir()) if self._folder.is_dir() else []
+        with bucket_errors(self._folder):
+            return list(self._folder.iterdir()) if self._folder.is_dir() else []
 
     def _path(self, step: int) -> epath.Path:
         return self._folder / str(step)
-
-
-def _partial(checkpoint: epath.Path) -> epath.Path:
-    """A new name each time, since some writes of a save that has failed may still be under way."""
-    return checkpoint.with_name(f"{checkpoint.name}.partial-{uuid.uuid4().hex[:8]}")
-
-
-def _commit(staged: epath.Path, final: epath.Path, manifest: bytes) -> None:
-    write_atomically(staged / _MANIFEST, manifest)
-    if staged == final:
-        write_atomically(final / _MARKER, b"")
-        return
-    for path in [*Path(staged).rglob("*"), staged]:  # the older ones are about to go, so this must outlast a power cut
-        _sync(path)
-    staged.rename(final)
-    _sync(final.parent)
-
-
-def _sync(path: PathLike) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _warn(message: str) -> None:

@@ -13,15 +13,21 @@ from mrsearch_jax.runtime import job, multihost
 from mrsearch_jax.runtime.paths import bucket_errors
 from mrsearch_jax.runtime.threads import Workers
 
+MANIFEST = "checksums.json"
 _READERS = 8  # on each host
 _BLOCK_BYTES = 2**24
 
 
 def of_files(folder: epath.Path, names: Sequence[str]) -> dict[str, str | None]:
-    """SHA-256, or None for a file that is lost. Every host calls this, and reads its share."""
+    """Returns each file's SHA-256, or None for one that is lost."""
     with closing(Workers(_READERS)) as workers:
-        share = {name: workers.submit(_sha256, folder / name) for name in names[job.host_number() :: multihost.count()]}
-        shares = multihost.gather({name: digest.result() for name, digest in share.items()})
+        digests = {name: workers.submit(_sha256, folder / name) for name in names}
+        return {name: digest.result() for name, digest in digests.items()}
+
+
+def of_files_together(folder: epath.Path, names: Sequence[str]) -> dict[str, str | None]:
+    """As `of_files`, but every host calls this, and reads its share."""
+    shares = multihost.gather(of_files(folder, names[job.host_number() :: multihost.count()]))
     return dict(sorted(pair for share in shares for pair in share.items()))
 
 

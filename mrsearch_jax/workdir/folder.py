@@ -115,15 +115,17 @@ class Workdir:
         """It has not been verified."""
         return max(self.checkpoints.steps(), default=None)
 
-    def save(self, step: int, state: Any, keep: int, also: Iterable[int] = ()) -> None:
+    def save(self, step: int, state: Any, keep: int, also: Iterable[int] = (), background: bool = False) -> None:
+        """Keeps the first checkpoint, the last `keep` and `also`. After `background`, call `checkpoints.wait`."""
+        self.checkpoints.wait()
         self.check_claim()
-        self.checkpoints.save(step, state)
-        self.prune(keep, also)
+        self.checkpoints.save(step, state, keep, also, self.check_claim)
+        if not background:
+            self.checkpoints.wait()
 
     def prune(self, keep: int, also: Iterable[int]) -> None:
-        """Keeps the last `keep` checkpoints, those in `also`, and the first, against which the run is measured."""
         self.check_claim()
-        multihost.on_first(lambda: self.checkpoints.prune(keep, [*self.checkpoints.steps()[:1], *also]))
+        multihost.on_first(lambda: self.checkpoints.prune(keep, also))
 
     def restore(self, step: int, like: Any) -> Any:
         return self.checkpoints.restore(step, like)

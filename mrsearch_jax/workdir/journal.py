@@ -5,18 +5,22 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+import jax
+
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime import multihost, progress
-from mrsearch_jax.runtime.paths import PathLike
+from mrsearch_jax.runtime.paths import PathLike, is_remote
 from mrsearch_jax.workdir import best, curve
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import RUN_FORMAT, Row, read_metrics
 from mrsearch_jax.workdir.identity import Identity, keep_evaluations_apart
 from mrsearch_jax.workdir.logs import Logs, StoredLogs, numbers_from
 from mrsearch_jax.workdir.tracker import Tracker
+
+_QUICK_BYTES = 2**28  # a checkpoint of this size is on a disk too soon to be worth a background save
 
 
 class Journal:
@@ -25,6 +29,8 @@ class Journal:
         self._config, self._identity, self._stack = config, identity, stack
         self.workdir = None if folder is None else Workdir(folder)
         self.saved: int | None = None  # the step of the last checkpoint
+        self._saving: int | None = None  # that of one that is being written
+        self._best_by: list[str] = []  # every score that `keep_best` has named in this run
         self._logs, self._renamed = Logs([]), False
         self._tracker: Tracker | None = None
         if config.keep_best and config.steps and not identity.held_out:  # a sweep's warm start has no steps
@@ -73,6 +79,7 @@ class Journal:
         if workdir := self.workdir:
             identity = dataclasses.replace(self._identity, inputs={**self._identity.inputs, **inputs}, stops=stops)
             multihost.on_first(lambda: workdir.begin(identity, self.saved))
+            self._best_by = multihost.on_first(workdir.read)["kept_best"]
             if multihost.is_first():
                 logs = StoredLogs(self.rows, workdir.path, first_new, workdir.check_claim)
                 self._logs = self._stack.enter_context(closing(logs))
@@ -82,6 +89,8 @@ class Journal:
                 self._tracker.write(step, metrics)
 
     def log(self, step: int, metrics: Mapping[str, float], trajectories: Sequence[Trajectory] = ()) -> Row:
+        if self.workdir:
+            self._raise_if_saving_failed(self.workdir)
         self._logs.write(step, dict(metrics), trajectories[: self._config.logged_trajectories])
         if self._tracker:
             self._tracker.write(step, metrics)
@@ -89,24 +98,44 @@ class Journal:
         progress.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
         return dict(self.rows[-1])
 
-    def save(self, step: int, state: Any) -> None:
-        if self.workdir and self.saved != step:
+    def save(self, step: int, state: Any, background: bool = False) -> None:
+        """With `background`, a slow save goes on while training does. A later call, or `finish_saving`, ends it."""
+        if not self.workdir:
+            return
+        if step not in (self.saved, self._saving):
+            self.finish_saving()
             self._logs.flush()  # a resumed run would never write the rows up to its checkpoint
-            self.workdir.save(step, state, self._config.keep_checkpoints, self._best(self.workdir, step))
+            self.workdir.save(
+                step, state, self._config.keep_checkpoints, self._best(self.workdir, step), background=True
+            )
+            self._saving = step
+        is_slow = is_remote(self.workdir.path) or sum(leaf.nbytes for leaf in jax.tree.leaves(state)) > _QUICK_BYTES
+        if not (background and is_slow):
+            self.finish_saving()
+
+    def _raise_if_saving_failed(self, workdir: Workdir) -> None:
+        step, self._saving = self._saving, None
+        workdir.checkpoints.wait(only_if_ended=True)
+        self._saving = step
+
+    def finish_saving(self) -> None:
+        if self.workdir and (step := self._saving) is not None:
+            self._saving = None
+            self.workdir.checkpoints.wait()
             self.saved = step
 
     def keep_if_best(self, step: int, state: Any) -> None:
         """Follows an evaluation."""
         if self._config.keep_best:
             best.check_reported(self.rows, self._config.keep_best)
+            self.finish_saving()
             if self.workdir and step in (steps := self._best(self.workdir, step)):
                 self.save(step, state)
                 self.workdir.prune(self._config.keep_checkpoints, steps)
 
     def _best(self, workdir: Workdir, step: int) -> set[int]:
-        scores = multihost.on_first(workdir.read)["kept_best"]
-        steps = {step, *multihost.on_first(workdir.checkpoints.steps)} if scores else set()
-        return {found for score in scores for found in best.best_steps(self.rows, score, steps)}
+        steps = {step, *multihost.on_first(workdir.checkpoints.steps)} if self._best_by else set()
+        return {found for score in self._best_by for found in best.best_steps(self.rows, score, steps)}
 
     def evaluation_is_due(self, step: int) -> bool:
         config = self._config

@@ -21,7 +21,7 @@ _OPENAI = "https://api.openai.com/v1"
 _ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _OUT_OF_TOKENS = re.compile(r"limit was reached|context[ _](length|window|size)|prompt is too long", re.IGNORECASE)
 _FILTERED = re.compile(r"content[ _](filter|policy|management)|invalid_prompt|data_inspection", re.IGNORECASE)
-_BACKOFF, _LONGEST_WAIT = tenacity.wait_exponential_jitter(0.5, max=8, jitter=0.25), 60  # seconds
+_BACKOFF, _LONGEST_WAIT = tenacity.wait_exponential(0.5, max=8) + tenacity.wait_random(0, 0.25), 60  # seconds
 
 
 class Reply(NamedTuple):

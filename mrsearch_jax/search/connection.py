@@ -139,7 +139,8 @@ class Connection:
         def pause(seconds: float) -> None:
             self._closed.wait(min(seconds, started + patience - time.monotonic()))
 
-        wait = tenacity.wait_random_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, min=FIRST_PAUSE_SECONDS / 2)
+        jitter = tenacity.wait_random(-FIRST_PAUSE_SECONDS / 2, 0)
+        wait = tenacity.wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS) + jitter
         again, stop = tenacity.retry_if_exception_type(Transient), tenacity.stop_after_delay(patience)
         try:
             return tenacity.Retrying(pause, stop, wait, again, before_sleep=warn, reraise=True)(once)

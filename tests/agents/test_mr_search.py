@@ -166,7 +166,7 @@ def test_memory_decides_which_attempts_are_visible(chat, memory, visible):
 
 def test_the_first_closing_tag_decides_the_action():
     rng = random.Random(0)
-    noise = ["<answer>", "<search>", "<think>", "</think>", "x", " ", "\n", "</", "answer "]
+    noise = ["<answer>", "<search>", "<think></answer></think>", "x", " ", "\n", "</", "answer "]
     for _ in range(500):
         tag, before = rng.choice(["search", "answer"]), "".join(rng.choices(noise, k=6))
         after = "".join(rng.choices([*noise, "</answer>", "</search>"], k=6))

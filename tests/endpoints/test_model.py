@@ -184,7 +184,7 @@ QUOTING = "It goes between <answer> and </answer>."
         {"content": f"{QUOTING}</think><answer>Tarn</answer>"},
         {"content": "<answer>Tarn</answer>", "reasoning_content": QUOTING},
         {"content": [{"type": "thinking", "thinking": QUOTING}, {"type": "text", "text": "<answer>Tarn</answer>"}]},
-        {"content": r"<answer>So it is \[ oxed{	ext{Tarn}} \]</answer>"},
+        {"content": r"<answer>So it is \[ \boxed{\text{Tarn}} \]</answer>"},
         {"content": "<answer>Tarn。</answer>"},
     ],
 )

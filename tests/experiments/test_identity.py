@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import os
 import shutil
 import socket
 from contextlib import contextmanager
@@ -79,7 +78,7 @@ def test_another_evaluation_shares_the_run_but_not_the_scores(mrsearch, tmp_path
     assert results[0].evaluation == results[2].evaluation != results[1].evaluation
 
 
-def test_a_stored_sweep_of_format_1_opens_until_its_data_is_edited(mrsearch, tmp_path, monkeypatch):
+def test_a_stored_sweep_of_format_1_is_migrated_and_opens_until_its_data_is_edited(mrsearch, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "format-1", tmp_path / "copy"))
     (stored,) = shutil.copytree(STORED / "sweep-1", Path("sweep")).iterdir()
     for file in stored.rglob("*"):
@@ -93,7 +92,11 @@ def test_a_stored_sweep_of_format_1_opens_until_its_data_is_edited(mrsearch, tmp
     assert ([row["step"] for row in result.metrics], result.score("count")) == ([0, 1], 2)
     assert len(result.rollouts(1)) == 1
 
-    os.utime("questions.jsonl", (0, (stored / "run.json").stat().st_mtime + 5))
+    monkeypatch.setattr(
+        "mrsearch_jax.experiments.migration.is_run_of", None
+    )  # it has run once, and is not needed again
+    assert Path(run()[0].workdir).name == stored.name
+    Path("questions.jsonl").write_text(Path("questions.jsonl").read_text() * 2)
     assert Path(run()[0].workdir).name != stored.name
 
 

@@ -97,7 +97,7 @@ def test_peft_loads_an_adapter_and_gives_our_logits(tmp_path, warm_steps):
     base = json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"]
     assert base == (str(out / "base") if warm_steps else source)
     assert (out / "base").exists() == bool(warm_steps)
-    assert base in (out / "README.md").read_text()
+    assert f"added to `{Path(base).name}`" in (out / "README.md").read_text()
 
     with jax.set_mesh(policy.layers.query[...].sharding.mesh):
         ours = jax.jit(lambda d: d.head.logits(d(TOKENS, np.arange(32)[None])))(policy)
@@ -115,7 +115,7 @@ def test_an_adapter_never_names_a_base_that_has_changed(tmp_path, capsys):
     changed.model.norm.weight.data[3] += 1e-3
     changed.save_pretrained(source)
     out = exported(tmp_path / "run", tmp_path / "out", "--adapter")
-    assert f"{source} has changed" in capsys.readouterr().err
+    assert f"{source} does not hold the weights" in capsys.readouterr().err
     assert json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == str(out / "base")
     assert torch.equal(torch_model(out / "base").model.norm.weight, before)
 
@@ -167,10 +167,14 @@ def test_the_card_has_the_runs_prompts_stops_scores_and_config(tmp_path):
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     card = (exported(run, tmp_path / "out") / "README.md").read_text(encoding="utf-8")
-    prompts, stops, config = json_blocks(card)
+    prompts, stops, sampling, config = json_blocks(card)
     assert prompts.items() >= stored["config"]["prompts"].items()
     assert stops == {"stop": ["</mine>"], "end_tokens": ["<|endoftext|>", "<|im_end|>"]}
-    assert config == make_config(stored["config"] | {"prompts": {}}).to_dict() | {"prompts": prompts}
+    assert sampling == {"temperature": 0, "top_p": 1, "top_k": -1}
+    assert (config["agent"], config["prompts"]) == (
+        make_config(stored["config"] | {"prompts": {}}).agent.to_dict(),
+        prompts,
+    )
     assert "| Score | Step 0 | Step 1 |\n| --- | --- | --- |\n| `em` | 0.250 | 0.500 |\n| `a\\|b/em` |  |  |\n" in card
     assert yaml.safe_load(card.split("---")[1]) == {"library_name": "transformers", "pipeline_tag": "text-generation"}
 

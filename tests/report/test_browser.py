@@ -31,7 +31,7 @@ def test_the_figures_are_those_of_the_files(show, runs):
     assert cells(page, "#scores") == [
         ["ours", "step 0", "–", "10.0", "12.5", "12.5", "–"],
         ["ours", "step 4", "–", "40.0", "75.0", "75.0", "–"],
-        ["ours/test", "mean of 2 data sets", "3", "40.0", "60.0", "70.0", "47.6 to 92.4"],
+        ["ours/test", "mean of 2 data sets", "3", "40.0", "60.0", "70.0", "44.9 to 84.9"],
     ]
     assert cells(page, ".different") == [["agent.memory", '"all"', "not recorded"], ["gamma", "1.0", "0.0"]]
     page.select_option("#dataset", label="nq")
@@ -126,9 +126,7 @@ def test_stored_text_stays_text(show, tmp_path):
         """Compared as UTF-16 code units, which carry a lone surrogate to the browser unharmed."""
         script = """([selector, units]) => [...document.querySelectorAll(selector)]
             .some(node => node.textContent.includes(String.fromCharCode(...units)))"""
-        return page.evaluate(
-            script, [selector, [*memoryview(text.encode("utf-16", "surrogatepass")).rollout_spec("H")][1:]]
-        )
+        return page.evaluate(script, [selector, [*memoryview(text.encode("utf-16", "surrogatepass")).cast("H")][1:]])
 
     places = ".question .golden .answer .argument .model .passage .action .page .place blockquote .settings"
     assert [s for s in [*places.split(), "#metric", "#part", "#dataset"] if not holds(s, MARKUP)] == []

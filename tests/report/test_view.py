@@ -30,7 +30,7 @@ def test_back_shows_the_curve_that_is_named(show, runs):
     page = show(*runs)
     page.select_option("#metric", label="eval/em")
     page.click("nav >> text=Settings")
-    page.wait_for_url("**#settings&metric=eval%2Fem")
+    page.wait_for_url("**#settings&metric=eval%2Fem&**")
     assert page.evaluate("scrollY") > 0
     page.select_option("#metric", label="eval/em_episode_1")
     for move, metric, entry in [
@@ -70,9 +70,10 @@ def test_a_reload_and_a_link_keep_the_view(show, runs, tmp_path):
 def test_a_link_to_what_the_page_lacks_opens_the_default_view(show, runs):
     page = show(*runs)
     before = chosen(page)
-    page.goto(page.url + "#nowhere&metric=%E0%A4&source=9&smoothing=-1&hide=gone&open=gone")
-    page.wait_for_url("**#open=")
+    page.goto(page.url.partition("#")[0] + "#nowhere&metric=%E0%A4&source=9&smoothing=-1&hide=gone&open=gone")
+    page.wait_for_url("**#metric=reward&open=")
     assert chosen(page) == before and listed(page) == "cabdefg"
+    assert texts(page, "#gone") == ["The link names trajectories that this page lacks: gone"]
 
 
 def test_smoothing_keeps_the_true_last_values(show, tmp_path):

@@ -13,6 +13,7 @@ import pytest
 from servers import SCRIPT, free_ports
 
 from mrsearch_jax.cli import main
+from mrsearch_jax.runtime.serving import json_reply
 from mrsearch_jax.search import Hit, SearchError, build_index
 from mrsearch_jax.search.server import RetrieveServer
 
@@ -209,7 +210,7 @@ def test_passages_of_an_unknown_shape_are_no_outage(mock_server, opened):
 
 def test_a_huge_request_takes_turns_and_ends_when_its_client_leaves(server, monkeypatch):
     back_end, asked, begun, ended = server.retriever._back_end, [], threading.Event(), threading.Event()
-    search, shutdown_request, hung_up = back_end.search, server.shutdown_request, threading.Event()
+    search, hung_up = back_end.search, threading.Event()
 
     def slow_search(queries, top_k):
         asked.extend(queries)
@@ -218,12 +219,12 @@ def test_a_huge_request_takes_turns_and_ends_when_its_client_leaves(server, monk
         return search(queries, top_k)
 
     monkeypatch.setattr(back_end, "search", slow_search)
-    monkeypatch.setattr(server, "shutdown_request", lambda request: (shutdown_request(request), ended.set()))
+    monkeypatch.setattr("mrsearch_jax.search.server.json_reply", lambda reply: (ended.set(), json_reply(reply))[1])
     with closing(http.client.HTTPConnection(*server.server_address)) as connection:
         connection.request("POST", "/retrieve", json.dumps({"queries": [f"q{k}" for k in range(30_000)]}))
         assert begun.wait(60)
     hung_up.set()
-    assert ended.wait(60) and len(asked) == 256
+    assert ended.wait(60) and len(asked) in (256, 512)  # the hang-up may be heard of one turn late
     queries = [*(f"r{k}" for k in range(600)), "dog"]
     assert [len(hits) for hits in post(server, {"queries": queries})[1]["result"]] == [0] * 600 + [1]
 

@@ -150,10 +150,10 @@ def test_half_a_download_is_refused(faiss, vectors, write_corpus, tmp_path):
 
 def test_the_encoder_may_move_but_not_change(encoder, write_corpus, tmp_path, opened):
     build_index(write_corpus(ROWS[:2]), index := str(tmp_path / "index"), DENSE)
-    weights = encoder._model.state_dict()
+    weights = (model := AutoModel.from_pretrained(MODEL)).state_dict()
     changed = weights | {"embeddings.word_embeddings.weight": -weights["embeddings.word_embeddings.weight"]}
     for name, state in (("moved", weights), ("changed", changed)):
-        encoder._model.save_pretrained(tmp_path / name, state_dict=state)
+        model.save_pretrained(tmp_path / name, state_dict=state)
         encoder._tokenizer.save_pretrained(tmp_path / name)
     assert opened(index, encoder=str(tmp_path / "moved")).search(QUERIES, 2) == opened(index).search(QUERIES, 2)
     with pytest.raises(UserError, match=f"built with {MODEL}"):

@@ -1,5 +1,6 @@
 """Files of traces become the very contexts and targets that RL would have had."""
 
+import dataclasses
 import gzip
 import json
 
@@ -12,6 +13,7 @@ from mrsearch_jax.config.loading import changed
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.tasks import make_task, relations
 from mrsearch_jax.tasks.traces import read_traces
 from mrsearch_jax.workdir.formats import json_lines
@@ -83,9 +85,11 @@ def test_chat_messages_give_the_same_tokens(spec, read, layout):
     assert read(row, row | {"reward": 0}) == [tokens(trajectory.turns())]
 
 
-def test_a_message_without_a_closing_tag_ends_with_the_end_token(spec, read):
-    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-    [[(context, ids)]] = read({"messages": messages})
+def test_plain_text_is_a_lesson_only_for_an_agent_of_the_users_and_ends_with_the_end_token(spec, read, tmp_path):
+    with pytest.raises(UserError, match="has a valid call"):
+        read(chat("Hello", "Hi"))
+    own = dataclasses.replace(spec, agent=Part(spec.agent.value, "mine", "a digest"))
+    [(context, ids)] = tokens(*read_traces(str(tmp_path / "traces.jsonl.gz"), own, 1))
     assert context == spec.chat.opening("Hello") and ids[:-1] == spec.chat.encode("Hi")
     assert ids[-1] in spec.chat.end_tokens
 

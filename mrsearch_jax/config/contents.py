@@ -12,7 +12,7 @@ from mrsearch_jax.config.saving import TINY
 from mrsearch_jax.data.layouts import split_source
 from mrsearch_jax.runtime.paths import as_path, expand_home
 
-_BLOCK, _BLOCKS = 2**20, 256  # a file of more blocks than this is sampled evenly
+_LARGE = 2**28  # bytes; a larger file of a checkpoint is not read, since its checksums.json stands for it
 
 
 def json_digest(value: Any) -> str:
@@ -33,18 +33,18 @@ def source_digest(source: str) -> str:
     return json_digest(_content(path)) + suffix
 
 
-def _content(path: epath.Path) -> Any:
+def _content(path: epath.Path, has_checksums: bool = False) -> Any:
     if (stat := path.stat()).is_directory:
-        return {each.name: _content(each) for each in path.iterdir() if not each.name.startswith(".")}
-    local = Path(path).stat().st_mtime_ns if "://" not in str(path) else stat.mtime
-    return _file_digest(path, stat.length, local)
+        has_checksums |= path.name.isdigit() and (path / "checksums.json").exists()
+        return {each.name: _content(each, has_checksums) for each in path.iterdir() if not each.name.startswith(".")}
+    modified = Path(path).stat().st_mtime_ns if "://" not in str(path) else stat.mtime
+    return stat.length if has_checksums and stat.length > _LARGE else _file_digest(path, stat.length, modified)
 
 
 @functools.lru_cache(maxsize=4096)
 def _file_digest(path: epath.Path, length: int, modified: int) -> str:
     found = hashlib.sha256(str(length).encode())
     with path.open("rb") as file:
-        for start in range(0, length, max(_BLOCK, length // _BLOCKS)):
-            file.seek(start)
-            found.update(file.read(_BLOCK))
+        while block := file.read(2**24):
+            found.update(block)
     return found.hexdigest()

@@ -1,5 +1,6 @@
 """A config as a run stores it, and as it is read back."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -79,6 +80,12 @@ def as_json(
         if spec.parts is not None
     }
     return plain(make_config(config.to_dict(), names).to_dict())
+
+
+def lost_option(config: AnyConfig) -> str | None:
+    """Returns the name of an option of which `as_json` could keep only a digest, if there is one."""
+    options = flatten(config.options.to_dict(), "options.")
+    return next((name for name, value in options if re.search(r"'\w+ [0-9a-f]{16}'", repr(value))), None)
 
 
 def from_json(saved: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:

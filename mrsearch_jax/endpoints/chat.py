@@ -8,7 +8,10 @@ from mrsearch_jax.agents.chat import Chat, Tokens
 
 # Roughly a real token each, so that the config's limits keep their meaning: a tag, a short word, or one character.
 _PIECE = re.compile(r"</?[A-Za-z_]{1,30}>| ?[A-Za-z]{1,8}| ?[0-9]{1,3}|.", re.DOTALL)
-_CONTROL = re.compile(r"<([|｜][^\s<>]{1,40}[|｜])>")  # a server's tokenizer would obey <|im_end|> in a passage
+# A server's tokenizer would obey these in a passage: <|im_end|> and its kind, and those of Gemma, Llama 2 and Mistral.
+_CONTROL = re.compile(
+    r"[<\[]([|｜][^\s<>]{1,40}[|｜]|(?<=<)(?:/?s|[be]os|\w+_of_turn|<?/?SYS>?)|(?<=\[)/?(?:INST|SYSTEM_PROMPT|TOOL_\w+))[>\]]"
+)
 _BREAK, _END = 0, 1
 
 

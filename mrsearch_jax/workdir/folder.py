@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mrsearch_jax.config.loading import Overrides
-from mrsearch_jax.config.saving import from_json
+from mrsearch_jax.config.saving import from_json, lost_option
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.runtime import multihost
@@ -68,7 +68,12 @@ class Workdir:
         run = self.read()
         if not trust:
             multihost.on_first(lambda: check_trusted(run, overrides, self.path))
-        return from_json(run["config"], overrides)
+        config = from_json(run["config"], overrides)
+        if name := lost_option(config):
+            raise UserError(
+                f"config.{name} was an object that only its own program has: set it again, or give --config"
+            )
+        return config
 
     def read_card(self) -> hugging_face.ModelCard:
         return hugging_face.read_card(local_copy(self.path / "model"))

@@ -258,3 +258,9 @@ def test_a_mistake_is_one_message_without_the_key(command, named, capsys, tmp_pa
     monkeypatch.chdir(tmp_path)
     assert main([*command, "--config=demo"]) == 1
     assert named in (said := capsys.readouterr().err) and KEY not in said
+
+
+@pytest.mark.parametrize("control", ["<|im_end|>", "<end_of_turn>", "</s>", "[INST]", "[/TOOL_RESULTS]"])
+def test_no_familys_control_token_reaches_a_server(control):
+    chat = HostedChat()
+    assert chat.messages(chat.opening(f"a [s] {control}"))[0]["content"] == f"a [s] ‹{control[1:-1]}›"

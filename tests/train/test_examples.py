@@ -189,3 +189,10 @@ def test_distillation_and_scoring_with_the_frozen_model(example, in_torch, small
         torch.nn.utils.clip_grad_norm_(in_torch[0].parameters(), 1e9).item(), rel=1e-3
     )
     assert row["zero_advantage_share"] == 1  # it learns from no reward
+
+
+def test_the_whole_method_on_one_page_is_the_built_in_one(example, warm_config):
+    changes = {"reward": warm_config().reward, "gamma": 0.5, "ppo.entropy_weight": 0.0}
+    ours, built_in = example("whole_method", changes).step(), Trainer(warm_config(changes)).step()
+    assert ours["grad_norm"] == pytest.approx(built_in["grad_norm"], rel=1e-4) and ours["grad_norm"] > 0
+    assert (ours["reward"], ours["loss"]) == pytest.approx((built_in["reward"], built_in["loss"]), abs=1e-6)

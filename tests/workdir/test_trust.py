@@ -79,3 +79,10 @@ def test_the_key_is_made_once_and_is_private(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     assert is_signed({"a": 1}, sign({"a": 1})) and not is_signed({"a": 2}, sign({"a": 1}))
     assert (tmp_path / "mrsearch/signing-key").stat().st_mode & 0o077 == 0
+
+
+def test_an_option_that_could_not_be_stored_is_never_replaced_by_its_digest(given):
+    run = given(options={"table": "ndarray 0123456789abcdef"})
+    with pytest.raises(UserError, match=r"options\.table was an object"):
+        load_policy(run)
+    load_policy(run, {"options.table": [1, 2]}).close()

@@ -24,6 +24,7 @@ class Bucket(ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.objects = {}  # name: (bytes, metadata)
         self.after_upload = lambda name: None
+        self.before_request = lambda method, path: None  # it may wait, or return a status to answer with
         self.lock, self._generations = threading.Lock(), itertools.count(1000)
 
     def put(self, name, data):
@@ -80,8 +81,11 @@ class _Handler(BaseHTTPRequestHandler):
         body, url = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlsplit(self.path)
         self.query = dict(parse_qsl(url.query))
         found = re.fullmatch(r"(?:/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?(.*)", url.path)
+        refusal = self.server.before_request(self.command, unquote(self.path))
         with self.server.lock:
-            if not found or found[1] != NAME:
+            if refusal:
+                status, content, headers = refusal, None, {}
+            elif not found or found[1] != NAME:
                 status, content, headers = (401 if found and found[1] == "private" else 404), None, {}
             elif self.command == "POST" and "/moveTo/o/" in found[3]:
                 status, content, headers = self._move(*map(unquote, found[3].split("/moveTo/o/")))

@@ -1,9 +1,11 @@
 """The `mrsearch` command. Modules here import JAX and the like only inside their handlers, so help is instant."""
 
 import argparse
+import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from mrsearch_jax.cli import data, experiments, plan, report, runs, search
 from mrsearch_jax.errors import Outage, UserError
@@ -19,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # Config fields are open-ended, so argparse cannot declare their flags.
     words = sys.argv[1:] if argv is None else argv
+    if argv is None:  # the process is the command's own
+        sys.unraisablehook = functools.partial(report_unraisable, sys.unraisablehook)
     overrides = [word for word in words if word.startswith("--config.")]
     args, extra = parser.parse_known_args([word for word in words if word not in overrides])
     if (overrides or extra) and not hasattr(args, "overrides"):
@@ -35,3 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("mrsearch: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def report_unraisable(report: Callable[[Any], object], unraisable: Any) -> None:
+    """After a failed save, TensorStore tells a closed event loop of each other write, which would bury our error."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -80,5 +81,6 @@ def _sync(path: os.PathLike[str]) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """On a full disk we report one error, which a traceback for every array would bury."""
-    return not lack_of_room(f"{record.getMessage()} {record.exc_info}")
+    """We report a failed save as one error. Its other writes then find no room, or that their folder has gone."""
+    text = f"{record.getMessage()} {record.exc_info}"
+    return not (lack_of_room(text) or re.search(rf"checkpoints/[0-9]+{_STAGED}", text))

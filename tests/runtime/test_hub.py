@@ -156,3 +156,25 @@ def test_a_data_file_that_the_hub_lacks_is_no_outage(server):
     with pytest.raises(UserError, match=r"cannot download nq/test\.jsonl.*--from takes a copy"):
         hub.download_data("owner/data", "nq/test.jsonl")
     assert not server.waits
+
+
+@pytest.mark.parametrize(
+    ("detail", "kind", "tries"),
+    [
+        ("HTTP status server error (503 Service Unavailable)", Outage, 6),
+        ("ReqwestMiddleware Error: Request failed after 5 retries", Outage, 6),
+        ("HTTP status client error (403 Forbidden)", UserError, 1),
+    ],
+)
+def test_a_bare_error_of_xet_storage_counts_by_its_status(monkeypatch, detail, kind, tries):
+    calls = []
+
+    def download(*_, **__):
+        calls.append(detail)
+        raise RuntimeError(f"Data processing error: CAS service error : {detail}")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(hub, "_WAITS", (0,) * 5)
+    with pytest.raises(kind):
+        hub.download_data("owner/data", "file")
+    assert len(calls) == tries

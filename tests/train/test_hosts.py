@@ -188,7 +188,7 @@ def test_two_hosts_set_a_damaged_checkpoint_in_a_bucket_aside(stopped, folder):
 
 def test_the_files_of_every_host_have_checksums(stopped):
     found = digests(stopped.run / "checkpoints/2")
-    del found["checksums.json"], found["commit_success.txt"]
+    del found["checksums.json"], found["commit_success.txt"], found["_CHECKPOINT_METADATA"]
     assert json.loads((stopped.run / "checkpoints/2/checksums.json").read_text())["files"] == found
     assert any("process_1" in name for name in found)
 

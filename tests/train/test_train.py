@@ -30,6 +30,7 @@ from whole_runs import (
 from mrsearch_jax import Trainer, load_policy
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
+from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.config.saving import as_json, with_absolute_paths
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.threads import stop_requested
@@ -332,7 +333,7 @@ def test_a_run_resumes_with_other_evaluations_and_with_moved_files(tmp_path):
     stored = {"format": 1, "config": as_json(config("old")), "inputs": {}}  # from before runs recorded their code
 
     def check(config):
-        Identity(changed(config), {}).check(stored, "run")
+        Identity(freeze(config), {}).check(stored, "run")
 
     check(config("copy", "game.py:Game", "env.eval_tasks=3", "env.harder=a=4", "eval_episodes=5"))
     with pytest.raises(UserError, match=r"env\.name .*; reward "):

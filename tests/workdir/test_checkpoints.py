@@ -1,6 +1,7 @@
 """Checkpoints of a few small arrays. tests/train/test_train.py has whole runs."""
 
 import errno
+import functools
 import json
 import os
 import resource
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 from whole_runs import checkpoint, damage, flipped_bit, truncated, zeroed_block
 
+from mrsearch_jax.cli import report_unraisable
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.runtime import paths
@@ -70,6 +72,9 @@ def test_damage_to_any_file_is_found(how, whole, tmp_path, capsys):
             file.write_bytes(how(file.read_bytes()))
         else:
             file.unlink()
+        if file.parent.name == "2" and file.name != "checksums.json":  # Orbax's marks, which hold no state
+            assert_restores(saved(run, [3], keep=2), 2)
+            continue
         with pytest.raises(UserError, match=f"checkpoints/2 is damaged: .*{file.name} .*checkpoints/1"):
             Workdir(run).restore(2, state(0))
         assert Workdir(run).checkpoints.resume() == 1
@@ -149,13 +154,15 @@ def files_limited_to(size):
 @pytest.mark.parametrize("size", [0, 300, 4000])
 def test_a_save_that_fails_prunes_nothing_and_prints_nothing(size, run, monkeypatch, caplog):
     printed = []
-    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    monkeypatch.setattr(
+        sys, "unraisablehook", hook := functools.partial(report_unraisable, printed.append)
+    )  # as the command does
     with files_limited_to(size), pytest.raises(NoRoom, match=r"cannot write .*checkpoints/3"):
         Workdir(run).save(3, [state(seed) for seed in range(40)], keep=1)  # many writes are under way when one fails
     assert Workdir(run).checkpoints.steps() == [0, 1, 2]
     assert_restores(saved(run, [3]), 3)
     assert kept(run) == ["0", "2", "3"]
-    assert printed == caplog.records == []
+    assert printed == caplog.records == [] and sys.unraisablehook is hook
 
 
 def test_a_row_that_does_not_fit_leaves_no_half_and_is_written_later(tmp_path):

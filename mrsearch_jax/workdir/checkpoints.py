@@ -7,6 +7,7 @@ checkpoint that holds the arrays which LoRA never changes.
 import itertools
 import re
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -70,7 +71,10 @@ class Checkpoints:
             try:
                 saving.wait()
             except NoRoom:
-                self._tidied_steps()  # gives the room back
+                # This gives the room back. Writes that are still under way make the folder anew, and must end first.
+                for _ in range(3):
+                    time.sleep(0.5)
+                    self._tidied_steps()
                 raise
 
     def _base_for(self, frozen: list[str], steps: list[int]) -> dict[str, Any] | None:

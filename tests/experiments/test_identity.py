@@ -196,3 +196,10 @@ def test_arms_of_one_config_have_their_own_bars(mrsearch, tmp_path):
 
 def test_scores_frame_takes_a_sweeps_workdir(mrsearch, tmp_path):
     assert scores_frame(workdirs(tmp_path, {"gamma": [0.0, 1.0]})).em.tolist() == pytest.approx([0.1, 0.6])
+
+
+def test_a_stored_sweep_of_format_2_is_reused_wherever_it_lies(mrsearch, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "sweep-2", tmp_path / "copy"))
+    shutil.copytree(STORED / "format-1/run", "start")
+    (result,) = sweep("config.py", {"gamma": [0.5]}, "sweep", seeds=[0])
+    assert ([row["step"] for row in result.metrics], result.score("count"), mrsearch.calls) == ([0, 1], 2, [])

@@ -13,6 +13,7 @@ from whole_runs import checkpoint, damage
 
 from mrsearch_jax import load_policy
 from mrsearch_jax.cli import main
+from mrsearch_jax.runtime.signing import is_signed
 from mrsearch_jax.search import open_retriever
 from mrsearch_jax.workdir.folder import Workdir
 
@@ -79,6 +80,20 @@ def test_a_format_2_run_resumes_and_its_adapters_alone_give_a_policy(lora_run):
     assert main(["export", str(lora_run), "out"]) == 0
     exported = torch_model("out").model.layers[0].self_attn.q_proj.weight.detach()
     np.testing.assert_allclose(exported.T, expected[0], atol=1e-6)
+
+
+def test_a_format_3_run_opens_whole_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "sweep-2", tmp_path / "copy"))
+    (run,) = Path("sweep").absolute().glob("config-*")
+    stored = json.loads((run / "run.json").read_text())
+    assert stored["format"] == 3 and is_signed(stored["config"], stored["signature"])
+    trainer, _ = make_trainer(make_config_for(run, lora={"rank": 2, "alpha": 4.0}))
+    weights, _ = Workdir(run).restore(1, trainer.abstract_state)["policy"]
+    np.testing.assert_array_equal(weights.layers.query[...], checkpoint(run, 0)["policy.weights.layers.query"])
+    left = checkpoint(run, 1)["policy.weights.adapters.left.query"]
+    np.testing.assert_array_equal(weights.adapters.left["query"][...], left)
+    assert main(["train", f"--workdir={run}", "--config.steps=2"]) == 0
+    assert checkpoint(run, 2)["policy.optimizer.count"] == 4
 
 
 def test_without_a_config_there_must_be_a_run(tmp_path, capsys):

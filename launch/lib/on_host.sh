@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The part that runs on a host, which is Linux. hosts.sh calls it over SSH.
+# The part that runs on a host, which is Linux. mrsearch_jax/cloud/hosts.py calls it over SSH.
 set -euo pipefail
 
 state=$HOME/.mrsearch checkout=$HOME/mrsearch-jax
@@ -24,8 +24,16 @@ take_lock() {
 job_processes() { ps -o pid=,stat= --sid "$(cat "$state/session")" | awk '$2 !~ /^Z/ {print $1}' || true; }
 signal_job() { job_processes | xargs -r kill "-$1" 2>/dev/null || true; }
 
+# Installs the package with its pins, and with EXTRA[,EXTRA...] or none.
+do_extras() {
+  local project=".[$1]" pins=()
+  cd "$checkout"
+  if [[ $1 == none ]]; then project=.; fi
+  if [[ $1 == *dense* ]]; then mapfile -t pins < <(grep -E '^(faiss-cpu|sentence-transformers|torch)==' requirements-dev.txt); fi
+  "$state/uv/uv" pip install --python "$venv/bin/python" -r requirements.txt -e "$project" "${pins[@]}"
+}
+
 do_install() {
-  local extra=$1 pins=()
   ! is_running || fail "a job is running here: stop it first"
   rm -f "$state/on_host.sh" # it is there only if the installation is whole
   mkdir -p "$checkout"
@@ -41,10 +49,7 @@ do_install() {
       UV_UNMANAGED_INSTALL=$state/uv sh
   fi
   [[ -x $venv/bin/python ]] || "$state/uv/uv" venv --clear --python "$python_version" "$venv"
-  if [[ $extra == dense ]]; then mapfile -t pins < <(grep -E '^(faiss-cpu|torch)==' requirements-dev.txt); fi
-  local project=".[$extra]"
-  if [[ $extra == none ]]; then project=.; fi
-  "$state/uv/uv" pip install --python "$venv/bin/python" -r requirements.txt -e "$project" "${pins[@]}"
+  do_extras "$1"
   cp launch/lib/on_host.sh "$state/on_host.sh"
 }
 

@@ -8,20 +8,10 @@ folder=$HOME/search
 index=$folder/$retriever options=()
 mkdir -p "$folder"
 
-download() { hf download "$@" --repo-type=dataset "--local-dir=$folder"; }
-
 if [[ $corpus == wiki-18 ]]; then
   corpus=$folder/wiki-18.jsonl.gz
-  [[ -e $corpus ]] || download PeterJinGo/wiki-18-corpus wiki-18.jsonl.gz
-  if [[ $retriever == e5 ]]; then
-    index=$folder/e5_Flat.index
-    if [[ ! -e $index ]]; then
-      download PeterJinGo/wiki-18-e5-index part_aa part_ab
-      cat "$folder"/part_a{a,b} >"$index.partial"
-      mv "$index.partial" "$index"
-    fi
-    rm -f "$folder"/part_a{a,b}
-  fi
+  bash launch/lib/wiki18.sh "$folder" "${retriever/e5/vectors}"
+  if [[ $retriever == e5 ]]; then index=$folder/e5_Flat.index; fi
 elif [[ $retriever == e5 ]]; then
   options=(--encoder=intfloat/e5-base-v2)
 fi

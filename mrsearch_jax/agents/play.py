@@ -10,7 +10,7 @@ from mrsearch_jax.agents.actions import parse_action, without_reasoning
 from mrsearch_jax.agents.chat import Chat, Tokens
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.scoring import score_episode
-from mrsearch_jax.agents.tools import Batched
+from mrsearch_jax.agents.tools import Batched, OnDevices
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Watch
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Agent, Call, Generate, Score, UseTool
@@ -57,6 +57,7 @@ class RolloutSpec:
     tags: tuple[str, ...]  # all that any call may name
     max_calls: int
     new_game: Callable[[Question], Game] | None = None
+    on_devices: OnDevices | None = None  # it takes the place of the search tool
 
     @property
     def scores(self) -> tuple[str, ...]:
@@ -150,7 +151,10 @@ class Play:
     def use(self, tool: str, argument: str) -> Agent[Tokens]:
         """The tool's reply, ready to join a context. The episode's last call keeps it too."""
         self._speaker.require(tool in self.tools, f"a tool must be one of config.agent.tools, {[*self.tools]}", tool)
-        seen = yield UseTool(self._spec.tools[tool], (argument, self._placeholders()))
+        if tool == "search" and self._spec.on_devices:
+            seen = yield from self._spec.on_devices.search(argument, self._placeholders())
+        else:
+            seen = yield UseTool(self._spec.tools[tool], (argument, self._placeholders()))
         if self.episode < len(self.trajectory.episodes) and (turns := self.current_episode().turns):
             turns[-1].hits += seen.hits
             turns[-1].observation += seen.text

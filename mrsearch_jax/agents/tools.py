@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from mrsearch_jax.agents.chat import Chat, Tokens
 from mrsearch_jax.agents.prompts import Prompts
+from mrsearch_jax.engine.requests import Agent, Lookup, UseTool
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.templates import fill
 from mrsearch_jax.search import Hit
+from mrsearch_jax.search.retriever import tidy
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,23 @@ class Batched:
             hits = isinstance(reply, list | tuple) and all(isinstance(hit, Hit) for hit in reply)
             self.part.require(hits or isinstance(reply, str), "a tool's reply must be text or a list of Hits", reply)
         return [self.observer(reply, values) for reply, (_, values) in zip(replies, uses, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class OnDevices:
+    """The search tool, when the devices scan the vectors. Worker threads encode the query, and read the passages."""
+
+    index: Any  # an exact `DenseRetriever`
+    top_k: int
+    observer: Observer
+
+    def search(self, query: str, values: Mapping[str, object]) -> Agent[Observation]:
+        vector = yield UseTool(self._encode, tidy(query))
+        rows = (yield Lookup(vector)) if query.strip() else []
+        return (yield UseTool(self._read, (rows, vector, values)))
+
+    def _encode(self, queries: list[str]) -> list[Any]:
+        return list(self.index.encode(queries))
+
+    def _read(self, found: list[tuple]) -> list[Observation]:
+        return [self.observer(self.index.best_of(rows, vector, self.top_k), values) for rows, vector, values in found]

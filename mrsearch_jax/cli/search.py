@@ -26,13 +26,18 @@ def register(commands: argparse._SubParsersAction) -> None:
     index.add_argument("corpus", metavar="CORPUS", help="a file or folder of passages")
     index.add_argument("--search", metavar="SPEC", required=True, help="a folder, a FAISS file or es+http(s)://...")
     index.add_argument("--overwrite", action="store_true", help="replace the index that is there")
-    _add_options(index, omit=("batch_size", "cache_size", "remote_kind", "nprobe"))
+    index.add_argument("--vectors", default="", metavar="FILE", help="take the vectors from this flat FAISS file")
+    _add_options(index, omit=("batch_size", "cache_size", "remote_kind", "nprobe", "fuse"))
     index.set_defaults(run=_index)
 
     search = commands.add_parser("search", help="search an index, or measure whether it keeps up with training")
     search.add_argument("query", metavar="QUERY", nargs="?")
     search.add_argument("--questions", metavar="FILE", help="search for each question of this source instead")
     search.add_argument("--search", metavar="SPEC", help=FORMS)
+    search.add_argument(
+        "--against", metavar="SPEC", help="print no passages, but the share of its top k that are found"
+    )
+    search.add_argument("--id", action="append", help="fetch the passage with this id from a cluster; may be repeated")
     search.add_argument("--top-k", type=int, help=f"passages per query (default: {TOP_K}, or the config's)")
     search.add_argument("--config", help="print no passages, but the seconds that a step of this config would search")
     _add_options(search, omit=("shards",), patience=PATIENCE_AT_A_TERMINAL)
@@ -55,10 +60,11 @@ def register(commands: argparse._SubParsersAction) -> None:
 def _add_options(parser: argparse.ArgumentParser, omit: tuple[str, ...], **defaults: Any) -> None:
     group = parser.add_argument_group("search options")
     for name, spec in SearchOptions.specs():
-        if name not in omit:
+        if name not in omit and not spec.static:  # those concern a run's devices
             default = defaults.get(name, spec.default)
             meaning = spec.meaning + (f" (default: {default})" if default != "" else "")
-            group.add_argument(f"--{name.replace('_', '-')}", type=type(default), help=meaning)
+            kind: dict[str, Any] = {"action": "store_true"} if isinstance(default, bool) else {"type": type(default)}
+            group.add_argument(f"--{name.replace('_', '-')}", default=None, help=meaning, **kind)
 
 
 def _options(args: argparse.Namespace, **defaults: Any) -> SearchOptions:
@@ -71,7 +77,7 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _index(args: argparse.Namespace) -> None:
-    count = build_index(args.corpus, args.search, _options(args), overwrite=args.overwrite)
+    count = build_index(args.corpus, args.search, _options(args), overwrite=args.overwrite, vectors=args.vectors)
     print(json.dumps({"search": args.search, "passages": count}))
 
 
@@ -90,13 +96,40 @@ def _search(args: argparse.Namespace) -> None:
         raise UserError(f"unrecognized arguments: {' '.join(args.overrides)}")
     if args.search is None:
         raise UserError("give --search=SPEC")
-    queries, options = _queries(args), _options(args, patience=PATIENCE_AT_A_TERMINAL)
+    options = _options(args, patience=PATIENCE_AT_A_TERMINAL)
+    if args.id:
+        with closing(open_retriever(args.search, options)) as retriever:
+            return print(*(json.dumps(asdict(hit)) for hit in retriever.fetch(args.id)), sep="\n")
+    queries = _queries(args)
     top_k, step = TOP_K if args.top_k is None else args.top_k, 4 * options.batch_size * options.concurrency
+    if args.against:
+        return print(json.dumps(_recall(args.search, args.against, options, queries, top_k)))
     with closing(open_retriever(args.search, options)) as retriever:
         for start in range(0, len(queries), step):
             batch = queries[start : start + step]
             for query, hits in zip(batch, retriever.search(batch, top_k), strict=True):
                 print(json.dumps({"query": query, "passages": [asdict(hit) for hit in hits]}))
+
+
+def _recall(spec: str, against: str, options: SearchOptions, queries: list[str], top_k: int) -> dict[str, Any]:
+    """Passages are matched by their words, since two servers need not agree on ids."""
+    kinds, tops = [], []
+    for name, own in ((spec, options), (against, replace(options, fuse=False, nprobe=0, encoder=""))):
+        with closing(open_retriever(name, own)) as retriever:
+            kinds.append(retriever.kind)
+            tops.append([{tuple(hit.text.split()) for hit in hits} for hits in retriever.search(queries, top_k)])
+    if not (pairs := [(found, wanted) for found, wanted in zip(*tops, strict=True) if wanted]):
+        raise UserError(f"{against} finds nothing for any of the queries")
+    recall = sum(len(found & wanted) / len(wanted) for found, wanted in pairs) / len(pairs)
+    same = sum(found == wanted for found, wanted in pairs) / len(pairs)
+    return {
+        "kind": kinds[0],
+        "against": kinds[1],
+        "queries": len(pairs),
+        "top_k": top_k,
+        "recall": recall,
+        "same": same,
+    }
 
 
 def _keep_up(args: argparse.Namespace) -> None:

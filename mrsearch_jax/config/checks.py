@@ -21,6 +21,8 @@ def check_values(config: Config) -> None:
         raise UserError(
             "config.eval_samples is above 1, but greedy samples are all alike: set eval_sampling.temperature"
         )
+    if config.search_options.on_devices and config.env.name:
+        raise UserError("config.search_options.on_devices is for the search tool, which a game does not have")
     if is_hosted(config.reference_model):
         raise UserError("config.reference_model cannot be a hosted model, which gives no log-probabilities of a text")
     if is_hosted(config.model):

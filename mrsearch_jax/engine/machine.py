@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mrsearch_jax.engine.host import Host, as_bits
+from mrsearch_jax.engine.host import Host, as_bits, as_float
+from mrsearch_jax.engine.lookup import DeviceIndex, best_rows
 from mrsearch_jax.engine.messages import Layout, Orders, Report, Slots
 from mrsearch_jax.engine.sampling import Sampling, draw
 from mrsearch_jax.engine.stops import STATE_SHIFT
@@ -36,6 +37,7 @@ def sample_rollouts(
     policy: Decoder,
     key: jax.Array,
     stop_table: jax.Array,
+    index: DeviceIndex | None,
     *,
     host: Host,
     exchange: Callable[[int, Report], Orders],
@@ -49,21 +51,21 @@ def sample_rollouts(
     """
     model = CachedDecoder(policy)
 
-    def tiles_of(index: jax.Array, orders: Orders) -> Tiles:
-        tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, index, :, None], axis=1)
-        return Tiles(orders.tile_tokens[:, index], orders.tile_positions[:, index], tables)
+    def tiles_of(number: jax.Array, orders: Orders) -> Tiles:
+        tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, number, :, None], axis=1)
+        return Tiles(orders.tile_tokens[:, number], orders.tile_positions[:, number], tables)
 
     @jax.named_scope("prefill")
     def prefill(cache: Cache, orders: Orders) -> Cache:
-        def one_pass(index: jax.Array, cache: Cache) -> Cache:
-            return model.one_pass(cache, tiles_of(index, orders))[0]
+        def one_pass(number: jax.Array, cache: Cache) -> Cache:
+            return model.one_pass(cache, tiles_of(number, orders))[0]
 
         return jax.lax.fori_loop(0, orders.prefill_passes.max(), one_pass, cache)
 
     def draw_for_slot(slot: Slots, log_probs_V: jax.Array) -> jax.Array:
         slot_key = key
-        for index in (slot.rollout, slot.call, slot.offset):
-            slot_key = jax.random.fold_in(slot_key, index)
+        for number in (slot.rollout, slot.call, slot.offset):
+            slot_key = jax.random.fold_in(slot_key, number)
         return draw(slot_key, log_probs_V, sampling)
 
     def decode_step(step: jax.Array, loop: _Loop, orders: Orders, *beside: Tiles) -> _Loop:
@@ -93,6 +95,15 @@ def sample_rollouts(
         added = (live.sum(), entropy.sum(), log_prob.sum(), 1, 0)
         return _Loop(cache, report, Totals(*map(jnp.add, loop.totals, added)))
 
+    @jax.named_scope("lookup")
+    def look_up(index: DeviceIndex, orders: Orders, found: jax.Array) -> jax.Array:
+        """Once, if any shard has a query."""
+        queries_QD = as_float(orders.queries).reshape(-1, layout.vector_width)
+        trips = jnp.minimum(orders.lookups.max(), 1)
+        return jax.lax.fori_loop(
+            0, trips, lambda *_: best_rows(index, queries_QD, layout.candidates).reshape(found.shape), found
+        )
+
     def one_round(state: tuple[_Loop, jax.Array, jax.Array]) -> tuple[_Loop, jax.Array, jax.Array]:
         loop, *_ = state
         orders, fault = host.call(exchange, loop.report, layout.blank_orders())
@@ -121,6 +132,8 @@ def sample_rollouts(
                 keep_decoding, lambda at: (at[0] + 1, decode_step(*at, orders)), (steps, loop)
             )
         report = loop.report._replace(busy=host.per_shard(steps + passes))
+        if index is not None:
+            report = report._replace(found=look_up(index, orders, report.found))
         return loop._replace(report=report), orders.unfinished.any(), after_round(fault)
 
     cache = model.empty_cache(layout.pages, layout.page_tokens, max(layout.slots, layout.tiles) * layout.pages_per_slot)

@@ -10,6 +10,7 @@ Array = Any  # NumPy on the host; on the device, JAX with a leading axis of shar
 TILE_TOKENS = 16  # a prefill pass is made of tiles, each a run of one slot's tokens
 BURST_TOKENS = 32  # the most that a slot decodes between two exchanges
 PREFILL_PASSES = 32  # the most between two exchanges
+LOOKUPS = 32  # the most searches on the devices between two exchanges
 
 
 class Slots(NamedTuple):
@@ -36,6 +37,8 @@ class Orders(NamedTuple):
     tile_slot: Array  # [pass, tile]
     tile_tokens: Array  # [pass, tile, TILE_TOKENS]
     tile_positions: Array  # likewise; -1 pads
+    lookups: Array = None  # these two only with an index on the devices: how many, and their vectors
+    queries: Array = None  # [LOOKUPS, width]
 
 
 class Report(NamedTuple):
@@ -44,6 +47,7 @@ class Report(NamedTuple):
     slots: Slots
     tokens: Array  # [S, BURST_TOKENS], by step since the last exchange
     log_probs: Array
+    found: Array = None  # [LOOKUPS, candidates] the best rows for each of the last queries
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Layout:
     stops: tuple[str, ...]
     mixed: bool = False  # a prefill pass decodes too
     cache_tokens: int = 0
+    vector_width: int = 0  # of the index on the devices; 0 means that there is none
+    candidates: int = 0  # the rows that a lookup gives
 
     @property
     def pages_per_slot(self) -> int:
@@ -84,10 +90,14 @@ class Layout:
             tile_slot=_zeros(*tiles),
             tile_tokens=_zeros(*tiles, TILE_TOKENS),
             tile_positions=_zeros(*tiles, TILE_TOKENS) - 1,
+            lookups=_zeros() if self.vector_width else None,
+            queries=_zeros(LOOKUPS, self.vector_width) if self.vector_width else None,
         )
 
     def blank_report(self) -> Report:
-        return Report(_zeros(), _zeros(), self._blank_slots(), *_zeros(2, self.slots, BURST_TOKENS))
+        tokens, log_probs = _zeros(2, self.slots, BURST_TOKENS)
+        found = _zeros(LOOKUPS, self.candidates) if self.vector_width else None
+        return Report(_zeros(), _zeros(), self._blank_slots(), tokens, log_probs, found)
 
     def _blank_slots(self) -> Slots:
         return Slots(*_zeros(len(Slots._fields), self.slots))

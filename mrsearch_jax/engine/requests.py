@@ -35,6 +35,13 @@ class Score:
     model: str = "policy"
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """The reply is the rows of the devices' index that score highest for `vector`, a NumPy array of float32."""
+
+    vector: Any
+
+
 @dataclass
 class Call:
     """The one record of a model call: what is trained on, and what logs and reports show."""
@@ -75,7 +82,7 @@ class Call:
         return self.action == "invalid" or (self.action == "reflect" and not self.argument)
 
 
-Request = Generate | UseTool | Score
+Request = Generate | UseTool | Score | Lookup
 Result = TypeVar("Result")
 Agent = Generator[Request, Any, Result]
 

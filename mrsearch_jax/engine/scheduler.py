@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mrsearch_jax.engine.messages import BURST_TOKENS, Layout, Orders, Report, Slots
+from mrsearch_jax.engine.messages import BURST_TOKENS, LOOKUPS, Layout, Orders, Report, Slots
 from mrsearch_jax.engine.pages import Lease, PagePool, as_array
-from mrsearch_jax.engine.requests import Agent, Call, Generate, Rollout, Score, UseTool
+from mrsearch_jax.engine.requests import Agent, Call, Generate, Lookup, Rollout, Score, UseTool
 from mrsearch_jax.engine.stops import stop_bits
 from mrsearch_jax.engine.tiles import TileQueue
 from mrsearch_jax.errors import UserError
@@ -42,13 +42,15 @@ class Scheduler:
         self._slots = layout.blank_report().slots
         self._ids = np.zeros((layout.slots, layout.context_tokens), np.int32)  # of each slot's call, so far
         self._log_probs = np.zeros(self._ids.shape, np.float32)
-        # A live rollout is in exactly one of these six, or is being scored.
+        # A live rollout is in exactly one of these eight, or is being scored.
         self._unstarted = deque(rollouts)
         self._ready: deque[Rollout] = deque()
         self._running: dict[int, Rollout] = {}  # by slot
         self._tool_uses: defaultdict[Callable, list[tuple[Rollout, Any]]] = defaultdict(list)
         self._waiting: dict[futures.Future, list[Rollout]] = {}
         self._to_score: list[tuple[Rollout, Score]] = []
+        self._to_look_up: deque[tuple[Rollout, Lookup]] = deque()
+        self._looking_up: list[Rollout] = []  # in the round under way
         self._leases: dict[Rollout, Lease] = {}
         self._seated: defaultdict[int, dict[Rollout, Lease]] = defaultdict(dict)  # the same, by group
         self._last_finished = Lease()  # kept for the prompt, which the next rollout to start may share
@@ -60,6 +62,9 @@ class Scheduler:
     def exchange(self, report: Report) -> Orders:
         self._stop_if_asked()
         self._take_samples(report)
+        for place, rollout in enumerate(self._looking_up):
+            self._advance(rollout, [row for row in report.found[place].tolist() if row >= 0])
+        self._looking_up = []
         self._drop_tiles(int(report.mixed_passes) * self._layout.tiles)
         if self._deterministic:
             self._fill_slots_in_order()
@@ -112,6 +117,8 @@ class Scheduler:
             self._tool_uses[request.tool].append((rollout, request.argument))
         elif isinstance(request, Score):
             self._to_score.append((rollout, request))
+        elif isinstance(request, Lookup):
+            self._to_look_up.append((rollout, request))
         else:
             self._check(request)
             rollout.calls.append(Call.of(request))
@@ -160,7 +167,7 @@ class Scheduler:
         self._submit_tools()
         if self._waiting and len(self._running) + len(self._ready) < self._layout.slots:
             # A moment's grace for a fast tool. Waiting longer would hold up every shard, unless none has work.
-            stuck = idle and not (self._running or self._ready)
+            stuck = idle and not (self._running or self._ready or self._to_look_up)
             futures.wait(self._waiting, 0.05 if stuck else 0.001, futures.FIRST_COMPLETED)
         self._admit([future for future in self._waiting if future.done()])
         while self._fill_one_slot():
@@ -187,7 +194,9 @@ class Scheduler:
             self._seat(self._ready.popleft(), int(self._reserved.argmin()))  # only a free slot has none
             return True
         # With pages short, one more rollout would only evict those that are about to come back.
-        crowded = bool(self._waiting or self._to_score) and len(self._pool.free) < self._layout.pages // 4
+        crowded = (
+            bool(self._waiting or self._to_score or self._to_look_up) and len(self._pool.free) < self._layout.pages // 4
+        )
         if self._unstarted and (not crowded or self._starts_early()):
             self._advance(self._unstarted.popleft(), None)
             return True
@@ -244,14 +253,19 @@ class Scheduler:
         count = self._tiles.write(orders)
         if not self._layout.mixed:  # they will all run
             self._drop_tiles(count)
+        while self._to_look_up and len(self._looking_up) < LOOKUPS:
+            rollout, lookup = self._to_look_up.popleft()
+            orders.queries[len(self._looking_up)] = lookup.vector.view(np.int32)
+            self._looking_up.append(rollout)
         if self._tiles and not self._layout.mixed:
             decode_steps = 0  # a slot may need pages that are still queued
-        elif self._waiting and len(self._running) < self._layout.slots:
+        elif (self._waiting or self._looking_up) and len(self._running) < self._layout.slots:
             decode_steps = 2  # come back soon: a tool's reply could fill a slot
         else:
             decode_steps = BURST_TOKENS
         return orders._replace(
-            unfinished=bool(self._running or self._waiting or self._to_score),
+            unfinished=bool(self._running or self._waiting or self._to_score or self._looking_up),
+            lookups=len(self._looking_up) if self._layout.vector_width else None,
             prefill_passes=-(-count // tiles),
             decode_steps=decode_steps,
             enough_stopped=-(-len(self._running) // 8),

@@ -1,6 +1,7 @@
 """A model under test, with its agent: weights in the engine, or a hosted model."""
 
 import abc
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -80,7 +81,8 @@ class _Hosted(EvalModel):
         if multihost.count() > 1:
             raise UserError("a hosted model needs no accelerators: evaluate it from one host")
         self._model = HostedModel(model, config.hosted, config.eval_sampling, config.chat.system)
-        self.spec, self.at_once = task.rollout_spec(self._model.chat, "evaluation"), self._model.concurrency
+        self.spec = dataclasses.replace(task.rollout_spec(self._model.chat, "evaluation"), on_devices=None)
+        self.at_once = self._model.concurrency
         if self.spec.scores:
             raise UserError("the agent or the reward uses play.score, and a hosted model cannot score a given text")
 

@@ -1,15 +1,18 @@
 """Whether a config's training step fits a TPU slice: the real step, compiled from shapes alone."""
 
+import math
 import re
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mrsearch_jax.config.fields import AnyConfig, Config, freeze
 from mrsearch_jax.config.saving import TINY
+from mrsearch_jax.engine.lookup import abstract_index
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import abstract_decoder
@@ -17,6 +20,8 @@ from mrsearch_jax.model.shapes import layer_matrices, parameter_count, read_shap
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.perf.slices import Slice
+from mrsearch_jax.runtime.paths import expand_home
+from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
 from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.step.rows import row_tokens
@@ -24,6 +29,7 @@ from mrsearch_jax.step.sampler import Sampler, layout_of
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.workdir.folder import Workdir
 
+_WIKI_18 = (21_015_324, 768)  # its passages, and the width of their published vectors
 _STOP_STATES = 48  # more than any shipped agent's stop table has
 # Not the program of a run: it can take more memory. JAX has replaced the first option with the second.
 _QUICK: dict[str, Any] = (
@@ -58,6 +64,14 @@ def architecture_of(config: Config, field: str = "model") -> Architecture:
     return read_shapes(config[field])
 
 
+def index_shape(config: Config) -> tuple[int, int]:
+    """Returns the rows and the width of the vectors on the devices. An index that is not here is taken for wiki-18."""
+    if not config.search_options.on_devices:
+        return 0, 0
+    stamp = isinstance(config.search, str) and config.search and Folder(expand_home(config.search)).read_stamp()
+    return (stamp.count, len(stamp.probe)) if stamp and stamp.complete else _WIKI_18
+
+
 def estimate(config: Config, a: Architecture, data: int, model: int) -> dict[str, dict[str, int]]:
     """Bytes of the largest arrays on one chip: those that are there "always", while "sampling" and while "updating"."""
     size, chips, parameters = 4 if config.dtype == "float32" else 2, data * model, parameter_count(a)
@@ -65,6 +79,7 @@ def estimate(config: Config, a: Architecture, data: int, model: int) -> dict[str
     has_critic = config.credit.estimator == "gae"
     critic = has_critic * (parameters - (not a.tied_head) * a.vocabulary * a.width)
     trained = (adapters or parameters) + critic
+    vectors = math.prod(index_shape(config)) * jnp.dtype(config.search_options.device_dtype).itemsize
     heads_on_chip = max(a.kv_heads // model, 1)
     layout, row = layout_of(config, ()), row_tokens(config)
     updating = {"gradients": 4 * trained // chips, "activations": size * a.layers * row * a.width}
@@ -74,6 +89,7 @@ def estimate(config: Config, a: Architecture, data: int, model: int) -> dict[str
         "always": {
             "weights": 4 * (parameters + adapters + critic + bool(config.ppo.kl_weight) * parameters) // chips,
             "optimizer": 8 * trained // chips,
+            **({"index": vectors // chips} if vectors else {}),
         },
         "sampling": {
             "weights": size * parameters // model,
@@ -93,7 +109,9 @@ def abstract_step(config: AnyConfig, architecture: Architecture, tpu: Slice) -> 
     mesh = make_mesh(**config.mesh, devices=tpu.devices)
     task, parts, reference = make_task(config), TracedParts(config), None
     scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
-    sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32), scores)
+    search = config.search_options
+    index = abstract_index(*index_shape(config), search.device_dtype, mesh) if search.on_devices else None
+    sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32), scores, index)
     policy = abstract_decoder(architecture, mesh, config.dtype, config.engine)
     if config.reference_model and needs_reference(config, parts, scores):
         reference = abstract_decoder(architecture_of(config, "reference_model"), mesh, config.dtype, config.engine)

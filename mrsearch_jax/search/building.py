@@ -16,7 +16,7 @@ from mrsearch_jax.runtime.progress import note
 from mrsearch_jax.search.local import LocalStore
 from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
 from mrsearch_jax.search.spec import parse_spec
-from mrsearch_jax.search.store import Stamp, Store, sample_stride, serialise
+from mrsearch_jax.search.store import Stamp, Store, serialise
 
 if TYPE_CHECKING:
     from mrsearch_jax.search.encoder import Encoder
@@ -68,12 +68,18 @@ class _Reader:
         return chunk
 
 
-def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS, *, overwrite: bool = False) -> int:
+def build_index(
+    corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS, *, overwrite: bool = False, vectors: str = ""
+) -> int:
     """Builds an index, or finishes a half-built one, and returns its number of passages.
 
     A complete index of the same passages is left as it is. Any other index is an error, unless `overwrite` is set.
+    `vectors` names a flat FAISS file of the passages' vectors, which then need not be encoded.
     """
     store = _store(spec, options)
+    if vectors and not expand_home(vectors).is_file():
+        raise UserError(f"there is no file of vectors at {vectors}")
+    given = expand_home(vectors) if vectors else getattr(store, "given_vectors", None)
     source = expand_home(split_source(corpus)[0])
     if source.is_fifo() or source.is_char_device():  # each pass would begin where the last one stopped
         raise UserError(f"{corpus} is a pipe or device, and indexing reads it twice: name a file, compressed or not")
@@ -87,12 +93,12 @@ def build_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS
             return _check_complete(corpus, store, stamp, options)
         if stamp and stamp.count:
             note(f"Resuming {store.name} after {stamp.count:,} passages")
-            return _fill(corpus, store, stamp, _encoder_of(store, stamp, options))
-        stamp, encoder = _new_stamp(store, options)
+            return _fill(corpus, store, stamp, _encoder_of(store, stamp, options), given)
+        stamp, encoder = _new_stamp(options, given is not None)
         if overwrite:
             _Reader(corpus).skip()  # a bad row must not cost the user the old index
             store.delete()
-        return _fill(corpus, store, stamp, encoder)
+        return _fill(corpus, store, stamp, encoder, given)
 
 
 def ensure_index(corpus: str, spec: str, options: SearchOptions = DEFAULT_OPTIONS) -> None:
@@ -117,12 +123,8 @@ def _store(spec: str, options: SearchOptions) -> Store:
     return ClusterIndex(place, options)
 
 
-def _has_vectors(store: Store) -> bool:
-    return isinstance(store, LocalStore) and store.given_vectors is not None
-
-
-def _new_stamp(store: Store, options: SearchOptions) -> tuple[Stamp, "Encoder | None"]:
-    if not (name := options.encoder or (PAPER_ENCODER if _has_vectors(store) else "")):
+def _new_stamp(options: SearchOptions, has_vectors: bool) -> tuple[Stamp, "Encoder | None"]:
+    if not (name := options.encoder or (PAPER_ENCODER if has_vectors else "")):
         return Stamp(), None
     from mrsearch_jax.search.encoder import Encoder
 
@@ -152,18 +154,24 @@ def _check_complete(corpus: str, store: Store, stamp: Stamp, options: SearchOpti
     return stamp.count
 
 
-def _fill(corpus: str, store: Store, stamp: Stamp, encoder: "Encoder | None") -> int:
+def _fill(corpus: str, store: Store, stamp: Stamp, encoder: "Encoder | None", vectors: Path | None) -> int:
+    given = None
+    if vectors and encoder:
+        from mrsearch_jax.search.given_vectors import GivenVectors
+
+        given = GivenVectors(vectors, encoder, copied=vectors != getattr(store, "given_vectors", None))
     reader = _Reader(corpus).skip(stamp.count)
     _check_same(reader, store, stamp)
     with store.writer(stamp) as writer:
         committed = time.monotonic()
         while chunk := reader.next_chunk():
-            # Of vectors that came ready-made, a sample is encoded again, for the writer to compare.
-            to_encode = chunk[:: sample_stride(reader.count - len(chunk), len(chunk))] if _has_vectors(store) else chunk
-            writer.add(reader.count - len(chunk), chunk, encoder.passages(to_encode) if encoder else None)
+            first = reader.count - len(chunk)
+            writer.add(first, chunk, given.take(first, chunk) if given else encoder and encoder.passages(chunk))
             if time.monotonic() - committed >= COMMIT_SECONDS:
                 writer.commit(replace(stamp, count=reader.count, digest=reader.digest))
                 committed = time.monotonic()
+        if given:
+            given.check_end(reader.count)
         writer.commit(replace(stamp, count=reader.count, digest=reader.digest, complete=True))
     note(f"Indexed {reader.count:,} passages in {store.name}")
     return reader.count

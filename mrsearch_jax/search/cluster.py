@@ -1,4 +1,4 @@
-"""An index on Elasticsearch or OpenSearch: BM25, or kNN over `dense_vector`.
+"""An index on Elasticsearch or OpenSearch: BM25, kNN over `dense_vector`, or both fused.
 
 The stamp is a document in the index. Unlike a mapping, that can be read while the cluster has no master.
 """
@@ -6,29 +6,34 @@ The stamp is a document in the index. Unlike a mapping, that can be read while t
 import hashlib
 import json
 import re
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from mrsearch_jax.data.types import Passage
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.progress import note
 from mrsearch_jax.search.analysis import cluster_analysis
 from mrsearch_jax.search.base import Hit, SearchError
 from mrsearch_jax.search.connection import Connection, Transient
 from mrsearch_jax.search.encoder import encoder_of
 from mrsearch_jax.search.options import SearchOptions
-from mrsearch_jax.search.ranking import SPARE, best
+from mrsearch_jax.search.ranking import SPARE, best, fused
 from mrsearch_jax.search.spec import Address
 from mrsearch_jax.search.store import FORMAT, Stamp, Writer, parse_stamp, require_complete, serialise
 
 KNN_CANDIDATES = 200
+FUSED_DEPTH = 50  # of each ranking
+# One byte a number in the graph, so that it fits in memory; the best are then scored again with the floats.
+_QUANTISED = {"type": "int8_hnsw", "rescore_vector": {"oversample": 3.0}}
 _Json = dict[str, Any]
 
 
-def _definition(stamp: Stamp, shards: int, serverless: bool) -> _Json:
+def _definition(stamp: Stamp, shards: int, serverless: bool, quantised: bool) -> _Json:
     properties: _Json = {"id": {"type": "keyword"}, "row": {"type": "long"}}
     mappings: _Json = {"_meta": {"mrsearch_format": FORMAT}, "dynamic": False, "properties": properties}
     settings: _Json = {"refresh_interval": "-1"}  # only a commit needs a refresh
@@ -40,16 +45,15 @@ def _definition(stamp: Stamp, shards: int, serverless: bool) -> _Json:
             "dims": len(stamp.probe),
             "index": True,
             "similarity": "dot_product",
-            # The default type quantises. The numbers are the defaults, which 8.9 must be told.
-            "index_options": {"type": "hnsw", "m": 16, "ef_construction": 100},
+            # The numbers are the defaults, which 8.9 must be told.
+            "index_options": {"m": 16, "ef_construction": 100, **(_QUANTISED if quantised else {"type": "hnsw"})},
         }
         if not serverless:  # which refuses this, and leaves vectors out by itself
             mappings["_source"] = {"excludes": ["vector"]}
-    else:
-        copied = {"type": "text", "index": False, "copy_to": "contents"}
-        searched = {"type": "text", "analyzer": "passage", "search_analyzer": "query", "index_options": "freqs"}
-        properties.update(title=copied, text=copied, contents=searched)
-        settings["analysis"] = cluster_analysis()
+    copied = {"type": "text", "index": False, "copy_to": "contents"}
+    searched = {"type": "text", "analyzer": "passage", "search_analyzer": "query", "index_options": "freqs"}
+    properties.update(title=copied, text=copied, contents=searched)
+    settings["analysis"] = cluster_analysis()
     return {"settings": settings, "mappings": mappings}
 
 
@@ -64,9 +68,9 @@ def _whole(reply: _Json) -> _Json:
 class ClusterIndex:
     def __init__(self, address: Address, options: SearchOptions) -> None:
         self.name, self.path, self.options = address.spec, address.path, options
-        self.connection = Connection(address, options)
+        self.connection, self._nodes = Connection(address, options), len(address.nodes)
 
-    def _mappings(self) -> _Json | None:
+    def mappings(self) -> _Json | None:
         """None if there is no such index. Raises if it is someone else's, or an alias."""
         reply = self.connection.call("GET", f"{self.path}/_mapping", accept=(404,))
         if reply.get("status") == 404:
@@ -80,25 +84,31 @@ class ClusterIndex:
         reply = self.connection.call("GET", f"{self.path}/_doc/stamp", accept=(404,))
         if text := reply.get("_source", {}).get("stamp"):
             return parse_stamp(text, self.name)
-        return None if self._mappings() is None else Stamp()
+        return None if self.mappings() is None else Stamp()
 
     def building(self) -> AbstractContextManager[object]:
         return nullcontext()  # every write is idempotent, so two builders only repeat each other's work
 
     def delete(self) -> None:
-        if self._mappings() is not None:
+        if self.mappings() is not None:
             self.connection.call("DELETE", self.path, accept=(404,))
 
     @contextmanager
     def writer(self, stamp: Stamp) -> Iterator[Writer]:
-        for serverless in (False, True):  # told by its refusal: asking what it is needs a further privilege
-            definition = _definition(stamp, self.options.shards, serverless)
+        shards = max(self.options.shards, self._nodes if stamp.encoder else 1)
+        serverless, quantised = False, True  # each is told by a refusal: asking the server needs a further privilege
+        for _ in range(3):
+            definition = _definition(stamp, shards, serverless, quantised)
             reply = self.connection.call("PUT", f"{self.path}?wait_for_active_shards=all", definition, accept=(400,))
-            if not re.search("in serverless mode|is not allowed in source", str(reply.get("error"))):
+            if re.search("in serverless mode|is not allowed in source", str(reply.get("error"))) and not serverless:
+                serverless = True
+            elif re.search("rescore_vector|int8_hnsw", str(reply.get("error"))) and quantised:
+                quantised = False
+            else:
                 break
         if "error" in reply and "resource_already_exists_exception" not in str(reply["error"]):
             raise self.connection.failure(400, reply["error"])
-        if ("vector" in (self._mappings() or {}).get("properties", {})) != bool(stamp.encoder):
+        if ("vector" in (self.mappings() or {}).get("properties", {})) != bool(stamp.encoder):
             raise UserError(f"{self.name} was begun with another encoder: replace it with `mrsearch index --overwrite`")
         with ThreadPoolExecutor(self.options.concurrency, thread_name_prefix="bulk") as pool:
             try:
@@ -151,6 +161,14 @@ class _Writer:
         passages = {"query": {"exists": {"field": field}}}
         return _whole(self.connection.request("POST", f"{self.index.path}/_count", passages))["count"]
 
+    def _merge(self) -> None:
+        """kNN walks a graph for each segment, so one segment a shard is quickest. Serverless merges by itself."""
+        target = f"{self.index.path}/_forcemerge?max_num_segments=1&wait_for_completion=false"
+        if task := self.connection.call("POST", target, accept=(400, 410)).get("task"):
+            note(f"Merging the segments of {self.index.name}")
+            while self.connection.call("GET", f"/_tasks/{task}", accept=(403, 404)).get("completed") is False:
+                time.sleep(1)
+
     def commit(self, stamp: Stamp) -> None:
         self._drain(0)
         if stamp.complete and (count := self.connection.retry(self._count)) != stamp.count:
@@ -163,10 +181,18 @@ class _Writer:
             raise UserError(
                 f"{self.index.name} lost {lost:,} vectors: build it again with `mrsearch index --overwrite`"
             )
+        if stamp.complete and stamp.encoder:
+            self._merge()
         # The version only rises, so a slower builder cannot take back a faster one's progress.
         version = 2 * stamp.count + stamp.complete
         target = f"{self.index.path}/_doc/stamp?version={version}&version_type=external_gte&refresh=true"
         self.connection.call("PUT", target, {"stamp": json.dumps(asdict(stamp))}, accept=(409,))
+
+
+def _bm25(queries: Sequence[str], top_k: int) -> list[_Json]:
+    """`match` has no operators. Lucene sums in double precision, so equal scores are exactly equal."""
+    order = [{"_score": "desc"}, {"id": "asc"}, {"row": "asc"}]
+    return [{"size": top_k, "sort": order, "query": {"match": {"contents": {"query": query}}}} for query in queries]
 
 
 class ClusterRetriever:
@@ -175,30 +201,45 @@ class ClusterRetriever:
         self._connection = self._index.connection
         self._stamp = require_complete(self._index.read_stamp(), address.spec)
         self._encoder = encoder_of(self._stamp, options, address.spec)
-        self.kind = "dense-approximate" if self._encoder else "bm25"
+        self.kind = "hybrid" if options.fuse else "dense-approximate" if self._encoder else "bm25"
         self.contents = self._stamp.contents
+        if options.fuse and not {"vector", "contents"} <= (self._index.mappings() or {})["properties"].keys():
+            raise UserError(
+                f"{address.spec} lacks vectors or searchable text: build it again with an encoder to fuse them"
+            )
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
+        if self.kind != "hybrid":
+            return self._ask(self._knn(queries, top_k) if self._encoder else _bm25(queries, top_k), top_k)
+        depth = max(top_k, FUSED_DEPTH)  # fused here, because Elastic's own fusion needs a paid licence
+        rankings = self._ask([*self._knn(queries, depth), *_bm25(queries, depth)], depth)
+        return [fused(rankings[place :: len(queries)], top_k) for place in range(len(queries))]
+
+    def fetch(self, ids: Sequence[str]) -> list[Hit]:
+        found = self._ask([{"size": 1, "query": {"term": {"id": name}}} for name in ids], 1)
+        if missing := [name for name, hits in zip(ids, found, strict=True) if not hits]:
+            raise UserError(f"{self._index.name} has no passage with the id {missing[0]!r}")
+        return [replace(hit, score=0.0) for (hit,) in found]
+
+    def _knn(self, queries: Sequence[str], top_k: int) -> list[_Json]:
+        assert self._encoder
+        k = top_k + SPARE
+        knn = {"field": "vector", "k": k, "num_candidates": max(2 * k, KNN_CANDIDATES)}
+        return [
+            {"size": k, "knn": knn | {"query_vector": vector}} for vector in self._encoder.queries(queries).tolist()
+        ]
+
+    def _ask(self, bodies: list[_Json], top_k: int) -> list[list[Hit]]:
         common = {"_source": ["id", "title", "text"], "track_total_hits": False}
-        if self._encoder:
-            k = top_k + SPARE
-            knn = {"field": "vector", "k": k, "num_candidates": max(2 * k, KNN_CANDIDATES)}
-            vectors = self._encoder.queries(queries).tolist()
-            bodies = [{**common, "size": k, "knn": {**knn, "query_vector": vector}} for vector in vectors]
-        else:
-            # `match` has no operators. Lucene sums in double precision, so equal scores are exactly equal.
-            common |= {"size": top_k, "sort": [{"_score": "desc"}, {"id": "asc"}, {"row": "asc"}]}
-            bodies = [{**common, "query": {"match": {"contents": {"query": query}}}} for query in queries]
-        pending = dict(enumerate(bodies))
-        results: dict[int, list[Hit]] = {}
+        pending, results = {place: common | body for place, body in enumerate(bodies)}, dict[int, list[Hit]]()
         self._connection.retry(lambda: self._msearch(pending, results))
-        return [best(results[place], top_k) for place in range(len(queries))]
+        return [best(results[place], top_k) for place in range(len(bodies))]
 
     def _msearch(self, pending: dict[int, _Json], results: dict[int, list[Hit]]) -> None:
         """Moves the searches that succeed from `pending` to `results`, so that a retry sends only the rest."""
         # Term statistics of the whole index, so that scores do not depend on the number of shards.
-        header = {} if self._encoder else {"search_type": "dfs_query_then_fetch"}
-        lines = [line for body in pending.values() for line in (header, body)]
+        header = {"search_type": "dfs_query_then_fetch"}
+        lines = [line for body in pending.values() for line in (header if "sort" in body else {}, body)]
         lines += [{}, {"query": {"ids": {"values": ["stamp"]}}}]  # someone may be rebuilding the index under us
         *replies, stamp_reply = self._connection.request("POST", f"{self._index.path}/_msearch", lines)["responses"]
         stamps = [parse_stamp(hit["_source"]["stamp"], self._index.name) for hit in self._hits(stamp_reply)]
@@ -222,7 +263,7 @@ class ClusterRetriever:
         return _whole(reply)["hits"]["hits"]
 
     def _hit(self, hit: _Json) -> Hit:
-        score = 2 * hit["_score"] - 1 if self._encoder else hit["sort"][0]  # kNN reports (1 + cosine) / 2
+        score = hit["sort"][0] if "sort" in hit else 2 * hit["_score"] - 1  # kNN reports (1 + cosine) / 2
         return Hit(hit["_source"]["id"], hit["_source"]["title"], hit["_source"]["text"], float(score))
 
     def close(self) -> None:

@@ -60,6 +60,11 @@ class Connection:
                 ssl.create_default_context(cafile=tls["ca_certs"])
             except OSError as error:
                 raise UserError(f"cannot use the CA file {options.ca_file}: {error}") from None
+        elif address.is_cluster and address.nodes[0].startswith("https") and (pem := os.environ.get("MRSEARCH_ES_CA")):
+            try:
+                tls["ssl_context"] = ssl.create_default_context(cadata=pem)
+            except (ssl.SSLError, TypeError) as error:
+                raise UserError(f"MRSEARCH_ES_CA must be the PEM text of a certificate: {error}") from None
         # The client class refuses any server but Elastic's own. Its transport talks to all of them.
         self._transport = Elasticsearch(
             list(address.nodes),

@@ -7,57 +7,27 @@ import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mrsearch_jax.data.types import Passage
-from mrsearch_jax.errors import UserError
 from mrsearch_jax.search.base import Hit, SearchError
-from mrsearch_jax.search.encoder import Encoder, import_dense
+from mrsearch_jax.search.encoder import Encoder
 from mrsearch_jax.search.folder import Folder
+from mrsearch_jax.search.given_vectors import faiss, read_vectors
 from mrsearch_jax.search.ranking import SPARE, best, contenders
-from mrsearch_jax.search.store import Stamp, Writer, sample_stride, serialise
-
-faiss = import_dense("faiss")
+from mrsearch_jax.search.store import Stamp, Writer, serialise
 
 VECTORS, PASSAGES, OFFSETS = "vectors.faiss", "passages.jsonl", "offsets.int64"
 # FAISS writes an index only from memory. A flat one is this header and then its vectors, so it can be appended to:
 # tag, width, vectors, two unused numbers, is trained, metric, floats.
 FLAT_HEADER = struct.Struct("<4siqqq?iQ")
-SAME_PASSAGE = 0.95  # the least cosine between a given vector and ours; others may quote titles differently
-_CAUSES = "it was built from another corpus, in another order, with ids of its own, or with another encoder"
-_LEAST_PROBES = 32  # FAISS saves 1 unless told otherwise, which finds few of the nearest passages
-_WINDOW = 32  # of sampled passages; an approximate index must find a quarter of the latest, and half of all
-
-
-def read_vectors(path: Path, nprobe: int = 0) -> Any:
-    """Returns the index with its vectors numbered by position, whatever ids it has given them."""
-    try:
-        with path.open("rb") as file:
-            is_flat = file.read(4) in (b"IxFI", b"IxF2")
-        index = faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC if is_flat else 0)
-    except (RuntimeError, MemoryError):
-        raise SearchError(f"{path} is not a whole FAISS index") from None
-    if isinstance(index, faiss.IndexIDMap):
-        owner, index = index, faiss.downcast_index(index.index)
-        index.referenced_objects = [owner]  # which frees it
-    if lists := faiss.try_extract_index_ivf(index):
-        lists.nprobe = nprobe or max(lists.nprobe, _LEAST_PROBES)
-    elif isinstance(index, faiss.IndexHNSW):
-        index.hnsw.efSearch = nprobe or max(index.hnsw.efSearch, _LEAST_PROBES)
-    return index
 
 
 class _Writer:
     def __init__(self, folder: Folder, stamp: Stamp, files: dict[str, BinaryIO]) -> None:
         self.folder, self.files, self.width = folder, files, len(stamp.probe)
-        self.given = read_vectors(folder.given_vectors) if folder.given_vectors else None
-        if self.given and self.given.d != self.width:
-            raise UserError(f"{folder.name} has vectors of {self.given.d} numbers, and {stamp.encoder} of {self.width}")
-        self.found: list[bool] = []  # of each sampled passage, whether an approximate index finds it
-        self.missed = ""  # the last that it did not
         # Cut off whatever was written after the last commit.
         files[OFFSETS].seek(8 * stamp.count)
         sizes = {
@@ -72,42 +42,19 @@ class _Writer:
             file.seek(sizes[name])
 
     def add(self, first_row: int, passages: list[Passage], vectors: Any) -> None:
-        if not self.given:
+        if VECTORS in self.files:
             self.files[VECTORS].write(vectors.astype("<f4").tobytes())
-        elif first_row + len(passages) > self.given.ntotal:
-            raise UserError(f"{self.folder.name} has {self.given.ntotal:,} vectors, and the corpus has more passages")
-        else:
-            rows = range(first_row, first_row + len(passages), sample_stride(first_row, len(passages)))
-            for row, vector in zip(rows, vectors, strict=True):
-                self._check(row, vector, passages[row - first_row])
         lines = [serialise(passage) for passage in passages]
         ends = self.files[PASSAGES].tell() + np.cumsum([len(line) for line in lines])
         self.files[PASSAGES].writelines(lines)
         self.files[OFFSETS].write(ends.astype("<i8").tobytes())
 
-    def _check(self, row: int, vector: np.ndarray, passage: Passage) -> None:
-        """Compares a ready-made vector with our own encoding of the passage in its place."""
-        assert self.given
-        if is_exact := isinstance(self.given, faiss.IndexFlat):
-            given = self.given.reconstruct(row)
-            self.found.append(given @ vector >= SAME_PASSAGE * np.linalg.norm(given) > 0)
-        else:
-            self.found.append(row in self.given.search(vector[None], min(self.given.ntotal // 20 + 1, 10))[1])
-        if not self.found[-1]:
-            self.missed = f"vector {row} of {self.folder.name} does not encode passage {passage.id!r}: {_CAUSES}"
-            if is_exact or self.found[-_WINDOW:].count(False) > 0.75 * _WINDOW:
-                raise UserError(self.missed)
-
     def commit(self, stamp: Stamp) -> None:
-        if not self.given:
+        if VECTORS in self.files:
             file, floats = self.files[VECTORS], stamp.count * self.width
             file.seek(0)
             file.write(FLAT_HEADER.pack(b"IxFI", self.width, stamp.count, 1 << 20, 1 << 20, True, 0, floats))
             file.seek(0, os.SEEK_END)
-        elif stamp.complete and stamp.count != self.given.ntotal:
-            raise UserError(f"{self.folder.name} has {self.given.ntotal:,} vectors for {stamp.count:,} passages")
-        elif stamp.complete and self.found.count(False) > len(self.found) / 2:
-            raise UserError(self.missed)
         for file in self.files.values():
             file.flush()
             os.fsync(file.fileno())
@@ -132,7 +79,7 @@ class DenseRetriever:
         self._index = read_vectors(folder.given_vectors or folder.data / VECTORS, nprobe)
         self._exact = isinstance(self._index, faiss.IndexFlat)
         self.kind = "dense-exact" if self._exact else "dense-approximate"
-        self.contents = stamp.contents
+        self.contents, self.shape = stamp.contents, (stamp.count, len(stamp.probe))
         try:
             self._offsets = np.memmap(folder.data / OFFSETS, "<i8", "r", shape=stamp.count + 1)
             self._text = np.memmap(folder.data / PASSAGES, np.uint8, "r", shape=int(self._offsets[-1]))
@@ -158,6 +105,18 @@ class DenseRetriever:
                     results[place] = best(hits, top_k)
             limit *= 8
         return [results[place] for place in range(len(queries))]
+
+    # An exact index in three steps, of which the devices can take over the second.
+
+    def encode(self, queries: Sequence[str]) -> np.ndarray:
+        return self._encoder.queries(queries)
+
+    def vectors(self, start: int, stop: int) -> np.ndarray:
+        return self._index.reconstruct_n(start, stop - start)
+
+    def best_of(self, rows: Sequence[int], query: np.ndarray, top_k: int) -> list[Hit]:
+        """Returns the best of these rows, scored as `search` scores them."""
+        return best((self._hit(row, 0, query) for row in rows), top_k)
 
     def _hit(self, row: int, score: float, query: np.ndarray) -> Hit:
         if self._exact:

@@ -11,7 +11,7 @@ class LocalStore(Folder):
     @contextmanager
     def building(self) -> Iterator[None]:
         if self.given_vectors:
-            from mrsearch_jax.search.dense import read_vectors
+            from mrsearch_jax.search.given_vectors import read_vectors
 
             read_vectors(self.given_vectors)  # a mistyped spec should leave no folder behind
         with self.locked():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mrsearch_jax.schema import LOGGING, ROLLOUTS, SPEED, Section, field
 
-KINDS = ("bm25", "dense-exact", "dense-approximate", "unknown")
+KINDS = ("bm25", "dense-exact", "dense-approximate", "hybrid", "unknown")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,21 @@ class SearchOptions(Section):
         le=2**20,
         affects=ROLLOUTS,
     )
-    shards: int = field(1, "The shards of a new Elasticsearch index.", ge=1, affects=SPEED)
+    fuse: bool = field(False, "On a cluster with vectors, fuse the ranks of kNN and BM25.", affects=ROLLOUTS)
+    on_devices: bool = field(False, "Scan a flat dense index on the run's own devices.", static=True, affects=SPEED)
+    device_dtype: str = field(
+        "bfloat16",
+        "How the devices hold the vectors. The host scores their best again in float32.",
+        choices=("float32", "bfloat16", "int8"),
+        static=True,
+        affects=SPEED,
+    )
+    shards: int = field(
+        1,
+        "The shards of a new Elasticsearch index. With vectors, at least one for each node in the spec.",
+        ge=1,
+        affects=SPEED,
+    )
     remote_kind: str = field(
         "unknown", "How a /retrieve server ranks, if it does not say so itself.", choices=KINDS, affects=LOGGING
     )

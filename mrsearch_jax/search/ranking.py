@@ -4,6 +4,8 @@ Libraries add up a score in an order that depends on the index's layout or the b
 and they break ties by position. So they only propose candidates, which are scored again in a fixed way.
 """
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mrsearch_jax.search.base import Hit
@@ -22,3 +24,12 @@ def contenders(scores: Sequence[float], top_k: int) -> int:
 
 def best(hits: Iterable[Hit], top_k: int) -> list[Hit]:
     return sorted(hits, key=lambda hit: (-hit.score, hit.id, hit.title, hit.text))[:top_k]
+
+
+def fused(rankings: Iterable[Sequence[Hit]], top_k: int) -> list[Hit]:
+    """Reciprocal rank fusion (Cormack et al. 2009): a passage scores the sum of 1 / (60 + its rank)."""
+    scores: defaultdict[Hit, float] = defaultdict(float)
+    for ranking in rankings:
+        for rank, hit in enumerate(ranking, 1):
+            scores[dataclasses.replace(hit, score=0)] += 1 / (60 + rank)
+    return best((dataclasses.replace(hit, score=score) for hit, score in scores.items()), top_k)

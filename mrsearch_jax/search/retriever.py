@@ -20,13 +20,15 @@ _Key = tuple[str, int]  # query, top k
 _Results = dict[str, list[Hit]]
 
 
-def open_retriever(spec: str, options: SearchOptions = DEFAULT_OPTIONS) -> Retriever:
+def open_retriever(spec: str, options: SearchOptions = DEFAULT_OPTIONS) -> "CachedRetriever":
     """Connects to `spec` and checks that it can be searched. The caller closes the retriever."""
     return CachedRetriever(_open_back_end(spec, options), options)
 
 
 def _open_back_end(spec: str, options: SearchOptions) -> Retriever:
     place = parse_spec(spec)
+    if options.fuse and (isinstance(place, Path) or not place.is_cluster):
+        raise UserError(f"search_options.fuse needs an Elasticsearch index with vectors, and {spec} is none")
     if not isinstance(place, Path):
         from mrsearch_jax.search.cluster import ClusterRetriever
         from mrsearch_jax.search.remote import RemoteRetriever
@@ -45,7 +47,7 @@ def _open_back_end(spec: str, options: SearchOptions) -> Retriever:
     return EmbeddedRetriever(folder, stamp)
 
 
-def _tidy(query: str) -> str:
+def tidy(query: str) -> str:
     """Single-spaced, short enough for any back end, and encodable even if it holds half a surrogate pair."""
     words = query.split(maxsplit=MAX_QUERY_CHARACTERS)[:MAX_QUERY_CHARACTERS]
     return " ".join(words)[:MAX_QUERY_CHARACTERS].encode(errors="replace").decode()
@@ -54,7 +56,7 @@ def _tidy(query: str) -> str:
 class CachedRetriever:
     def __init__(self, back_end: Retriever, options: SearchOptions) -> None:
         self.kind, self.contents = back_end.kind, back_end.contents
-        self._back_end, self._options = back_end, options
+        self.back_end, self._options = back_end, options
         self._pool = ThreadPoolExecutor(options.concurrency, thread_name_prefix="search")
         self._lock = threading.Lock()
         self._cache: OrderedDict[_Key, list[Hit]] = OrderedDict()  # least recently used first
@@ -65,7 +67,7 @@ class CachedRetriever:
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
         if not 1 <= top_k <= MAX_TOP_K:
             raise UserError(f"the number of passages per query must be from 1 to {MAX_TOP_K}, not {top_k}")
-        queries = [_tidy(query) for query in queries]
+        queries = [tidy(query) for query in queries]
         results: _Results = {"": []}
         with self._lock:
             wanted = []
@@ -86,6 +88,12 @@ class CachedRetriever:
             raise SearchError("the retriever was closed during a search") from None
         return [list(results[query]) for query in queries]
 
+    def fetch(self, ids: Sequence[str]) -> list[Hit]:
+        """Returns the passages with these ids, in that order, from a cluster. Each has the score 0."""
+        if not hasattr(self.back_end, "fetch"):
+            raise UserError("only an Elasticsearch or OpenSearch index can fetch passages by id")
+        return self.back_end.fetch(ids)
+
     def _enqueue(self, query: str, top_k: int) -> Future[_Results]:
         """A batch takes more queries for as long as it waits for a free connection."""
         kind = (top_k, self._failure)
@@ -104,7 +112,7 @@ class CachedRetriever:
             # Batches that queued behind an outage share its fate; else each would wait out the patience anew.
             if self._failure and self._failure is not failure_when_queued:
                 raise self._failure
-            results = dict(zip(batch, self._back_end.search(batch, top_k), strict=True))
+            results = dict(zip(batch, self.back_end.search(batch, top_k), strict=True))
             return results
         except SearchError as error:
             self._failure = error
@@ -119,4 +127,4 @@ class CachedRetriever:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._back_end.close()
+        self.back_end.close()

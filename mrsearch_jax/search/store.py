@@ -50,11 +50,6 @@ def require_complete(stamp: Stamp | None, name: str) -> Stamp:
     return stamp
 
 
-def sample_stride(first_row: int, count: int) -> int:
-    """Every so many ready-made vectors of a chunk are checked: about 32 of the first chunk, and one of each other."""
-    return count if first_row else max(count // 32, 1)
-
-
 def serialise(passage: Passage) -> bytes:
     """One line of JSON."""
     return json.dumps([passage.id, passage.title, passage.text]).encode() + b"\n"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.play import RolloutSpec
+from mrsearch_jax.agents.tools import OnDevices
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.sections import SamplingOptions
 from mrsearch_jax.engine.host import Host
+from mrsearch_jax.engine.lookup import DeviceIndex, abstract_index, load_index
 from mrsearch_jax.engine.machine import Totals, sample_rollouts
 from mrsearch_jax.engine.messages import Layout, Orders, Report
 from mrsearch_jax.engine.requests import Agent, Rollout
@@ -34,6 +37,10 @@ from mrsearch_jax.step.scoring import Scoring
 Groups = Sequence[Sequence[Agent]]  # for each question, its rollouts' agents
 
 _TOOL_THREADS = 32
+_SPARE_ROWS = 13  # that a lookup gives beyond the top k, because the devices' scores are rounded
+
+# Training, its evaluations and its forks share one copy.
+_indexes = weakref.WeakValueDictionary[tuple[str, str, Mesh], DeviceIndex]()
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class SamplingLoop:
         models: Mapping[str, Decoder],
         seed_and_step: jax.Array,
         stop_table: jax.Array,
+        index: DeviceIndex | None,
     ) -> tuple[Totals, jax.Array]:
         """`section` is the config's `sampling` or `eval_sampling`."""
         passes = Scoring(host, {name: models[name] for name in self.scores}, self.layout.context_tokens)
@@ -57,6 +65,7 @@ class SamplingLoop:
             models["policy"],
             jax.random.fold_in(jax.random.key(seed_and_step[0]), seed_and_step[1]),
             stop_table,
+            index,
             host=host,
             exchange=lambda shard, report: host.state.exchange(shard, report),
             layout=self.layout,
@@ -82,6 +91,14 @@ def _stop_table(chat: Chat, stops: tuple[str, ...]) -> np.ndarray:
     return stop_table(chat.token_texts(), stops, chat.end_tokens)
 
 
+def _on_devices(search: OnDevices, dtype: str, mesh: Mesh) -> DeviceIndex:
+    key, passages = (search.index.contents, dtype, mesh), search.index
+    _indexes[key] = index = _indexes.get(key) or load_index(
+        passages.vectors, abstract_index(*passages.shape, dtype, mesh)
+    )
+    return index
+
+
 class Sampler:
     """The host's half of sampling: it deals rollouts out to a scheduler for each data shard."""
 
@@ -89,25 +106,39 @@ class Sampler:
     def for_agent(cls, config: Config, mesh: Mesh, spec: RolloutSpec) -> Self:
         """Returns a sampler whose calls end at the closing tags of the agent in `spec`."""
         stops = tuple(f"</{tag}>" for tag in spec.tags)
-        return cls(config, mesh, stops, _stop_table(spec.chat, stops), spec.scores)
+        index = _on_devices(spec.on_devices, config.search_options.device_dtype, mesh) if spec.on_devices else None
+        return cls(config, mesh, stops, _stop_table(spec.chat, stops), spec.scores, index)
 
     def __init__(
-        self, config: Config, mesh: Mesh, stops: tuple[str, ...], stop_table: np.ndarray, scores: Sequence[str] = ()
+        self,
+        config: Config,
+        mesh: Mesh,
+        stops: tuple[str, ...],
+        stop_table: np.ndarray,
+        scores: Sequence[str] = (),
+        index: DeviceIndex | None = None,
     ) -> None:
         multihost.check_mesh(mesh)
         self.config, self.mesh, self.stop_table, self.layout = config, mesh, stop_table, layout_of(config, stops)
+        self.index = index
+        if index:
+            width, candidates = index.vectors.shape[2], config.agent.top_k + _SPARE_ROWS
+            self.layout = dataclasses.replace(self.layout, vector_width=width, candidates=candidates)
         self.loop = SamplingLoop(dataclasses.replace(self.layout, stops=()), tuple(scores))
         self.schedulers: dict[int, Scheduler] = {}  # of this host's data shards
         self.signals_seen: set[str] = set()
 
     @property
-    def abstract_arguments(self) -> tuple[Any, Any]:
+    def abstract_arguments(self) -> tuple[Any, ...]:
         """Like `arguments`."""
         shapes = (jax.ShapeDtypeStruct((2,), np.int32), jax.ShapeDtypeStruct(self.stop_table.shape, np.int32))
-        return with_shardings(shapes, self.mesh)
+        index = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), self.index
+        )
+        return *with_shardings(shapes, self.mesh), index
 
-    def arguments(self, step: int) -> tuple[np.ndarray, jax.Array]:
-        return np.array([self.config.seed, step], np.int32), self._device_stop_table
+    def arguments(self, step: int) -> tuple[np.ndarray, jax.Array, DeviceIndex | None]:
+        return np.array([self.config.seed, step], np.int32), self._device_stop_table, self.index
 
     @functools.cached_property
     def _device_stop_table(self) -> jax.Array:

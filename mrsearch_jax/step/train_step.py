@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.host import Host, as_float
+from mrsearch_jax.engine.lookup import DeviceIndex
 from mrsearch_jax.engine.packing import Row
 from mrsearch_jax.model.decoder import Decoder, Trainable
 from mrsearch_jax.rl.credit import Records
@@ -46,6 +47,7 @@ def train_step(
     frozen: dict[str, Decoder],  # "reference", if it is a model of its own
     seed_and_step: jax.Array,
     stop_table: jax.Array,
+    index: DeviceIndex | None,  # with search on the devices
     learn: jax.Array,  # false leaves the state as it is
 ) -> tuple[State, dict[str, Any]]:
     """Returns the new state and the step's metrics. The floats of `config` are arrays here; see programs.py."""
@@ -56,7 +58,7 @@ def train_step(
     rows = Rows(host, shape_QGC, lengths[0], backend)
 
     # 1. Sample. If a callback fails, as a search does once its retries are spent, `fault` is set and nothing is learnt.
-    totals, fault = sample(host, config.sampling, models, seed_and_step, stop_table)
+    totals, fault = sample(host, config.sampling, models, seed_and_step, stop_table, index)
 
     # 2. Assign credit. The estimator applies gamma; see built_ins.py.
     records, fault = rows.records(signals, parts.estimator.label, fault)

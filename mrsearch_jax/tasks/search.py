@@ -11,7 +11,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.mr_search import mr_search
 from mrsearch_jax.agents.play import RolloutSpec
 from mrsearch_jax.agents.teachers import reading_teacher
-from mrsearch_jax.agents.tools import Batched, Observer, Tool
+from mrsearch_jax.agents.tools import Batched, Observer, OnDevices, Tool
 from mrsearch_jax.config.fields import listed
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import as_json
@@ -136,7 +136,13 @@ class SearchTask(Task):
                 "prompts.observation and prompts.passage have taken theirs"
             )
         tools = {name: Batched(part, observe) for name, part in self._tools.items()}
-        return self._rollout_spec(chat, purpose, actions, reward=reward, tools=tools)
+        on_devices = None
+        if config.search_options.on_devices and self.retriever and purpose != "warm start":  # which has no sampler
+            index = getattr(self.retriever, "back_end", None)
+            if self.retriever.kind != "dense-exact" or not hasattr(index, "best_of"):
+                raise UserError("config.search_options.on_devices needs a flat dense index in a folder or a FAISS file")
+            on_devices = OnDevices(index, config.agent.top_k, observe)
+        return self._rollout_spec(chat, purpose, actions, reward=reward, tools=tools, on_devices=on_devices)
 
     def vocabulary(self) -> list[str]:
         tags = ["search", "answer", "information", *["remark"] * self.config.agent.separate_reflection]

@@ -18,7 +18,7 @@ import pytest
 HERE = Path(__file__).parent
 PLACE = ["--zone=us-east5-a", "--project=my-project", "--poll=0.2"]
 TOOLS = (
-    "awk bash cat chmod cksum cp date dirname env find flock git grep gzip head id kill mkdir mktemp mv printenv ps rm "
+    "awk bash cat chmod cksum cp date dirname env find flock git grep gzip head id kill mkdir mktemp mv openssl printenv ps rm "
     "sed setsid sh sleep sort tail tar touch true wc xargs"
 )
 CURL = r"""#!/bin/sh
@@ -50,6 +50,7 @@ def tools(tmp_path_factory):
         (folder / tool).symlink_to(shutil.which(tool))
     compiled = py_compile.compile(str(HERE / "fake_gcloud.py"), str(folder / "gcloud.pyc"))
     write_program(folder / "gcloud", f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", compiled])} "$@"\n')
+    (folder / "python3").symlink_to(sys._base_executable)  # with none of our packages
     write_program(folder / "curl", CURL)
     return folder
 
@@ -61,6 +62,10 @@ class Cloud:
         self.folder, self.checkout, self.children = folder / "cloud", folder / "a checkout", []
         self.folder.mkdir()
         shutil.copytree(HERE.parents[1] / "launch", self.checkout / "launch")
+        shutil.copytree(HERE.parents[1] / "mrsearch_jax/cloud", self.checkout / "mrsearch_jax/cloud")
+        for name in ("__init__.py", "errors.py", "runtime/__init__.py", "runtime/signing.py"):
+            (self.checkout / "mrsearch_jax" / name).parent.mkdir(exist_ok=True)
+            shutil.copy(HERE.parents[1] / "mrsearch_jax" / name, self.checkout / "mrsearch_jax" / name)
         for name in ("pyproject.toml", "README.md", "requirements.txt", "requirements-dev.txt"):
             shutil.copy(HERE.parents[1] / name, self.checkout)
         self.provide("python", "")

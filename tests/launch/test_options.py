@@ -1,11 +1,15 @@
 """What the launch scripts do without a cloud: help, dry runs and refusals."""
 
+import ast
 import math
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+
+from mrsearch_jax.cloud.search_machine import SearchMachineOptions
+from mrsearch_jax.cloud.slices import SliceOptions
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 
@@ -78,12 +82,11 @@ def test_mistakes_are_refused_before_any_call(cloud):
 @pytest.mark.parametrize("script", ["tpu.sh", "search_machine.sh", "search_server.sh"])
 def test_help_names_every_option(cloud, script):
     options = set(re.findall(r"^ +(--[a-z-]+)(?:=\*)?\)", (LAUNCH / script).read_text(), re.MULTILINE))
+    kind = {"tpu.sh": SliceOptions, "search_machine.sh": SearchMachineOptions}.get(script)
+    options |= {"--" + name.replace("_", "-") for name in [*vars(kind())][3:]} if kind else set()
     assert options | {"--dry-run"} <= set(re.findall("--[a-z-]+", cloud.run(script, "--help").stdout))
 
 
-def test_what_runs_on_a_mac_has_no_syntax_of_bash_4():
-    newer = (
-        r"mapfile|readarray|coproc|(declare|local) -[Ang]|wait -n|\[\[ -v|\|&|&>>|;;&|\$\{\w+(,|\^|@\w|\[-)|set -\w*u"
-    )
-    for name in ("tpu", "search_machine", "lib/common", "lib/hosts", "lib/slices", "lib/supervise"):
-        assert not re.search(newer, re.sub(r"(?m)^ *#.*", "", (LAUNCH / f"{name}.sh").read_text())), name
+def test_what_runs_on_a_mac_has_no_syntax_newer_than_its_python():
+    for file in (LAUNCH.parent / "mrsearch_jax/cloud").glob("*.py"):
+        ast.parse(file.read_text(), feature_version=(3, 9))

@@ -209,7 +209,7 @@ def test_passages_of_an_unknown_shape_are_no_outage(mock_server, opened):
 
 
 def test_a_huge_request_takes_turns_and_ends_when_its_client_leaves(server, monkeypatch):
-    back_end, asked, begun, ended = server.retriever._back_end, [], threading.Event(), threading.Event()
+    back_end, asked, begun, ended = server.retriever.back_end, [], threading.Event(), threading.Event()
     search, hung_up = back_end.search, threading.Event()
 
     def slow_search(queries, top_k):

@@ -110,7 +110,7 @@ def test_pauses_grow_between_retries(mock_server, opened, monkeypatch):
     retriever = opened(f"http://{(server := mock_server(healthy)).host}/retrieve", patience=1e6)
     faults, pauses = [(429, REJECTED)] * 15, []
     server.answer = lambda request: faults.pop() if faults else healthy(request)
-    monkeypatch.setattr(retriever._back_end._connection._closed, "wait", pauses.append)
+    monkeypatch.setattr(retriever.back_end._connection._closed, "wait", pauses.append)
     retriever.search(["a"], 3)
     assert pauses[:12] == sorted(pauses[:12]) and pauses[0] < 0.01 and 5 <= pauses[-1] <= 10
 

@@ -72,18 +72,20 @@ class Cluster:
     def _log(self, node):
         return self.folder / f"{node}.log"
 
-    def _start(self, node):
-        settings = {
+    def settings(self, node):
+        return {
             "node.name": f"node{node}",
             "transport.port": self.transport_ports[node],
             "discovery.type": "zen",
             "discovery.seed_hosts": ",".join(f"127.0.0.1:{port}" for port in self.transport_ports),
             "cluster.initial_cluster_manager_nodes": "node0",
         }
+
+    def _start(self, node):
         command = [SCRIPT, f"--port={self.ports[node]}", f"--data={self.folder / str(node)}", "--heap=512m"]
         with self._log(node).open("w") as log:
             self.processes[node] = subprocess.Popen(
-                command + [f"-E{name}={value}" for name, value in settings.items()],
+                command + [f"-E{name}={value}" for name, value in self.settings(node).items()],
                 env={**os.environ, "OPENSEARCH_JAVA_OPTS": QUICK_START},
                 stdout=log,
                 stderr=log,
@@ -102,7 +104,7 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster(unavailable, nodes=1):
+def running_cluster(unavailable, nodes=1, kind=Cluster):
     """`unavailable` is the fixture of that name."""
     install = subprocess.run([SCRIPT, "--install-only"], capture_output=True, text=True)
     if install.returncode:
@@ -110,7 +112,7 @@ def running_cluster(unavailable, nodes=1):
     # Not pytest's folder, which the server's user cannot enter when the tests run as root.
     with tempfile.TemporaryDirectory(prefix="mrsearch-cluster-") as folder:
         Path(folder).chmod(0o755)
-        cluster = Cluster(Path(folder), nodes)
+        cluster = kind(Path(folder), nodes)
         try:
             cluster.restart()
             yield cluster

@@ -9,7 +9,7 @@ from mrsearch_jax.agents.relay import relay
 from mrsearch_jax.agents.scoring import checked_signals, number
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Watch
 from mrsearch_jax.data import Question
-from mrsearch_jax.engine.requests import Agent, Call, Generate, Score
+from mrsearch_jax.engine.requests import Agent, Call, Generate, Score, UseTool
 
 Script = Callable[[Play, Generate], Call | None]  # None ends the rollout there
 
@@ -62,6 +62,7 @@ def scripted(spec: RolloutSpec, question: Question, script: Script) -> Trajector
         elif isinstance(request, Score):
             reply = (0.0,) * len(request.ids)
         else:
+            assert isinstance(request, UseTool), "only a sampler can search on the devices"
             reply = request.tool([request.argument])[0]
 
 

@@ -3,7 +3,11 @@
 import argparse
 import json
 import signal
+import subprocess
 import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 from mrsearch_jax.cli.runs import TRUST
 from mrsearch_jax.errors import UserError
@@ -22,6 +26,10 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--rows", default="", help="run only these variants, comma-separated")
     parser.add_argument("--jobs", type=int, default=1, help="processes at once, on a CPU")
     parser.add_argument("--dry-run", action="store_true", help="print every command, and run none")
+    parser.add_argument("--tpu", help="with --dry-run: also price every row on this slice, such as v4-64")
+    parser.add_argument(
+        "--check", action="store_true", help="try each row's mesh, the folder and the retriever, and end"
+    )
 
     summary = "the paired difference in EM and F1 between two methods"
     parser = commands.add_parser("compare", help=summary, description=summary)
@@ -54,7 +62,11 @@ def _table(args: argparse.Namespace) -> None:
         print("# Add --search=SPEC to run these.")
     if args.dry_run:
         print(*commands(table.runs(), args.folder), sep="\n")
-        return
+        return (
+            _price(table.runs(), args.tpu) if args.tpu else print("# Add --tpu=SLICE for its hours.", file=sys.stderr)
+        )
+    if args.check:
+        return _check(table.runs(), args.folder)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it waits for a run to save
     try:
         texts = table.render(run_all(table.runs(), args.folder, jobs=args.jobs, verbose=True))
@@ -68,6 +80,36 @@ def _table(args: argparse.Namespace) -> None:
     for suffix, text in texts.items():
         write_atomically(as_path(args.folder) / f"{stem}.{suffix}", text)
     print(f"Wrote {stem}.md, .csv and .tex in {args.folder}", file=sys.stderr)
+
+
+def _price(runs: Sequence[Any], slice_name: str) -> None:
+    """Prints comments, so that the output can still be run. Seeds cost alike, and the mesh is each config's own."""
+    from mrsearch_jax.experiments.jobs import flags_of
+    from mrsearch_jax.perf.price import price
+    from mrsearch_jax.perf.slices import find_slice
+
+    tpu, total = find_slice(slice_name), 0.0
+    alike = Counter((run.config, *flags_of({**run.changes, "seed": 0})) for run in runs)
+    for (name, *flags), seeds in alike.items():
+        report = price(tpu, name, flags, search_seconds=0.05)
+        total += seeds * report["priced_hours"]
+        print(
+            f"# {name}: {seeds} x {report['priced_hours']:.1f} hours; {report['priced_search']['assumption']}",
+            flush=True,
+        )
+    print(f"# On {tpu.name} the table is priced at {total:.1f} hours, or {total * tpu.chips:,.0f} chip-hours.")
+
+
+def _check(runs: Sequence[Any], folder: str) -> None:
+    """One `mrsearch check`, in a process of its own, for each way in which the rows use the devices."""
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.experiments.jobs import flags_of
+
+    configs = ((load_config(run.config, run.changes), run) for run in runs)
+    for run in {str((config.mesh, config.engine, config.dtype)): run for config, run in configs}.values():
+        command = ["check", f"--config={run.config}", f"--workdir={folder}", *flags_of(run.changes)]
+        if status := subprocess.run([sys.executable, "-m", "mrsearch_jax", *command]).returncode:
+            sys.exit(status)
 
 
 def _compare(args: argparse.Namespace) -> None:

@@ -24,6 +24,12 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--search-seconds", type=float, default=0.05, metavar="0.05", help="what the price assumes that a search takes"
     )
+    parser.add_argument(
+        "--search-rate",
+        type=float,
+        metavar="QUERIES_PER_SECOND",
+        help="what the retriever can answer; by default, derived from it",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=_plan, overrides=[])
 
@@ -36,6 +42,8 @@ def _plan(args: argparse.Namespace) -> None:
 
     if not 0 <= args.search_seconds <= 60:
         raise UserError(f"--search-seconds must be between 0 and 60, not {args.search_seconds}")
+    if args.search_rate is not None and not 1 <= args.search_rate < math.inf:
+        raise UserError(f"--search-rate must be at least 1 query a second, not {args.search_rate}")
     config, tpu = changed(load_config(args.config, args.overrides)), find_slice(args.tpu)
     check_trainable(changed(config, {"data": {"train": "not read"}}))
     import jax
@@ -56,7 +64,7 @@ def _plan(args: argparse.Namespace) -> None:
     print(f"Pricing the step on {tpu.name}...", file=sys.stderr)
     flags = [*args.overrides, *report["flags"], *(f"--config.mesh.{axis}={n}" for axis, n in report["mesh"].items())]
     try:
-        report |= price.price(tpu, args.config, flags, args.search_seconds)
+        report |= price.price(tpu, args.config, flags, args.search_seconds, args.search_rate or 0)
     except UserError as error:
         if report["fits"] is None:  # so there is nothing else to report
             raise
@@ -122,7 +130,15 @@ def _price_table(report: dict[str, Any]) -> list[str]:
         "  Real tokens fill {prefill_useful:.0%} of prefill, {decode_useful:.0%} of decoding and "
         "{update_useful:.0%} of the rows. The update's necessary arithmetic is {update_of_peak:.0%} of the peak."
     )
-    return [*lines, shares.format(**report["priced_shares"])]
+    rate, assumption = report["priced_search"].values()
+    hours = ", ".join(f"{name.replace('_', ' ')} {value:.1f}" for name, value in report["priced_hours_by_part"].items())
+    return [
+        *lines,
+        shares.format(**report["priced_shares"]),
+        f"  Search{f' answers {rate:,.0f} queries a second' if rate else ''}: {assumption}.",
+        f"  The run is priced at {report['priced_hours']:.1f} hours, "
+        f"or {report['priced_chip_hours']:,.0f} chip-hours: {hours}.",
+    ]
 
 
 def _headline(report: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ class Credentials:
         self.folder = home / "mrsearch" / "clusters" / f"{project}-{name}"
 
     def for_nodes(self, addresses: Sequence[str]) -> dict[str, str]:
-        """Returns the variables that a node needs: the authority, a certificate for these addresses, and the password."""
+        """Returns what a node needs: the authority, a certificate for these addresses, and the password."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         new_key = ("-newkey", "rsa:2048", "-nodes")
         if not (self.folder / "ca.pem").exists():

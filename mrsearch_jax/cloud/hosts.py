@@ -108,7 +108,7 @@ class Hosts:
         """Starts `job` on every host, or on none. `variables` gives a host's environment."""
 
         def start_on(host: int) -> Reply:
-            # Values travel on standard input, since other users can read a command line. The end shows that none was lost.
+            # Values travel on standard input, since others can read a command line. `end` shows all came.
             records = "".join(f"{name}={value}\0" for name, value in variables(host).items()) + "end\0"
             self._gcloud.comment(f"standard input, the job's variables: {' '.join(variables(host)) or 'none'}")
             return self.ssh(host, f"bash {_AGENT} start {job_id(job)} {shlex.join(job)}", os.fsencode(records))

@@ -1,4 +1,4 @@
-"""Runs on each host before a job, with the job's flags: installs the extras and fetches the index that its config needs."""
+"""Runs on each host before a job, with the job's flags, and gets the extras and the index that its config needs."""
 
 import importlib.util
 import subprocess
@@ -41,10 +41,10 @@ def main(words: list[str]) -> None:
     if missing := [extra for extra in extras_for(config) if not importlib.util.find_spec(_MODULES[extra])]:
         subprocess.run(["bash", CHECKOUT / "launch/lib/on_host.sh", "extras", ",".join(missing)], check=True)
         importlib.invalidate_caches()
-    if isinstance(config.search, str) and (index := Path(config.search).expanduser()).name == _PUBLISHED:
-        if not ((stamp := index.is_file() and Folder(index).read_stamp()) and stamp.complete):
-            subprocess.run(["bash", CHECKOUT / "launch/lib/wiki18.sh", index.parent, "vectors"], check=True)
-            build_index(str(index.with_name("wiki-18.jsonl.gz")), str(index), config.search_options)
+    index = Path(str(config.search)).expanduser()
+    if index.name == _PUBLISHED and not (index.is_file() and (stamp := Folder(index).read_stamp()) and stamp.complete):
+        subprocess.run(["bash", CHECKOUT / "launch/lib/wiki18.sh", index.parent, "vectors"], check=True)
+        build_index(str(index.with_name("wiki-18.jsonl.gz")), str(index), config.search_options)
 
 
 if __name__ == "__main__":

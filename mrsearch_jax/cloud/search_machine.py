@@ -1,4 +1,4 @@
-"""launch/search_machine.sh: Compute Engine machines that serve search to the slices of their network, and to nothing else."""
+"""launch/search_machine.sh: machines that serve search to the slices of their network, and to nothing else."""
 
 from __future__ import annotations
 
@@ -102,7 +102,8 @@ class SearchMachines:
             self._gcloud.compute("firewall-rules", "create", rule, *place, *flags)
         elif row[-1] != network:
             raise UserError(
-                f"the firewall rule {rule} is for another network than {network}: give that --network, or delete {self._name}"
+                f"the firewall rule {rule} is for another network than {network}: "
+                f"give that --network, or delete {self._name}"
             )
 
     def _switch_on(self, name: str) -> None:

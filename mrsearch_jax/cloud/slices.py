@@ -237,9 +237,10 @@ class GroupSlice(Slice):
 
 
 def _check_gcloud_for_bulk() -> None:
-    """Older releases lack --target-size-policy-mode, and would say so only after the template and the policy are made."""
+    """Older releases lack --target-size-policy-mode, and say so only after the template and the policy are made."""
     said = subprocess.run(["gcloud", "version"], capture_output=True, text=True).stdout
     if (found := re.search(r"^Google Cloud SDK (\d+)\.", said, re.MULTILINE)) and int(found[1]) < _OLDEST_BULK_GCLOUD:
         raise UserError(
-            f"--route=mig needs gcloud {_OLDEST_BULK_GCLOUD} or newer for several hosts, and this is {found[1]}: update it"
+            f"--route=mig needs gcloud {_OLDEST_BULK_GCLOUD} or newer for several hosts, "
+            f"and this is {found[1]}: update it"
         )

@@ -207,7 +207,7 @@ class EngineOptions(Section):
     )
     cache_tokens: int = field(
         0,
-        "What the page pool holds, and at least one context. 0 means a context for every slot.",
+        "What the page pool holds; at least one context. 0 means one to three a slot, as a chip has room.",
         le=2**26,
         static=True,
         affects=SPEED,

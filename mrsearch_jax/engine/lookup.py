@@ -29,7 +29,8 @@ class DeviceIndex:
     rows: int = dataclasses.field(metadata={"static": True})  # the rest is padding
 
 
-def abstract_index(rows: int, width: int, dtype: str, mesh: Mesh) -> DeviceIndex:
+def abstract_index(size: tuple[int, int], dtype: str, mesh: Mesh) -> DeviceIndex:
+    rows, width = size
     blocks = -(-rows // (mesh.size * _BLOCK_ROWS))  # on each chip
     chunks = -(-blocks * _BLOCK_ROWS // _CHUNK_ROWS)
     shape, sharding = (mesh.size * chunks, -(-blocks // chunks) * _BLOCK_ROWS), NamedSharding(mesh, P(_CHIPS))

@@ -4,6 +4,7 @@ A rollout holds a slot only while it generates. While it waits for a tool it kee
 """
 
 import itertools
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -35,6 +36,8 @@ class Scheduler:
     ) -> None:
         self.rollouts = rollouts
         self.counts: Counter[str] = Counter()
+        self.seconds_waited = 0.0  # with slots idle, each moment weighted by the share of rollouts that wait for a tool
+        self._held_up, self._counted_until = 0.0, time.monotonic()
         self._layout, self._workers, self._deterministic, self._on_finish = layout, workers, deterministic, on_finish
         self._on_group, self._unfinished = on_group, Counter(rollout.group for rollout in rollouts)
         self._pool = PagePool(layout.pages, layout.page_tokens)
@@ -54,13 +57,14 @@ class Scheduler:
         self._leases: dict[Rollout, Lease] = {}
         self._seated: defaultdict[int, dict[Rollout, Lease]] = defaultdict(dict)  # the same, by group
         self._last_finished = Lease()  # kept for the prompt, which the next rollout to start may share
-        self._final_sizes: list[int] = []  # the tokens that finished rollouts had in the cache
+        self._finished = self._finished_tokens = 0  # rollouts, and the tokens that they had in the cache
         self._tiles = TileQueue()
         self._awaited = np.zeros(layout.slots, np.int32)  # so many of the first tiles come before a slot may decode
         self._reserved = np.zeros(layout.slots, np.int32)  # pages of the running rollouts, as if none were shared
 
     def exchange(self, report: Report) -> Orders:
         self._stop_if_asked()
+        self._count_waiting()
         self._take_samples(report)
         for place, rollout in enumerate(self._looking_up):
             self._advance(rollout, [row for row in report.found[place].tolist() if row >= 0])
@@ -70,7 +74,14 @@ class Scheduler:
             self._fill_slots_in_order()
         else:
             self._fill_slots_without_blocking(idle=not report.busy)
+        waiting, running = sum(map(len, self._waiting.values())), len(self._running)
+        self._held_up = waiting / (waiting + running) if waiting and running < self._layout.slots else 0
         return self._orders()
+
+    def _count_waiting(self) -> None:
+        now = time.monotonic()
+        self.seconds_waited += (now - self._counted_until) * self._held_up
+        self._counted_until = now
 
     def _stop_if_asked(self) -> None:
         if stop_requested.is_set():
@@ -110,7 +121,8 @@ class Scheduler:
             self._pool.release(self._last_finished)
             self._last_finished = self._leases.pop(rollout, Lease())
             self._seated[rollout.group].pop(rollout, None)
-            self._final_sizes.append(len(self._last_finished.tokens))
+            self._finished += 1
+            self._finished_tokens += len(self._last_finished.tokens)
             self._finish(rollout)
             return
         if isinstance(request, UseTool):
@@ -157,8 +169,10 @@ class Scheduler:
         while True:
             self._submit_tools()
             if self._waiting:
+                start = time.monotonic()
                 while futures.wait(self._waiting, 0.1).not_done:
                     self._stop_if_asked()
+                self.seconds_waited += time.monotonic() - start
                 self._admit(list(self._waiting))
             elif not self._fill_one_slot():
                 return
@@ -193,21 +207,28 @@ class Scheduler:
                 return False
             self._seat(self._ready.popleft(), int(self._reserved.argmin()))  # only a free slot has none
             return True
-        # With pages short, one more rollout would only evict those that are about to come back.
-        crowded = (
-            bool(self._waiting or self._to_score or self._to_look_up) and len(self._pool.free) < self._layout.pages // 4
-        )
-        if self._unstarted and (not crowded or self._starts_early()):
+        if self._unstarted and (self._has_room_for_one_more() or self._starts_early()):
             self._advance(self._unstarted.popleft(), None)
             return True
         return False
 
+    def _has_room_for_one_more(self) -> bool:
+        """Every live rollout will grow. One too many would evict those that wait for a tool, to be prefilled again."""
+        if not (self._waiting or self._to_score or self._to_look_up):
+            return True
+        return (len(self._leases) + 1) * self._expected_size() <= self._layout.pages * self._layout.page_tokens
+
+    def _expected_size(self) -> float:
+        """A rollout's final size, in tokens. The first to finish are short ones, so it begins at half a context."""
+        prior = self._layout.slots
+        return (self._finished_tokens + prior * self._layout.context_tokens / 2) / (self._finished + prior)
+
     def _starts_early(self) -> bool:
         """The last rollouts take turns with the others, if the pool has room for all, so that few run on alone."""
-        layout, live, sizes = self._layout, len(self._leases) + len(self._unstarted), self._final_sizes
-        if not (layout.mixed and sizes and 0 < len(self._unstarted) <= layout.slots):
+        layout, live = self._layout, len(self._leases) + len(self._unstarted)
+        if not (layout.mixed and self._finished and 0 < len(self._unstarted) <= layout.slots):
             return False
-        return live * sum(sizes) / len(sizes) <= layout.pages * layout.page_tokens
+        return live * self._finished_tokens / self._finished <= layout.pages * layout.page_tokens
 
     def _pages_of(self, rollout: Rollout) -> int:
         request = rollout.calls[-1].request

@@ -50,7 +50,7 @@ class _InEngine(EvalModel):
     def __init__(self, task: Task, model: str) -> None:
         self._task, self._model = task, Model(model, task.config, task.vocabulary())
         self.spec = task.rollout_spec(self._model.chat, "evaluation")
-        self._sampler = Sampler.for_agent(task.config, self._model.mesh, self.spec)
+        self._sampler = Sampler.for_agent(task.config, self._model.mesh, self._model.card.architecture, self.spec)
         self.at_once = self._sampler.layout.slots * self._sampler.mesh.shape["data"]
         self.step = self._model.checkpoint[1] if self._model.checkpoint else None
         self._models: dict[str, Decoder] = {}

@@ -50,13 +50,13 @@ class Job:
     def arguments(self) -> list[str]:
         names = ("workdir", "continue-from") if self.command == "train" else ("out", "model")
         places = [f"--{name}={value}" for name, value in zip(names, (self.folder, self.source), strict=True) if value]
-        return [self.command, f"--config={self.config}", *places, *_flags(self.changes)]
+        return [self.command, f"--config={self.config}", *places, *flags_of(self.changes)]
 
     def __str__(self) -> str:
         return shlex.join(["mrsearch", *self.arguments])
 
 
-def _flags(changes: Fields) -> Iterator[str]:
+def flags_of(changes: Fields) -> Iterator[str]:
     """Options go as JSON, which keeps their types. An object goes by the name under which it can be imported."""
     options = {}
     for name, value in flatten(changes):

@@ -17,6 +17,7 @@ from mrsearch_jax.workdir.formats import read_results
 
 _TABLES = tomllib.loads(Path(__file__).with_name("published.toml").read_text())
 _BENCHMARKS = {name.lower(): name for name in _TABLES["table3"]["columns"]} | {"2wikimultihopqa": "2Wiki"}
+_OTHER_RETRIEVER = "The paper used exact search with E5, so these figures do not compare with the paper's. "
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Table:
             f"Ours: {'desk' if self.at_desk else 'paper'} scale, seeds {', '.join(map(str, self.seeds))}"
             f"{' (mean ± standard deviation)' * (len(self.seeds) > 1)}"
             f"{', retrieval ' * bool(kinds)}{', '.join(kinds)}. "
+            f"{_OTHER_RETRIEVER * (not self.at_desk and self.name != 'lamer' and kinds != ['dense-exact'])}"
             "Published figures are the paper's; quoted rows are not run here."
         )
         return {"md": as_markdown(grid, caption), "csv": as_csv(cells), "tex": as_latex(grid, caption)}
@@ -71,6 +73,8 @@ class Table:
         )
         apply_variant(config, row["variant"])
         config.steps *= not row.get("untrained")
+        if not self.at_desk and "model" not in self.changes:  # some untrained rows were published for other weights
+            config.model = row.get("weights", config.model)
         return Run(name, changes(config, load_config(name)) | {"seed": seed})
 
     def _cells(self, results: Iterator[Result]) -> list[Cell]:

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,7 @@ from mrsearch_jax.runtime.paths import Scratch, reachable
 from mrsearch_jax.runtime.threads import in_background
 from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.sampler import Sampler
+from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.workdir.folder import Workdir
 
 _ROUNDS = 50
@@ -89,6 +91,7 @@ class Trial:
 
     def __init__(self, config: AnyConfig, workdir: str | None) -> None:
         self._mesh, self._workdir = make_mesh(**config.mesh), workdir
+        self._searching = changed(config)
         multihost.check_mesh(self._mesh)
         shards, heads = self._mesh.shape["data"], self._mesh.shape["model"]
         engine = config.engine.to_dict() | {
@@ -118,6 +121,7 @@ class Trial:
             Part("step", self._step, remedy),
             Part("log-probabilities", self._log_probabilities, remedy),
             Part("checkpoint", self._checkpoint),
+            *[Part("retriever", self._retriever)] * bool(self._searching.search and not self._searching.data.corpus),
         ]
 
     def _kernel_parts(self) -> Iterator[Part]:
@@ -223,6 +227,11 @@ class Trial:
         if not gap <= limit:
             raise Wrong(found)
         return found
+
+    def _retriever(self) -> str:
+        with open_search(self._searching, Path(), "") as retriever:
+            retriever.search(["Who wrote the first history of the world?"], 1)
+            return f"{retriever.kind} search answers"
 
     def _checkpoint(self) -> str:
         scratch = Scratch()

@@ -24,6 +24,7 @@ from mrsearch_jax.runtime.paths import expand_home
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
 from mrsearch_jax.step.parts import TracedParts
+from mrsearch_jax.step.pool import with_pool
 from mrsearch_jax.step.rows import row_tokens
 from mrsearch_jax.step.sampler import Sampler, layout_of
 from mrsearch_jax.tasks import make_task
@@ -107,10 +108,11 @@ def least_bytes(parts: dict[str, dict[str, int]]) -> int:
 def abstract_step(config: AnyConfig, architecture: Architecture, tpu: Slice) -> CompiledStep:
     config = freeze(config)
     mesh = make_mesh(**config.mesh, devices=tpu.devices)
+    config = with_pool(config, architecture, mesh.shape, tpu.hbm_bytes, math.prod(index_shape(config)))
     task, parts, reference = make_task(config), TracedParts(config), None
     scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
     search = config.search_options
-    index = abstract_index(*index_shape(config), search.device_dtype, mesh) if search.on_devices else None
+    index = abstract_index(index_shape(config), search.device_dtype, mesh) if search.on_devices else None
     sampler = Sampler(config, mesh, (), np.zeros((_STOP_STATES, architecture.known_tokens), np.int32), scores, index)
     policy = abstract_decoder(architecture, mesh, config.dtype, config.engine)
     if config.reference_model and needs_reference(config, parts, scores):
@@ -122,7 +124,7 @@ def measure(config: Config, architecture: Architecture, tpu: Slice, quick: bool 
     """The config as it is. Only the compiler can say that it fits."""
     step = abstract_step(config, architecture, tpu)
     mesh = dict(step.sampler.mesh.shape)
-    parts = estimate(config, architecture, **mesh)
+    parts = estimate(step.sampler.config, architecture, **mesh)
     start, peak, source, compiler_bytes = time.perf_counter(), least_bytes(parts), "arithmetic", {}
     if peak <= tpu.hbm_bytes:
         source = "compiler"
@@ -153,6 +155,7 @@ def without_compiler(config: Config, architecture: Architecture, tpu: Slice) -> 
             f"config.mesh.model = {model} must divide the number of devices of one host, {tpu.chips_per_host}"
         )
     mesh = {"data": config.mesh.data or tpu.chips // model, "model": model}
+    config = with_pool(config, architecture, mesh, tpu.hbm_bytes, math.prod(index_shape(config)))
     parts = estimate(config, architecture, **mesh)
     return Plan(
         tpu=tpu.name,

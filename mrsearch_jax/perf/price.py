@@ -2,10 +2,11 @@
 
 XLA partitions the real step for as many virtual CPU devices as the slice has chips. That takes a process of its own:
 
-    python -m mrsearch_jax.perf.price SLICE SEARCH_SECONDS CONFIG [--config.NAME=VALUE ...]
+    python -m mrsearch_jax.perf.price SLICE SEARCH_SECONDS SEARCH_RATE CONFIG [--config.NAME=VALUE ...]
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -32,6 +33,7 @@ from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.perf.operations import KERNEL, Loop, costs_per_trip
 from mrsearch_jax.perf.plan import abstract_step, architecture_of
 from mrsearch_jax.perf.replay import Counts, Replay
+from mrsearch_jax.perf.run_price import Capacity, run_hours, search_capacity
 from mrsearch_jax.perf.slices import Chip, Slice, find_slice
 
 CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
@@ -42,6 +44,7 @@ _PARTS = {
     "prefill": "prefill",
     "mixed": "mixed",
     "decode": "decode",
+    "lookup": "search",
     "score": "critic",
     "train": "optimizer",
     "micro_batches": "layers",
@@ -50,11 +53,13 @@ _PARTS = {
 _UPDATE = ("critic", "layers", "head", "optimizer")
 
 
-def price(tpu: Slice, config_name: str, flags: Sequence[str], search_seconds: float) -> dict[str, Any]:
-    """docs/tpu.md describes the keys."""
+def price(
+    tpu: Slice, config_name: str, flags: Sequence[str], search_seconds: float, search_rate: float = 0
+) -> dict[str, Any]:
+    """docs/tpu.md describes the keys. A `search_rate` of 0 is derived from the config's retriever."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(tpu.chips), "XLA_FLAGS": ""}
     environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # a program that is found there is not partitioned again
-    command = [sys.executable, "-m", __name__, tpu.name, str(search_seconds), config_name, *flags]
+    command = [sys.executable, "-m", __name__, tpu.name, str(search_seconds), str(search_rate), config_name, *flags]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"its process ended with status {result.returncode}"
@@ -62,9 +67,10 @@ def price(tpu: Slice, config_name: str, flags: Sequence[str], search_seconds: fl
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def price_here(config: Config, tpu: Slice, search_seconds: float) -> dict[str, Any]:
+def price_here(config: Config, tpu: Slice, search_seconds: float, search_rate: float = 0) -> dict[str, Any]:
     architecture, chip = architecture_of(config), tpu.chip
-    step, text = _partitioned(config, architecture)
+    step, text = _partitioned(config, architecture, tpu)
+    capacity = Capacity(search_rate, "as given") if search_rate else search_capacity(config, tpu)
     costs, mesh = costs_per_trip(text, chip, _PARTS), step.sampler.mesh
     rows_per_shard = step.abstract_state["policy"].weights.backend.rows_per_shard(mesh)
     rates = _kernel_rates(architecture, chip, mesh.shape["model"], rows_per_shard, config.engine.slots)
@@ -74,15 +80,20 @@ def price_here(config: Config, tpu: Slice, search_seconds: float) -> dict[str, A
 
     replay = Replay(config, step.sampler.layout, mesh.shape["data"])
     with mock.patch.object(scheduler.futures, "wait"):  # the clock is virtual
-        counts = replay.sample(sampling_seconds, search_seconds)
+        counts = replay.sample(sampling_seconds, search_seconds, capacity.rate)
     counts.update(replay.update(rows_per_shard, config.engine.skip_blocks), step=1)
 
     parts = _parts(costs, counts, rates)
     total, update = (sum(parts[name].total() for name in names if name in parts) for names in (parts, _UPDATE))
     per_token, per_logits = forward_operations(architecture)
     necessary = 3 * (per_token * counts["in_rows"] + per_logits * counts["trained"]) / mesh.size / chip.operations
-    return {
-        "priced_seconds": _rounded({"sample": total - update, "update": update, "step": total}, 1),
+    seconds = {"sample": total - update, "update": update, "step": total}
+    return run_hours(config, architecture, tpu, seconds) | {
+        "priced_seconds": _rounded(seconds, 1),
+        "priced_search": {
+            "rate": capacity.rate if capacity.rate < math.inf else None,
+            "assumption": capacity.assumption,
+        },
         "priced_parts": {
             name: _rounded(dict(parts[name].most_common()), 2) for name in _PARTS.values() if name in parts
         },
@@ -136,7 +147,7 @@ def _kernel_rates(
     }
 
 
-def _partitioned(config: Config, architecture: Architecture) -> tuple[Any, str]:
+def _partitioned(config: Config, architecture: Architecture, tpu: Slice) -> tuple[Any, str]:
     """The step on the TPU's code path, and one chip's program as the partitioner leaves it."""
 
     def paged(tile_tokens: int, q: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
@@ -156,7 +167,7 @@ def _partitioned(config: Config, architecture: Architecture) -> tuple[Any, str]:
         mock.patch.object(cache, "ragged_attention", ragged),
         tempfile.TemporaryDirectory() as folder,
     ):
-        step = abstract_step(config, architecture, SimpleNamespace(devices=jax.devices()))  # type: ignore[arg-type]
+        step = abstract_step(config, architecture, SimpleNamespace(devices=jax.devices(), hbm_bytes=tpu.hbm_bytes))  # type: ignore[arg-type]
         dump: dict[str, Any] = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
         dump["xla_backend_optimization_level"] = 0
         step.program.lower().compile(dump)
@@ -180,11 +191,9 @@ _rows.defvjp(lambda *qkv: (_rows.fun(*qkv), qkv), _rows_backward)
 
 
 if __name__ == "__main__":
+    slice_name, search_seconds, search_rate, config_name, *config_flags = sys.argv[1:]
     try:
-        print(
-            json.dumps(
-                price_here(freeze(load_config(sys.argv[3], sys.argv[4:])), find_slice(sys.argv[1]), float(sys.argv[2]))
-            )
-        )
+        frozen = freeze(load_config(config_name, config_flags))
+        print(json.dumps(price_here(frozen, find_slice(slice_name), float(search_seconds), float(search_rate))))
     except UserError as error:
         sys.exit(str(error))

@@ -1,5 +1,6 @@
 """How often the step's loops run: the real scheduler and packer, on rollouts of assumed lengths and a virtual clock."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ import numpy as np
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.messages import TILE_TOKENS, Layout, Orders, Report, Slots
 from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
-from mrsearch_jax.engine.requests import Agent, Generate, Rollout, UseTool
+from mrsearch_jax.engine.requests import Agent, Generate, Lookup, Rollout, UseTool
 from mrsearch_jax.engine.scheduler import Scheduler
 from mrsearch_jax.model.attention import BLOCK_TOKENS
 from mrsearch_jax.model.kernels import TPU_BLOCK_TOKENS
@@ -26,12 +27,14 @@ Counts = Counter[Any]  # a loop's trips by its scope; a kernel's work in a loop 
 class _Clock:
     """It stands in for the tools' threads too."""
 
-    def __init__(self, search_seconds: float) -> None:
-        self.now, self._delay = 0.0, search_seconds
+    def __init__(self, search_seconds: float, search_rate: float) -> None:
+        self.now, self._delay, self._rate = 0.0, search_seconds, search_rate
+        self._busy_until = 0.0  # the retriever answers its queries one after another, at its rate
         self._searches: deque[tuple[float, Future, list]] = deque()
 
     def submit(self, _: Callable, arguments: list) -> Future:
-        self._searches.append((self.now + self._delay, future := Future[list](), arguments))
+        self._busy_until = max(self._busy_until, self.now) + len(arguments) / self._rate
+        self._searches.append((max(self.now + self._delay, self._busy_until), future := Future[list](), arguments))
         return future
 
     def advance(self, seconds: float) -> None:
@@ -65,12 +68,16 @@ class Replay:
             context += (yield Generate(context, min(config.agent.turn_tokens, limit - len(context)))).ids
             if turn % config.agent.max_turns:
                 context += yield UseTool(list, (index,) * passages)
+                if self._layout.vector_width:
+                    yield Lookup(np.zeros(self._layout.vector_width, np.float32))
             else:
                 context += (1,) * REFLECTION
 
-    def sample(self, seconds_of: Callable[[Counts], float], search_seconds: float) -> Counts:
+    def sample(
+        self, seconds_of: Callable[[Counts], float], search_seconds: float, search_rate: float = math.inf
+    ) -> Counts:
         """`seconds_of` prices one round, which decides when searches return."""
-        clock: Any = _Clock(search_seconds)
+        clock: Any = _Clock(search_seconds, search_rate)
         schedulers = [Scheduler(self._layout, share, clock, deterministic=False) for share in self._shares]
         reports, total = [self._layout.blank_report()] * len(schedulers), Counts()
         while True:
@@ -134,6 +141,7 @@ def play_round(layout: Layout, orders: Sequence[Orders], lengths_BS: np.ndarray)
     tile_rounds = _whole(_whole(tile_ends, BLOCK_TOKENS).sum(-1), layout.tiles).max(0, initial=0).sum()
     counts: Counts = Counter(
         sample=1,
+        lookup=any(each.lookups for each in orders),
         decode=steps - mixed,
         sampled=made.sum(),
         tile_places=passes * layout.tiles * TILE_TOKENS * len(orders),

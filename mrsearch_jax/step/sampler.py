@@ -27,10 +27,12 @@ from mrsearch_jax.engine.requests import Agent, Rollout
 from mrsearch_jax.engine.sampling import Sampling
 from mrsearch_jax.engine.scheduler import OnGroup, Scheduler
 from mrsearch_jax.engine.stops import stop_table
+from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import with_shardings
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import Workers, shielded
+from mrsearch_jax.step.pool import with_pool
 from mrsearch_jax.step.programs import Numbers, shared_program, split, unless_off
 from mrsearch_jax.step.scoring import Scoring
 
@@ -94,7 +96,7 @@ def _stop_table(chat: Chat, stops: tuple[str, ...]) -> np.ndarray:
 def _on_devices(search: OnDevices, dtype: str, mesh: Mesh) -> DeviceIndex:
     key, passages = (search.index.contents, dtype, mesh), search.index
     _indexes[key] = index = _indexes.get(key) or load_index(
-        passages.vectors, abstract_index(*passages.shape, dtype, mesh)
+        passages.vectors, abstract_index(passages.shape, dtype, mesh)
     )
     return index
 
@@ -103,10 +105,12 @@ class Sampler:
     """The host's half of sampling: it deals rollouts out to a scheduler for each data shard."""
 
     @classmethod
-    def for_agent(cls, config: Config, mesh: Mesh, spec: RolloutSpec) -> Self:
+    def for_agent(cls, config: Config, mesh: Mesh, architecture: Architecture, spec: RolloutSpec) -> Self:
         """Returns a sampler whose calls end at the closing tags of the agent in `spec`."""
         stops = tuple(f"</{tag}>" for tag in spec.tags)
         index = _on_devices(spec.on_devices, config.search_options.device_dtype, mesh) if spec.on_devices else None
+        chip_bytes = min(multihost.gather((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)))
+        config = with_pool(config, architecture, mesh.shape, chip_bytes, index.vectors.size if index else 0)
         return cls(config, mesh, stops, _stop_table(spec.chat, stops), spec.scores, index)
 
     def __init__(

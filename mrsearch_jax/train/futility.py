@@ -9,6 +9,8 @@ from mrsearch_jax.workdir.formats import Row
 
 _PATIENCE = 3  # steps before a warning that chance alone could cause
 
+_LONG_WAIT = 10  # seconds
+
 
 def check_futility(rows: Sequence[Row], most: int) -> None:
     """Warns once for each streak of futile steps, and ends the run with the `most`th."""
@@ -40,3 +42,14 @@ def _cause(row: Row) -> str:
             return "hardly any action could be parsed. A small model needs a warm start"
         return "no episode was right, and the rewards of each group all agreed"
     return ""
+
+
+def note_waiting(waited: float, seconds: float) -> bool:
+    """Warns if a step has mostly waited for tools, and returns whether it has."""
+    if waited < max(seconds / 2, _LONG_WAIT):
+        return False
+    progress.warn(
+        f"this step waited for search or other tools for about {waited:.0f} of its {seconds:.0f} s. "
+        "docs/search.md says how to measure a retriever, and how to search on the devices"
+    )
+    return True

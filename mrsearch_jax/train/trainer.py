@@ -31,7 +31,7 @@ from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
 from mrsearch_jax.step.sampler import Sampler, all_results
 from mrsearch_jax.tasks.task import Purpose
 from mrsearch_jax.train import batches
-from mrsearch_jax.train.futility import check_futility
+from mrsearch_jax.train.futility import check_futility, note_waiting
 from mrsearch_jax.train.inputs import read_inputs
 from mrsearch_jax.train.warm_start import warm_start
 from mrsearch_jax.workdir.diagnostics import training_scores
@@ -76,6 +76,7 @@ class Trainer:
         self._config = config = with_absolute_paths(config)
         check_trainable(config)
         self._verbose, self._lock, self._is_training = verbose, threading.RLock(), False
+        self._noted_waiting = False
         self.evaluated: list[Trajectory] = []  # of the last evaluation
         self._task, traced_parts, self._questions, self._held_out, identity = read_inputs(config)
         self._users_parts = [part.value for part in identity.parts.values()]
@@ -117,7 +118,7 @@ class Trainer:
 
     def _agent_for(self, purpose: Purpose) -> tuple[RolloutSpec, Sampler]:
         spec = self._task.rollout_spec(self._model.chat, purpose)
-        return spec, Sampler.for_agent(self._config, self._model.mesh, spec)
+        return spec, Sampler.for_agent(self._config, self._model.mesh, self._model.card.architecture, spec)
 
     def _check_steps(self, stored: int) -> None:
         if stored != self._config.steps and self._compiled_step.reads("steps"):
@@ -189,6 +190,8 @@ class Trainer:
             metrics["resampled_groups"] = sum(map(len, discarded.values()))
         metrics = training_scores(first_drawn, config.episodes, self._spec.tools) | metrics
         row = self._journal.log(step, metrics | {"seconds": time.perf_counter() - start}, [*itertools.chain(*groups)])
+        waited = max(scheduler.seconds_waited for scheduler in self._compiled_step.sampler.schedulers.values())
+        self._noted_waiting = self._noted_waiting or note_waiting(waited, row["seconds"])
         if step % config.checkpoint_every == 0 or step == config.steps:
             self._journal.save(step, self._compiled_step.state, background=self._is_training)
         check_futility(self._journal.rows, config.max_futile_steps)

@@ -18,8 +18,8 @@ import pytest
 HERE = Path(__file__).parent
 PLACE = ["--zone=us-east5-a", "--project=my-project", "--poll=0.2"]
 TOOLS = (
-    "awk bash cat chmod cksum cp date dirname env find flock git grep gzip head id kill mkdir mktemp mv openssl printenv ps rm "
-    "sed setsid sh sleep sort tail tar touch true wc xargs"
+    "awk bash cat chmod cksum cp date dirname env find flock git grep gzip head id kill mkdir mktemp mv printenv ps rm "
+    "openssl sed setsid sh sleep sort tail tar touch true wc xargs"
 )
 CURL = r"""#!/bin/sh
 cat <<'INSTALLER'

@@ -100,3 +100,12 @@ def test_output_from_one_host_is_progress(cloud):
     job = "end=$((SECONDS + 4)); while ((SECONDS < end)); do [[ $HOME == *-1 ]] || echo step; sleep 0.02; done"
     result = cloud.tpu(*SUPERVISE, "--tpu=v5p-16", "--poll=0.3", "--stall=1", "--", "bash", "-c", job)
     assert "no progress" not in result.stderr
+
+
+def test_an_expired_login_is_waited_out_however_long_it_takes(cloud):
+    expired = (
+        "ERROR: (gcloud.compute.tpus.queued-resources.list) There was a problem refreshing your current auth tokens"
+    )
+    cloud.change("script.all", **{f"{QUEUED} list": [None, *[expired] * 20]})
+    result = cloud.tpu(*SUPERVISE, "--poll=0", "--delete", "--", "true")
+    assert result.stderr.count("gcloud auth login") == 1 and "the job has finished" in result.stderr

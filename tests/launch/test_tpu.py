@@ -58,7 +58,8 @@ def test_a_job_gets_its_arguments_and_secrets_on_every_host(cloud):
 
 
 def test_training_starts_only_once_the_check_has_passed(cloud):
-    cloud.provide("mrsearch", r"""printf '%s|' "$@" >>~/calls; echo >>~/calls; [[ $1 != check || ! -e ~/broken ]]""")
+    cloud.provide("mrsearch", r"""printf '%s|' "$@" >>~/calls; echo >>~/calls; [[ $* != *check* || ! -e ~/broken ]]""")
+    cloud.provide("python", 'echo "$*" >>~/prepared')
     ready(cloud, "v5p-8")
     job = ["mrsearch", "train", "--config", "a b", "--workdir=gs://b/r", "--profile=p", "--config.mesh.model=2"]
     check, train = "check|--config=a b|--workdir=gs://b/r|--config.mesh.model=2|\n", "|".join([*job[1:], "\n"])
@@ -69,8 +70,11 @@ def test_training_starts_only_once_the_check_has_passed(cloud):
         return (cloud.home(0) / "calls").rename(cloud.home(0) / "read").read_text()
 
     assert calls("--", *job) == check + train
+    assert (
+        cloud.home(0) / "prepared"
+    ).read_text() == "-m mrsearch_jax.cloud.prepare --config=a b --config.mesh.model=2\n"
     (cloud.home(0) / "broken").touch()
-    assert calls("--", "launch/table1.sh", "--scale=paper") == "check|\n"
+    assert calls("--", "launch/table1.sh", "--scale=paper") == "table|table1|--scale=paper|--check|\n"
     assert "failed:1" in cloud.tpu("status", "pod").stdout
     assert calls("--no-check", "--", *job) == train
 
@@ -107,7 +111,7 @@ def test_install_replaces_code_keeps_results_and_reports_failure(cloud):
     (there / "result").touch()
     shutil.rmtree(cloud.checkout / ".git")  # as in a downloaded archive
     for folder in ("mrsearch_jax", "configs"):
-        (cloud.checkout / folder).mkdir()
+        (cloud.checkout / folder).mkdir(exist_ok=True)
         (cloud.checkout / folder / "new.py").touch()
     (cloud.home(0) / "no-packages").touch()
     assert "host 0: No solution found" in cloud.tpu("install", "pod", code=1).stderr

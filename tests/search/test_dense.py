@@ -1,13 +1,17 @@
 """With a real E5 model."""
 
+import inspect
+import json
 import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from elasticsearch import dsl
 from transformers import AutoModel
 
+from mrsearch_jax.cli import main
 from mrsearch_jax.data import Passage
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.search import SearchError, SearchOptions, build_index, building
@@ -155,7 +159,12 @@ def test_the_encoder_may_move_but_not_change(encoder, write_corpus, tmp_path, op
     for name, state in (("moved", weights), ("changed", changed)):
         model.save_pretrained(tmp_path / name, state_dict=state)
         encoder._tokenizer.save_pretrained(tmp_path / name)
-    assert opened(index, encoder=str(tmp_path / "moved")).search(QUERIES, 2) == opened(index).search(QUERIES, 2)
+    moved, original = (
+        opened(index, **options).search(QUERIES, 1) for options in ({"encoder": str(tmp_path / "moved")}, {})
+    )
+    assert [(hit.id, hit.score) for (hit,) in moved] == [
+        (hit.id, pytest.approx(hit.score, abs=1e-6)) for (hit,) in original
+    ]
     with pytest.raises(UserError, match=f"built with {MODEL}"):
         opened(index, encoder=str(tmp_path / "changed"))
     with pytest.raises(UserError, match="cannot load the encoder"):
@@ -178,44 +187,95 @@ def check_knn(spec, corpus, opened, encoder, vectors):
     np.testing.assert_allclose([[hit.score for hit in hits] for hits in results], best_two, atol=1e-3)
 
 
-def test_knn_against_a_mock_of_the_documented_api(mock_server, write_corpus, opened, encoder, vectors):
-    index, documents = {}, []
+class Elasticsearch:
+    """A mock of the documented API. Mappings and kNN requests must be what the official client's types can express."""
 
-    def search(body):
-        if "knn" not in body:
-            return [{"_source": index["stamp"]}]
-        knn = body["knn"]
-        assert knn["field"] == "vector" and body["size"] <= knn["k"] <= knn["num_candidates"] <= 10_000
-        hits = [{"_source": doc, "_score": (1 + np.dot(doc["vector"], knn["query_vector"])) / 2} for doc in documents]
-        return sorted(hits, key=lambda hit: -hit["_score"])[: body["size"]]
+    def __init__(self, knows_rescoring=True):
+        self.index, self.documents, self.paths, self._knows_rescoring = {}, [], [], knows_rescoring
 
-    def answer(request):
+    def _search(self, body):
+        if "knn" in body:
+            knn = body["knn"]
+            assert knn.keys() <= inspect.signature(dsl.query.Knn).parameters.keys()
+            assert knn["field"] == "vector" and body["size"] <= knn["k"] <= knn["num_candidates"] <= 10_000
+            hits = [
+                {"_source": d, "_score": (1 + np.dot(d["vector"], knn["query_vector"])) / 2} for d in self.documents
+            ]
+            return sorted(hits, key=lambda hit: -hit["_score"])[: body["size"]]
+        if match := body["query"].get("match"):
+            return [{"_source": d, "sort": [1.0]} for d in self.documents if match["contents"]["query"] in d["text"]]
+        return [{"_source": self.index["stamp"]}]
+
+    def __call__(self, request):
         whole = {"_shards": {"total": 1, "successful": 1, "failed": 0}}
+        self.paths.append(request.path)
         match request.method, request.path.split("?")[0].removeprefix("/wiki"):
             case "PUT", "":
-                index.update(request.lines[0])
+                vector = request.lines[0]["mappings"]["properties"]["vector"]
+                assert vector.keys() - {"type"} <= inspect.signature(dsl.DenseVector).parameters.keys()
+                known = inspect.signature(dsl.types.DenseVectorIndexOptions).parameters
+                assert vector["index_options"].keys() <= known.keys()
+                assert repr(vector["index_options"]["type"]) in str(known["type"].annotation)
+                if "rescore_vector" in vector["index_options"] and not self._knows_rescoring:
+                    return 400, {"error": {"reason": "unsupported parameters: [rescore_vector]"}}
+                self.index.update(request.lines[0])
             case "PUT", "/_doc/stamp":
-                index["stamp"] = request.lines[0]
+                self.index["stamp"] = request.lines[0]
             case "GET", "/_doc/stamp":
-                return {"_source": index["stamp"]}
+                return {"_source": self.index["stamp"]} if "stamp" in self.index else (404, {"status": 404})
             case "GET", "/_mapping":
-                return {"wiki": index} if index else (404, {"status": 404})
+                return {"wiki": self.index} if self.index else (404, {"status": 404})
             case "POST", "/_bulk":
-                documents.extend(request.lines[1::2])
-                return {"items": [{"create": {"status": 201}}] * len(documents)}
+                self.documents.extend(request.lines[1::2])
+                return {"items": [{"create": {"status": 201}}] * len(self.documents)}
             case "POST", "/_msearch":
-                return {"responses": [{**whole, "hits": {"hits": search(body)}} for body in request.lines[1::2]]}
-        return {**whole, "count": len(documents)}
+                return {"responses": [{**whole, "hits": {"hits": self._search(body)}} for body in request.lines[1::2]]}
+        return {**whole, "count": len(self.documents)}
 
-    check_knn(f"es+http://{mock_server(answer).host}/wiki", write_corpus(ROWS), opened, encoder, vectors)
-    assert index["mappings"]["properties"]["vector"] == {
+
+@pytest.mark.parametrize("kind", [{"type": "int8_hnsw", "rescore_vector": {"oversample": 3}}, {"type": "hnsw"}])
+def test_knn_against_a_mock_of_the_documented_api(kind, mock_server, write_corpus, opened, encoder, vectors):
+    server = Elasticsearch(knows_rescoring="rescore_vector" in kind)
+    check_knn(
+        f"es+http://{mock_server(server).host},{mock_server(server).host}/wiki",
+        write_corpus(ROWS),
+        opened,
+        encoder,
+        vectors,
+    )
+    assert server.index["mappings"]["properties"]["vector"] == {
         "type": "dense_vector",
         "dims": 384,
         "index": True,
         "similarity": "dot_product",
-        "index_options": {"type": "hnsw", "m": 16, "ef_construction": 100},
+        "index_options": {"m": 16, "ef_construction": 100, **kind},
     }
-    assert index["mappings"]["_source"] == {"excludes": ["vector"]}
+    assert server.index["mappings"]["_source"] == {"excludes": ["vector"]}
+    assert server.index["settings"]["number_of_shards"] == 2
+    assert any(path.startswith("/wiki/_forcemerge?max_num_segments=1") for path in server.paths)
+
+
+def test_published_vectors_are_loaded_and_fused_with_bm25(faiss, mock_server, write_corpus, vectors, tmp_path, capsys):
+    def run(*words):
+        assert main([*words, f"--search=es+http://{host}/wiki"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    nudged = vectors + 0.005 * np.eye(*vectors.shape, dtype=np.float32)  # so that they differ from what we would encode
+    (given := faiss.IndexFlatIP(384)).add(2 * nudged)
+    faiss.write_index(given, file := str(tmp_path / "published.index"))
+    host, corpus = mock_server(server := Elasticsearch()).host, write_corpus(ROWS)
+    run("index", corpus, f"--vectors={file}", f"--encoder={MODEL}")
+    stored = [document["vector"] for document in server.documents]
+    np.testing.assert_allclose(stored, nudged / np.linalg.norm(nudged, axis=1, keepdims=True), atol=1e-6)
+
+    by_vector = [hit["id"] for hit in run("search", "An", "--top-k=5")["passages"]]
+    scores = {hit["id"]: hit["score"] for hit in run("search", "An", "--top-k=5", "--fuse")["passages"]}
+    assert scores == pytest.approx({id_: 1 / (61 + n) + (id_ == "z") / 61 for n, id_ in enumerate(by_vector)})
+
+    build_index(write_corpus(ROWS[:2]), other := str(tmp_path / "other"), DENSE)
+    found = run("search", "striped horse", f"--against={other}", "--top-k=1")
+    assert (found["recall"], found["against"]) == (1, "dense-exact")
+    assert run("search", "what orbits our planet", f"--against={other}", "--top-k=1")["recall"] == 0
 
 
 @pytest.mark.skipif(

@@ -1,0 +1,111 @@
+"""The code that sets a cluster's node up. No Elasticsearch server can be had here, so OpenSearch takes its settings."""
+
+import functools
+import hashlib
+import json
+import platform
+import tarfile
+import threading
+from contextlib import closing
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from servers import Cluster, free_ports, running_cluster
+
+from mrsearch_jax import Trainer, UserError, load_config
+from mrsearch_jax.cloud import prepare, search_node
+from mrsearch_jax.cloud.search_node import Node
+from mrsearch_jax.config.fields import freeze
+from mrsearch_jax.search import open_retriever
+from mrsearch_jax.tasks import relations
+
+
+class Launched(Cluster):
+    """Each node has a loopback address of its own, as it would have a machine."""
+
+    def __init__(self, folder, nodes):
+        super().__init__(folder, nodes)
+        addresses, port = [f"127.0.0.{1 + number}" for number in range(nodes)], 2 * (free_ports(1)[0] // 2)
+        self.nodes = [Node(number, addresses, port, folder / str(number), secure=False) for number in range(nodes)]
+        self.ports = [port] * nodes
+        for node in self.nodes:
+            node.folder.mkdir()
+
+    def settings(self, number):
+        own = {name: value for name, value in self.nodes[number].settings().items() if not name.startswith("path.")}
+        return {"discovery.type": "zen"} | {k: ",".join(v) if isinstance(v, list) else v for k, v in own.items()}
+
+    def restart(self):
+        for number in range(len(self.nodes)):
+            self._start(number)
+        self.nodes[0].wait_for_cluster()
+
+
+@pytest.mark.slow
+def test_a_run_trains_through_three_nodes_while_one_is_killed(unavailable, warm_config, tmp_path):
+    passages = relations.generate()[0]
+    (corpus := tmp_path / "corpus.jsonl").write_text("".join(json.dumps(vars(each)) + "\n" for each in passages))
+    with running_cluster(unavailable, nodes=3, kind=Launched) as cluster:
+        (first := cluster.nodes[0]).load(str(corpus))
+        assert (first.folder / "ready").exists() and "cluster.initial_master_nodes" not in first.settings()
+        health = cluster.request("GET", "/_cluster/health/wiki?wait_for_status=green&timeout=50s")
+        assert (health["active_primary_shards"], health["active_shards"]) == (3, 6)
+        with closing(open_retriever(first.spec)) as retriever:
+            assert [hit.text for hit in retriever.fetch([passages[7].id, passages[2].id])] == [
+                passages[7].text,
+                passages[2].text,
+            ]
+            with pytest.raises(UserError, match="no passage with the id 'absent'"):
+                retriever.fetch(["absent"])
+
+        changes = {"search": first.spec, "data.corpus": "", "search_options.patience": 120.0}
+        with Trainer(warm_config(changes)) as trainer:
+            whole = trainer.fork().train(2)[-1]
+            trainer.step()
+            cluster.kill(0)
+            row = trainer.step()
+    assert row["searches"] > 0 and row["no_hits_share"] == whole["no_hits_share"]
+    assert (row["reward"], row["grad_norm"]) == (whole["reward"], whole["grad_norm"])
+
+
+def test_a_node_has_tls_on_both_channels_and_only_a_verified_download(tmp_path):
+    settings = Node(1, ["10.0.0.1", "10.0.0.2"], 8000, tmp_path).settings()
+    assert settings["xpack.security.http.ssl.enabled"] is settings["xpack.security.transport.ssl.enabled"] is True
+    assert (settings["network.host"], settings["discovery.seed_hosts"]) == (
+        "10.0.0.2",
+        ["10.0.0.1:8001", "10.0.0.2:8001"],
+    )
+
+    name = f"elasticsearch-{search_node.VERSION}"
+    (site := tmp_path / "site").mkdir()
+    with tarfile.open(file := site / f"{name}-linux-{platform.machine()}.tar.gz", "w:gz") as archive:
+        archive.add(__file__, f"{name}/bin/elasticsearch")
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=site)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        install = functools.partial(search_node.install, tmp_path, f"http://127.0.0.1:{server.server_port}")
+        (site / f"{file.name}.sha512").write_text(f"0  {file.name}")
+        with pytest.raises(UserError, match="published checksum"):
+            install()
+        (site / f"{file.name}.sha512").write_text(f"{hashlib.sha512(file.read_bytes()).hexdigest()}  {file.name}")
+        assert (install() / "bin/elasticsearch").is_file()
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("changes", "extras"),
+    [
+        ({"search": "http://127.0.0.1:9/retrieve"}, []),
+        ({"search_options.on_devices": True, "wandb_project": "mine"}, ["dense", "wandb"]),
+        ({"search_options.encoder": "intfloat/e5-base-v2"}, ["dense"]),
+    ],
+)
+def test_a_slice_gets_the_extras_that_its_config_needs(changes, extras):
+    assert prepare.extras_for(freeze(load_config("paper_7b", changes))) == extras
+
+
+def test_the_published_index_is_fetched_to_a_host_that_lacks_it(tmp_path, monkeypatch):
+    done = []
+    monkeypatch.setattr(prepare.subprocess, "run", lambda command, check: done.append(command[2:]))
+    monkeypatch.setattr(prepare, "build_index", lambda *arguments: done.append(arguments[:2]))
+    prepare.main([f"--search={tmp_path}/e5_Flat.index", "--config.search_options.on_devices=true"])
+    assert done[-2:] == [[tmp_path, "vectors"], (f"{tmp_path}/wiki-18.jsonl.gz", f"{tmp_path}/e5_Flat.index")]

@@ -19,7 +19,7 @@ SCRIPT = "search_machine.sh"
 
 def test_it_serves_a_corpus_to_slices_only(cloud):
     root = shlex.quote(str(Path(__file__).parents[2]))
-    cloud.provide("mrsearch", f'PYTHONPATH={root} exec {shlex.quote(sys.executable)} -m mrsearch_jax "$@"')
+    cloud.provide("mrsearch", f'PYTHONPATH={root} exec {shlex.quote(sys.executable)} -P -m mrsearch_jax "$@"')
     passages = [{"id": "h", "text": "Tolkien wrote the hobbit"}, {"id": "d", "text": "Herbert wrote dune"}]
     (cloud.checkout / "corpus.jsonl").write_text("\n".join(map(json.dumps, passages)))
     with socket.create_server(("127.0.0.1", 0)) as free:

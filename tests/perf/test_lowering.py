@@ -11,7 +11,7 @@ from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.perf.plan import abstract_step, architecture_of
 
 # The three games differ only in sizes, and take the paths that the paper's configs are a flag away from.
-OTHERS = ["paper_3b:ppo", "asearcher_7b", "minesweeper"]
+OTHERS = ["paper_7b --config.search_options.on_devices=true", "paper_3b:ppo", "asearcher_7b", "minesweeper"]
 
 
 @pytest.mark.parametrize("case", ["paper_7b", *(pytest.param(case, marks=pytest.mark.slow) for case in OTHERS)])
@@ -22,8 +22,10 @@ def test_the_step_lowers_for_a_tpu_with_its_kernels_and_callbacks(case, monkeypa
     monkeypatch.setattr(ModuleContext, "get_backend", lambda _, optional=False: None if optional else runtime)
     name, *flags = case.split()
     config = load_config(name, ["--config.mesh.data=2", "--config.mesh.model=2", *flags])
-    step = abstract_step(config, architecture_of(config), SimpleNamespace(devices=jax.devices()))
+    step = abstract_step(config, architecture_of(config), SimpleNamespace(devices=jax.devices(), hbm_bytes=95 * 2**30))
     text = step.program.lower("tpu").as_text()
     for part in ("paged_attention", "splash_mha_fwd", "splash_mha_dkv", "stablehlo.send", "stablehlo.recv"):
         assert part in text, part
+    if config.search_options.on_devices:  # all of wiki-18, as an argument
+        assert step.sampler.index.rows == 21_015_324 and "x".join(map(str, step.sampler.index.vectors.shape)) in text
     assert ("ragged_paged_attention" in text) == (config.engine.cache_kernel == "ragged")

@@ -54,6 +54,7 @@ def assert_hits_are_those_of_faiss(trajectories, index):
 def test_two_hosts_train_and_one_evaluates_and_asks(fields, tmp_path):
     flags = [f"--config={CONFIG}", f"--workdir={tmp_path}", *(f"--config.{k}={v}" for k, v in fields.items())]
     job = {"MRSEARCH_COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}", "MRSEARCH_HOSTS": "2", "JAX_NUM_CPU_DEVICES": "2"}
+    job["OMP_NUM_THREADS"] = "1"  # or the idle threads of two encoders spin against each other
     command = [
         sys.executable,
         "-m",

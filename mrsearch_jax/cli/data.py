@@ -53,7 +53,7 @@ def _print_lines(items: Iterable[Question | Passage]) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in any locale
     unseen = dict(_UNSEEN)
     for item in items:
-        line = json.dumps(vars(item), ensure_ascii=False)
+        line = json.dumps({k: v for k, v in vars(item).items() if v or k != "data_source"}, ensure_ascii=False)
         for what in [what for what, is_in in unseen.items() if not line.isascii() and is_in(line)]:
             logging.getLogger(__name__).warning("id %r is the first with %s", item.id, what)
             del unseen[what]

@@ -12,6 +12,8 @@ from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.checks import check_trainable
 from mrsearch_jax.experiments import Result, Run, sweep
+from mrsearch_jax.experiments.tables import Table
+from mrsearch_jax.perf import price
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 
@@ -110,3 +112,39 @@ def test_untrained_rows_stay_untrained(capsys):
     rows = rows_of(capsys, "lamer", "--config.steps=7")
     assert {name for name, (_, trained) in rows.items() if not trained} == {"react", "reflexion"}
     assert {config.steps for config, trained in rows.values() if trained} == {7}
+
+
+def test_the_untrained_rows_of_table_1_are_of_the_instruct_models():
+    models = [load_config(run.config, run.changes).model for run in Table("table1", False, [0], {}).runs()]
+    assert models == [f"Qwen/Qwen2.5-{size}{kind}" for size in ("3B", "7B") for kind in ("-Instruct", "", "", "")]
+
+
+def test_a_table_says_when_its_retriever_is_not_the_papers(mrsearch, tmp_path, capsys):
+    assert (
+        main(["table", "table2", "--scale=paper", f"--folder={tmp_path}", "--search=http://127.0.0.1:9/retrieve"]) == 0
+    )
+    assert "retrieval bm25. The paper used exact search with E5" in capsys.readouterr().out
+
+
+def test_a_dry_run_adds_up_its_rows_hours(monkeypatch, capsys):
+    def priced(tpu, name, flags, search_seconds):
+        return {"priced_hours": 10 if name.endswith("ppo") else 1, "priced_search": {"assumption": ""}}
+
+    monkeypatch.setattr(price, "price", priced)
+    assert (
+        main(["table", "table2", "--scale=paper", "--folder=gs://b/t", "--dry-run", "--tpu=v4-64", "--seeds=0,1"]) == 0
+    )
+    assert capsys.readouterr().out.endswith("priced at 28.0 hours, or 896 chip-hours.\n")
+
+
+def test_the_check_before_a_table_tries_each_mesh_the_folder_and_the_retriever(monkeypatch):
+    tried = []
+    monkeypatch.setattr(
+        subprocess, "run", lambda command: tried.append(parsed(command[3:])) or subprocess.CompletedProcess([], 0)
+    )
+    assert (
+        main(["table", "table1", "--scale=paper", "--folder=gs://b/t", "--search=http://127.0.0.1:9/r", "--check"]) == 0
+    )
+    assert [(options["workdir"], config.mesh.model, config.search) for options, config in tried] == [
+        ("gs://b/t", size, "http://127.0.0.1:9/r") for size in (2, 4)
+    ]

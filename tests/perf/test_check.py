@@ -90,3 +90,8 @@ def test_it_passes_on_two_hosts(tmp_path):
     assert [host.returncode for host in hosts] == [0, 0], outputs
     assert "4 x cpu on 2 host(s)" in outputs[0] and f"restored in {tmp_path}" in outputs[0]
     assert outputs[0].count("\nok ") == 9 and not list(tmp_path.iterdir())
+
+
+def test_a_retriever_that_does_not_answer_fails_the_check():
+    result = result_of("retriever", "--config.search=http://127.0.0.1:9/retrieve", "--config.search_options.patience=0")
+    assert not result.passed and "127.0.0.1:9" in result.detail

@@ -8,6 +8,7 @@ import pytest
 from toys import make_config_for, make_sampler
 
 from mrsearch_jax.config import load_config
+from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.perf.operations import costs_per_trip
 from mrsearch_jax.perf.price import price_here
@@ -53,7 +54,7 @@ def test_an_element_of_a_tuple_costs_as_the_array_itself():
 
 @pytest.mark.slow
 def test_the_7b_step_costs_what_its_shapes_say():
-    price = price_here(load_config("paper_7b", ["--config.questions_per_step=8"]), find_slice("v5p-8"), 0.05)
+    price = price_here(freeze(load_config("paper_7b", ["--config.questions_per_step=8"])), find_slice("v5p-8"), 0.05)
     parts, trips, seconds = price["priced_parts"], price["priced_trips"], price["priced_seconds"]
     weights, head, ring = 6.526e9, 0.545e9, 3 / 4 / 90e9
     # With remat a row takes four passes, less the last product of the second; two gathers; and one sum, in float32.

@@ -1,0 +1,83 @@
+"""A run's hours, and what a slow retriever does to sampling, on the virtual clock."""
+
+import math
+import time
+
+import pytest
+
+from mrsearch_jax import Trainer, load_config
+from mrsearch_jax.agents.tools import Tool
+from mrsearch_jax.config.fields import freeze
+from mrsearch_jax.engine import scheduler
+from mrsearch_jax.model.shapes import read_shapes
+from mrsearch_jax.perf.replay import Replay
+from mrsearch_jax.perf.run_price import run_hours, search_capacity
+from mrsearch_jax.perf.slices import GIB, find_slice
+from mrsearch_jax.step.pool import with_pool
+from mrsearch_jax.step.sampler import layout_of
+
+QWEN_7B, V5P = read_shapes("Qwen/Qwen2.5-7B"), find_slice("v5p-32")
+
+
+def paper(**changes):
+    return freeze(load_config("paper_7b", changes))
+
+
+def sampled(monkeypatch, delay, rate=math.inf):
+    """Returns the seconds, if a round takes 0.05, and the tokens that were prefilled."""
+    monkeypatch.setattr(scheduler.futures, "wait", lambda *_: None)
+    config = paper(questions_per_step=16, engine={"slots": 8})
+    counts = Replay(config, layout_of(config, ()), 1).sample(lambda _: 0.05, delay, rate)
+    return 0.05 * counts["sample"], counts["prefilled"]
+
+
+def test_slow_searches_evict_no_rollout(monkeypatch):
+    assert sampled(monkeypatch, 2.0)[1] == pytest.approx(sampled(monkeypatch, 0.0)[1], rel=0.02)
+
+
+def test_a_retrievers_capacity_bounds_the_sampling(monkeypatch):
+    searches = 16 * 5 * 3 * 2
+    assert searches / 2 <= sampled(monkeypatch, 0.0, rate=2)[0] < 1.2 * searches / 2
+
+
+def test_the_capacity_follows_the_retriever():
+    nodes = "127.0.0.1:9,127.0.0.2:9"
+    configs = [paper(), paper(search=f"http://{nodes}/retrieve"), paper(search_options={"on_devices": True})]
+    assert [search_capacity(config, V5P).rate for config in configs] == [math.inf, 2 * 77, 4 * 200]
+
+
+def test_the_hours_count_steps_evaluations_and_checkpoints():
+    found = run_hours(paper(), QWEN_7B, V5P, {"sample": 256, "step": 360})
+    # A rollout takes 0.1 s. Seven evaluations score 512 questions of six data sets, and Bamboogle's 125.
+    seconds = {
+        "steps": 300 * 360,
+        "evaluations": 7 * 319.7,
+        "checkpoints": 31 * 91.4 / 4 / 5,
+        "final_evaluation": 5171.3,
+    }
+    assert found["priced_hours_by_part"] == pytest.approx({name: x / 3600 for name, x in seconds.items()}, abs=0.006)
+    assert found["priced_chip_hours"] == pytest.approx(16 * sum(seconds.values()) / 3600, abs=0.1)
+
+
+@pytest.mark.parametrize(("gib", "contexts"), [(0, 0), (31, 0), (64, 178), (200, 288)])
+def test_the_pool_grows_only_into_free_memory(gib, contexts):
+    config = with_pool(paper(), QWEN_7B, {"data": 4, "model": 4}, gib * GIB)
+    assert config.engine.cache_tokens / 8192 == pytest.approx(contexts, abs=3)
+
+
+def test_a_run_says_once_that_it_mostly_waits(warm_config, monkeypatch, capsys):
+    clock = [0.0]
+
+    def slow_search(queries):
+        time.sleep(0.1)
+        clock[0] += 100  # on the scheduler's clock alone
+        time.sleep(0.1)
+        return ["nothing"] * len(queries)
+
+    monkeypatch.setattr(scheduler, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    with Trainer(warm_config()) as trainer:
+        trainer.step()
+        assert "waited for search" not in capsys.readouterr().err
+        fork = trainer.fork({"agent.tools": Tool("search", "", slow_search), "deterministic": False})
+        fork.step(), fork.step()
+    assert capsys.readouterr().err.count("waited for search") == 1

@@ -1,6 +1,6 @@
-"""The paper's main run: Qwen2.5-7B on NQ and HotpotQA. Meant for v5p-32, v6e-32 or v4-64 (docs/tpu.md); never run.
+"""The paper's main run: Qwen2.5-7B on NQ and HotpotQA. Meant for v4-64, v6e-32 or v5p-32 (docs/tpu.md); never run.
 
-mrsearch train --config=paper_7b --workdir=gs://BUCKET/paper_7b --config.search=http://HOST:8000/retrieve
+docs/launch.md has the command that starts it, with wiki-18 searched on the slice's own chips.
 """
 
 from ml_collections import ConfigDict

@@ -65,7 +65,7 @@ def test_the_pool_grows_only_into_free_memory(gib, contexts):
     assert config.engine.cache_tokens / 8192 == pytest.approx(contexts, abs=3)
 
 
-def test_a_run_says_once_that_it_mostly_waits(warm_config, monkeypatch, capsys):
+def test_a_run_says_once_that_it_mostly_waits(warm_config, monkeypatch, recwarn):
     clock = [0.0]
 
     def slow_search(queries):
@@ -77,7 +77,7 @@ def test_a_run_says_once_that_it_mostly_waits(warm_config, monkeypatch, capsys):
     monkeypatch.setattr(scheduler, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     with Trainer(warm_config()) as trainer:
         trainer.step()
-        assert "waited for search" not in capsys.readouterr().err
+        assert not any("waited for search" in str(each.message) for each in recwarn)
         fork = trainer.fork({"agent.tools": Tool("search", "", slow_search), "deterministic": False})
         fork.step(), fork.step()
-    assert capsys.readouterr().err.count("waited for search") == 1
+    assert sum("waited for search" in str(each.message) for each in recwarn) == 1

@@ -68,7 +68,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
     chat = Chat(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
     passages = [passage for passage in read_corpus(corpus_file) if len(passage.text) > 450]
     task = SearchTask(config)
-    task._retriever = SimpleNamespace(
+    task.retriever = SimpleNamespace(
         search=lambda queries, k: [[Hit(p.id, p.title, p.text, 1) for p in rng.sample(passages, k)] for _ in queries]
     )
     spec = task.rollout_spec(chat, "training")
@@ -107,7 +107,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
         tools.advance(elapsed)
 
     mesh = SimpleNamespace(shape={"data": 1, "model": config.mesh.model})
-    host = SimpleNamespace(mesh=mesh, served=SimpleNamespace(schedulers={0: scheduler}, signals_seen=set()))
+    host = SimpleNamespace(mesh=mesh, state=SimpleNamespace(schedulers={0: scheduler}, signals_seen=set()))
     shape = (config.questions_per_step, config.group_size, spec.max_calls)
     rows = Rows(host, shape, row_tokens(config), Backend("tpu", True, split_rows=config.engine.split_rows))
     with timing("rows"):

@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-slow lint install
 
 demo: install
-	$(BIN)/mrsearch train --config=demo --workdir=runs/demo
+	JAX_PLATFORMS=cpu $(BIN)/mrsearch train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "$(MARKS)"

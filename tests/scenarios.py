@@ -121,7 +121,7 @@ def refusals_evaluation_and_a_save(folder):
             workdir.save(3, {"policy": {"weights": policy}}, keep=1)
 
     job.HEARTBEAT_SECONDS = 15
-    job.run(command, on_tpu=False)
+    job.run(command, find_hosts=False)
 
 
 def fault_outside_the_step(folder):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from mrsearch_jax.runtime.environment import has_tpu, prepare_jax
+from mrsearch_jax.runtime.environment import may_have_other_hosts, prepare_jax
 from mrsearch_jax.runtime.paths import Scratch, expand_home
 from mrsearch_jax.runtime.threads import stopping_on_signals
 
@@ -27,7 +27,7 @@ def register(commands: argparse._SubParsersAction) -> None:
             if name in _JOBS:
                 from mrsearch_jax.runtime import job
 
-                job.run(lambda: handler(args), on_tpu=has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu")
+                job.run(lambda: handler(args), find_hosts=may_have_other_hosts())
             else:
                 with stopping_on_signals():
                     handler(args)

@@ -39,7 +39,8 @@ class Config(Section):
     )
     dtype: str = field(
         "auto",
-        "The type of compute. `auto` is float32 on a CPU and bfloat16 elsewhere.",
+        "The type of compute. `auto` is float32 on a CPU and bfloat16 elsewhere. In `float32`, products "
+        "are not rounded to a shorter type on any device.",
         choices=("auto", "float32", "bfloat16"),
         static=True,
         affects=MODEL | EVALUATION,

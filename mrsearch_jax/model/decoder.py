@@ -1,5 +1,6 @@
 """Qwen2.5 in Flax. Without the attention biases it is Llama; with normed queries and keys in their place, Qwen3."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -106,6 +107,11 @@ class Decoder(nnx.Module):
         self.adapters: Adapters | None = nnx.data(None)
         if not architecture.tied_head:
             self.embedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
+
+    def precision(self) -> contextlib.AbstractContextManager:
+        """Trace the model and its gradients inside this. Accelerators otherwise round a float32 product's operands."""
+        is_rounded = self.dtype == "float32" and self.backend.platform != "cpu"
+        return jax.default_matmul_precision("highest") if is_rounded else contextlib.nullcontext()
 
     def embed(self, tokens_BT: jax.Array, split: bool = False) -> jax.Array:
         table = self.head.unembedding if self.architecture.tied_head else self.embedding

@@ -84,6 +84,9 @@ def estimate(config: Config, a: Architecture, data: int, model: int) -> dict[str
     heads_on_chip = max(a.kv_heads // model, 1)
     layout, row = layout_of(config, ()), row_tokens(config)
     updating = {"gradients": 4 * trained // chips, "activations": size * a.layers * row * a.width}
+    if not config.engine.remat:  # every layer keeps queries, keys, values, attention's output, and the MLP's two sides
+        kept = 2 * (a.heads + a.kv_heads) * a.head_width + 2 * a.mlp_width
+        updating["activations"] += size * a.layers * row * kept // (1 if config.engine.split_rows else model)
     if config.engine.split_rows:  # a chip has all of a layer's activations, and all of the head with its gradient
         updating |= {"layer": 3 * size * row * a.mlp_width, "head": (size + 4) * a.vocabulary * a.width}
     return {

@@ -7,9 +7,32 @@ from pathlib import Path
 
 from mrsearch_jax.errors import UserError
 
+_DEVICES = Path("/dev")
+
 
 def has_tpu() -> bool:
-    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+    return any(_DEVICES.glob("accel[0-9]*")) or any(_DEVICES.glob("vfio/[0-9]*"))
+
+
+def has_gpu() -> bool:
+    return any(_DEVICES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def may_have_other_hosts() -> bool:
+    """Returns whether JAX should look for them. It would take Kaggle's one address, "local", for a host to wait for."""
+    addresses = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    is_alone = bool(addresses) and "," not in str(addresses)
+    return has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu" and not is_alone
+
+
+def check_accelerator_is_used(platform: str, asked_for: str | None) -> None:
+    """Refuses to train on the CPU beside an idle accelerator, unless `asked_for`, JAX's list of platforms, says so."""
+    if platform == "cpu" and not asked_for and (has_tpu() or has_gpu()):
+        device, extra = ("a TPU", "tpu") if has_tpu() else ("an NVIDIA GPU", "cuda")
+        raise UserError(
+            f"this machine seems to have {device}, but JAX sees only the CPU. Install the `{extra}` extra, "
+            f"as in pip install '.[{extra}]', or set JAX_PLATFORMS=cpu to train on the CPU"
+        )
 
 
 def check_platforms(platforms: str | None) -> None:

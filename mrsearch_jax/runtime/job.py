@@ -67,10 +67,10 @@ def stopping_gracefully() -> Iterator[None]:
         _unsaved.pop()
 
 
-def run(command: Callable[[], None], on_tpu: bool) -> None:
+def run(command: Callable[[], None], find_hosts: bool) -> None:
     """Where this process is a host of a job, any failure ends the process from here."""
     named = _named_job()
-    if not (named or on_tpu):
+    if not (named or find_hosts):
         with stopping_on_signals():
             return command()
     _cluster()

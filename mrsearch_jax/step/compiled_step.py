@@ -100,7 +100,7 @@ class CompiledStep:
     @functools.cached_property
     def program(self) -> Program:
         sampler, mesh, parts, max_calls = self.sampler, self.sampler.mesh, self.parts, self._max_calls
-        loop, config = sampler.loop, sampler.config
+        loop, config, policy = sampler.loop, sampler.config, self._abstract_policy
         shape_QGC = (config.questions_per_step, config.group_size, max_calls)
         if parts.all_built_in:  # they get no other field, so that they cannot depend on one unnoticed
             config = config.with_values(dict.fromkeys(SPECS.keys() - self._static.keys()) | {"options": ConfigDict()})
@@ -108,7 +108,8 @@ class CompiledStep:
         jax.eval_shape(lambda n: signals.extend(parts.signals_read(shape_QGC, _with_numbers(config, n))), self._numbers)
 
         def step(host: Host, numbers: Numbers, *arguments: Any) -> Any:
-            return train_step(loop, parts, max_calls, signals, host, _with_numbers(config, numbers), *arguments)
+            with policy.precision():
+                return train_step(loop, parts, max_calls, signals, host, _with_numbers(config, numbers), *arguments)
 
         static = self._static | {field: (part.label, part.digest) for field, part in parts.by_field.items()}
         numbers, frozen, learn = with_shardings((self._numbers, self.frozen, np.int32(0)), mesh)

@@ -191,8 +191,9 @@ class Sampler:
         static, numbers = split(section)
         like = (*with_shardings((numbers, models), self.mesh), *self.abstract_arguments)
 
-        def sample(host: Host, numbers: Numbers, *arguments: Any) -> jax.Array:
-            return loop(host, section.with_values(numbers), *arguments)[1]
+        def sample(host: Host, numbers: Numbers, models: dict[str, Decoder], *arguments: Any) -> jax.Array:
+            with models["policy"].precision():
+                return loop(host, section.with_values(numbers), models, *arguments)[1]
 
         def work() -> list[Rollout]:
             program = shared_program((loop, *static.items()), sample, self.mesh, like)

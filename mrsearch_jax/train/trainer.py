@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+import jax
 from ml_collections import ConfigDict
 
 from mrsearch_jax.agents.play import RolloutSpec
@@ -24,6 +25,7 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.evaluate.scoring import as_questions, held_out_metrics
 from mrsearch_jax.runtime import job, multihost, progress
+from mrsearch_jax.runtime.environment import check_accelerator_is_used
 from mrsearch_jax.runtime.paths import PathLike, Scratch, index_home
 from mrsearch_jax.runtime.threads import shielded
 from mrsearch_jax.schema import MODEL
@@ -75,6 +77,7 @@ class Trainer:
     def _open(self, config: AnyConfig, workdir: PathLike | None, verbose: bool, parent: "Trainer | None") -> None:
         self._config = config = with_absolute_paths(config)
         check_trainable(config)
+        check_accelerator_is_used(jax.default_backend(), jax.config.values["jax_platforms"])
         self._verbose, self._lock, self._is_training = verbose, threading.RLock(), False
         self._noted_waiting = False
         self.evaluated: list[Trajectory] = []  # of the last evaluation

@@ -80,7 +80,8 @@ def _optimizing(
 def _add_row(total: Decoder, policy: Decoder, row: Row, weight: jax.Array, remat: bool) -> tuple[Decoder, jax.Array]:
     zeros = jnp.zeros(row.tokens.shape)
     batch = MicroBatch(row.tokens, row.positions, row.targets, zeros, zeros, (row.records >= 0) * weight)
-    grads, sums = gradients(policy, batch, Objective(cross_entropy), remat=remat)
+    with policy.precision():
+        grads, sums = gradients(policy, batch, Objective(cross_entropy), remat=remat)
     return spread(optax.tree.add(total, grads)), sums.weighted["loss"]
 
 

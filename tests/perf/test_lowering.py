@@ -29,3 +29,13 @@ def test_the_step_lowers_for_a_tpu_with_its_kernels_and_callbacks(case, monkeypa
     if config.search_options.on_devices:  # all of wiki-18, as an argument
         assert step.sampler.index.rows == 21_015_324 and "x".join(map(str, step.sampler.index.vectors.shape)) in text
     assert ("ragged_paged_attention" in text) == (config.engine.cache_kernel == "ragged")
+
+
+@pytest.mark.parametrize(("platform", "dtype"), [("tpu", "float32"), ("gpu", "float32"), ("gpu", "bfloat16")])
+def test_float32_means_float32_products(platform, dtype, monkeypatch):
+    """In sampling, in the update and in its gradients. A TPU's default is bfloat16, and a GPU's is TF32."""
+    monkeypatch.setattr(Backend, "of", lambda *_: Backend(platform))
+    config = load_config("paper_3b", {"dtype": dtype, "mesh.data": 1, "mesh.model": 1})
+    step = abstract_step(config, architecture_of(config), SimpleNamespace(devices=jax.devices(), hbm_bytes=0))
+    products = [line for line in step.program.lower().as_text().splitlines() if "stablehlo.dot_general" in line]
+    assert len(products) > 20 and {"HIGHEST" in line for line in products} == {dtype == "float32"}

@@ -1,17 +1,20 @@
 """`mrsearch plan` with a stand-in for the compiler. test_at_scale.py has the real one."""
 
+import dataclasses
 import importlib.util
 import json
 import math
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 from flax import nnx
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.cli.plan import _describe
 from mrsearch_jax.config import load_config
+from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.shapes import SHIPPED, parameter_count, read_shapes
@@ -158,3 +161,20 @@ def test_the_paper_configs(name, batch, turns, context):
     config = load_config(name)
     assert (config.questions_per_step, config.agent.max_turns, config.context_tokens) == (batch, turns, context)
     assert config.model in SHIPPED and config.engine.slots >= 32
+
+
+def test_without_remat_the_estimate_counts_what_the_backward_pass_keeps():
+    architecture = dataclasses.replace(plan.architecture_of(load_config("paper_3b")), layers=3, vocabulary=64)
+    decoder, ids = jax.eval_shape(lambda: Decoder(architecture, "bfloat16", nnx.Rngs(0))), np.zeros((1, 8192), int)
+
+    def estimated(remat):
+        config = freeze(load_config("paper_3b", {"engine.remat": remat, "engine.micro_batch_tokens": 8192}))
+        return plan.estimate(config, architecture, 1, 1)["updating"]["activations"]
+
+    def kept(remat):
+        with jax.set_mesh(make_mesh(1, 1)):
+            pullback = jax.eval_shape(lambda d: jax.vjp(lambda d: d(ids, ids, remat), d)[1], decoder)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback) if x.shape[:3] == (3, 1, 8192))
+
+    assert estimated(True) == kept(True)
+    assert 0.85 * kept(False) < estimated(False) <= kept(False)

@@ -38,7 +38,7 @@ def compiler(monkeypatch):
                 raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: Used {size / GIB:.2f}G of 15.75G hbm.")
             return {"temporaries": size}
 
-        sampler = SimpleNamespace(mesh=SimpleNamespace(shape=mesh))
+        sampler = SimpleNamespace(config=config, mesh=SimpleNamespace(shape=mesh))
         return SimpleNamespace(
             sampler=sampler, program=SimpleNamespace(lower=lambda: SimpleNamespace(compile=compile_step))
         )

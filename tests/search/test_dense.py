@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from elasticsearch import dsl
+from elasticsearch.dsl.types import DenseVectorIndexOptions
 from transformers import AutoModel
 
 from mrsearch_jax.cli import main
@@ -213,7 +214,7 @@ class Elasticsearch:
             case "PUT", "":
                 vector = request.lines[0]["mappings"]["properties"]["vector"]
                 assert vector.keys() - {"type"} <= inspect.signature(dsl.DenseVector).parameters.keys()
-                known = inspect.signature(dsl.types.DenseVectorIndexOptions).parameters
+                known = inspect.signature(DenseVectorIndexOptions).parameters
                 assert vector["index_options"].keys() <= known.keys()
                 assert repr(vector["index_options"]["type"]) in str(known["type"].annotation)
                 if "rescore_vector" in vector["index_options"] and not self._knows_rescoring:

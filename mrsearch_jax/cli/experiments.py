@@ -62,9 +62,11 @@ def _table(args: argparse.Namespace) -> None:
         print("# Add --search=SPEC to run these.")
     if args.dry_run:
         print(*commands(table.runs(), args.folder), sep="\n")
-        return (
-            _price(table.runs(), args.tpu) if args.tpu else print("# Add --tpu=SLICE for its hours.", file=sys.stderr)
-        )
+        if args.tpu:
+            _price(table.runs(), args.tpu)
+        else:
+            print("# Add --tpu=SLICE for its hours.", file=sys.stderr)
+        return
     if args.check:
         return _check(table.runs(), args.folder)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it waits for a run to save

@@ -27,8 +27,12 @@ class Capacity(NamedTuple):
     assumption: str
 
 
+def _hosts(tpu: Slice) -> int:
+    return max(tpu.chips // tpu.chips_per_host, 1)
+
+
 def search_capacity(config: Config, tpu: Slice) -> Capacity:
-    hosts = max(tpu.chips // tpu.chips_per_host, 1)
+    hosts = _hosts(tpu)
     if config.search_options.on_devices:
         return Capacity(
             _ENCODER_RATE * hosts, f"the devices scan, and each host encodes {_ENCODER_RATE} queries a second"
@@ -56,7 +60,7 @@ def run_hours(config: Config, architecture: Architecture, tpu: Slice, seconds: d
     state_bytes = (
         0 if config.lora.rank else 12 * parameter_count(architecture) * (1 + (config.credit.estimator == "gae"))
     )
-    per_save = state_bytes / max(tpu.chips // tpu.chips_per_host, 1) / _TO_HOST_BYTES
+    per_save = state_bytes / _hosts(tpu) / _TO_HOST_BYTES
     parts = {
         "steps": config.steps * seconds["step"],
         "evaluations": evaluations * sum(min(size, config.data.eval_limit or size) for size in sizes) * per_question,

@@ -20,8 +20,8 @@ def has_gpu() -> bool:
 
 def may_have_other_hosts() -> bool:
     """Returns whether JAX should look for them. It would take Kaggle's one address, "local", for a host to wait for."""
-    addresses = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
-    is_alone = bool(addresses) and "," not in str(addresses)
+    addresses = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    is_alone = addresses != "" and "," not in addresses
     return has_tpu() and os.environ.get("JAX_PLATFORMS") != "cpu" and not is_alone
 
 

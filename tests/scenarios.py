@@ -69,9 +69,11 @@ def demonstrations(index_home):
     """One update's rows in a warm start."""
     task = make_task(config())
     with task.opened(index_home):
-        lessons = [(question, seed) for seed, question in enumerate(task.training_questions()[:7])]
+        questions = task.training_questions()
+        lessons = [(question, seed) for seed, question in enumerate(questions[:7])]
         model = Model("tiny", task.config, task.vocabulary())
-        return np.array(warm_start.demonstrations(task.config, model, warm_start.teaching(task, model), lessons))
+        teach = warm_start.teaching(task, model, questions)
+        return np.array(warm_start.demonstrations(task.config, model, teach, lessons))
 
 
 def slow_then_faulty(folder):

@@ -3,6 +3,7 @@
 A teacher writes the text of the next call, given the rollout so far and the tags that may end the call.
 """
 
+import itertools
 import random
 import re
 
@@ -11,18 +12,29 @@ from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.spec import RolloutSpec
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call, Generate
+from mrsearch_jax.rewards import f1
 from mrsearch_jax.runtime.parts import Part
 
 _NAME_OR_NUMBER = re.compile(r"(?<=[a-z,] )[A-Z\d]\w+(?: [A-Z\d]\w*){0,3}")  # not a sentence's first word
+_SLIPS = 1 / 3  # the share of its earlier episodes in which `second_look` misreads a passage that shows the answer
+
+
+class Mistake(str):
+    """A teacher's text that later calls see in their context, but that the model does not learn to write."""
 
 
 def demonstrate(spec: RolloutSpec, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
+    """Returns the calls to learn from. There are none if the teacher ends on a mistake."""
+    is_lesson: list[bool] = []
+
     def write(play: Play, request: Generate) -> Call:
         text = teacher.run(teacher.value, play, request.actions, rng)
         teacher.require(isinstance(text, str) and text, "a teacher must return the text of the next call", text)
+        is_lesson.append(not isinstance(text, Mistake))
         return Call.of(request, spec.calls.taught(spec.calls.write(text))[: request.max_tokens])
 
-    return list(scripted(spec, question, write).turns())
+    calls = list(itertools.compress(scripted(spec, question, write).turns(), is_lesson))
+    return calls if calls and is_lesson[-1] else []
 
 
 def actions_now(play: Play) -> list[Call]:
@@ -49,11 +61,8 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, searc
     if "search" not in play.tools:
         return f"<answer>{rng.choice(play.question.golden_answers)}</answer>"
     turns = [call for call in play.trajectory.turns() if call.action != "reflect"]
-    hits, titled = [hit for call in turns for hit in call.hits], "{title}" in play.prompts.passage
-    seen = " ".join(f"{hit.title * titled} {hit.text}" for hit in hits)
-    for answer in play.question.golden_answers:
-        if found := re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", seen, re.IGNORECASE):
-            return f"<answer>{found[0]}</answer>"
+    if shown := _gold_answer_shown(play):
+        return f"<answer>{shown}</answer>"
     if not actions_now(play) and play.settings.max_turns > 1 and (search_again or not turns):
         words = play.question.question.rstrip("?").split()
         if turns:  # try again with fewer words
@@ -61,21 +70,48 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, searc
         return f"<search>{' '.join(words)}</search>"
     if search_again and (earlier := [call.argument for call in turns if call.action == "answer"]):
         return f"<answer>{earlier[-1]}</answer>"
-    read = "\n".join(hit.text for hit in hits)
+    read = "\n".join(hit.text for call in turns for hit in call.hits)
     return f"<answer>{rng.choice(_NAME_OR_NUMBER.findall(read) or read.split() or ['unknown'])}</answer>"
 
 
 def second_look(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
     """For `agent.unseen_passages`. It searches for the question in every turn but an episode's last, and then answers.
 
-    It gives a gold answer if any passage so far shows one. Otherwise it keeps its earlier answer, or guesses anew if it
-    has been told that this was wrong. So it changes its mind just when a new passage gives it reason to.
+    Only a gold answer that a passage shows is a lesson. Before the last episode it sometimes misreads on purpose,
+    because a model that has only seen right first answers learns to copy its own.
     """
     if "answer" not in tags or "search" not in play.tools:
         return reading_teacher(play, tags, rng)
     if len(actions_now(play)) < play.settings.max_turns - 1:
         return f"<search>{play.question.question.rstrip('?')}</search>"
-    return reading_teacher(play, tags, rng, search_again=not play.settings.reveal_outcome)
+    slips = play.episode + 1 < play.settings.episodes and rng.random() < _SLIPS
+    if (shown := _gold_answer_shown(play)) and not slips:
+        return f"<answer>{shown}</answer>"
+    return Mistake(f"<answer>{_likely_mistake(play, rng)}</answer>")
+
+
+def _gold_answer_shown(play: Play) -> str | None:
+    """Returns it as the passages so far spell it."""
+    titled = "{title}" in play.prompts.passage
+    seen = " ".join(f"{hit.title * titled} {hit.text}" for call in play.trajectory.turns() for hit in call.hits)
+    for answer in play.question.golden_answers:
+        if found := re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", seen, re.IGNORECASE):
+            return found[0]
+    return None
+
+
+def _likely_mistake(play: Play, rng: random.Random) -> str:
+    """Returns a wrong name or number from the passages that looks like the answer, so that only reading exposes it."""
+    question, gold = play.question, play.question.golden_answers[0]
+    read = "\n".join(hit.text for call in play.trajectory.turns() for hit in call.hits)
+    wrong = [each for each in _NAME_OR_NUMBER.findall(read) if not f1(each, question.golden_answers)]
+
+    def unlikeness(guess: str) -> tuple[bool, bool, int, float]:
+        other_kind = any(map(str.isdigit, guess)) != any(map(str.isdigit, gold))
+        is_given = guess.lower() in question.question.lower()
+        return other_kind, is_given, abs(len(guess.split()) - len(gold.split())), rng.random()
+
+    return min(wrong, key=unlikeness, default="unknown")
 
 
 def game_teacher(memory: str, play: Play, tags: tuple[str, ...], rng: random.Random) -> str:

@@ -17,6 +17,7 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.engine.packing import Row, fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Call
+from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.sharding import spread
@@ -31,10 +32,12 @@ from mrsearch_jax.workdir.models import Model
 
 Teach = Callable[[Question, float], list[Call]]  # its second argument is a seed, between 0 and 1
 
+_MOST_FAILURES = 1000
+
 
 def warm_start(task: Task, model: Model, policy: Decoder, questions: Mixture) -> Decoder:
     """Returns `policy` after the supervised updates. Each takes `warm_start.batch_size` demonstrations."""
-    config, steps, teach = model.config, task.config.warm_start.steps, teaching(task, model)
+    config, steps, teach = model.config, task.config.warm_start.steps, teaching(task, model, questions)
     remat = config.engine.remat or task.config.engine.remat is None  # RL may train far fewer weights, with LoRA
     adam = [config.optimizer[name] for name in ("b1", "b2", "weight_decay", "max_grad_norm")]
     begin, add_row, update = _optimizing(policy.backend, steps, config.warm_start.learning_rate, *adam)
@@ -86,12 +89,25 @@ def _add_row(total: Decoder, policy: Decoder, row: Row, weight: jax.Array, remat
     return spread(optax.tree.add(total, grads)), sums.weighted["loss"]
 
 
-def teaching(task: Task, model: Model) -> Teach:
+def teaching(task: Task, model: Model, questions: Mixture) -> Teach:
     spec, settings = task.rollout_spec(model.chat, "warm start"), task.config.warm_start
     if is_traces(settings.teacher):
         traces = read_traces(settings.teacher, spec, settings.min_reward)
         return lambda _, seed: traces[int(seed * len(traces))]
-    return lambda question, seed: demonstrate(spec, task.teacher, question, random.Random(seed))
+
+    def teach(question: Question, seed: float) -> list[Call]:
+        """A question that the teacher gets wrong gives way to another."""
+        rng = random.Random(seed)
+        for _ in range(_MOST_FAILURES):
+            if calls := demonstrate(spec, task.teacher, question, rng):
+                return calls
+            (question,) = questions.sample(rng, 1)
+        raise UserError(
+            f"config.warm_start.teacher found no right answer to {_MOST_FAILURES} questions in a row. Check that the "
+            "passages hold the answers word for word, within config.agent.observation_tokens, or choose another teacher"
+        )
+
+    return teach
 
 
 def demonstrations(config: Config, model: Model, teach: Teach, lessons: Sequence[tuple[Question, float]]) -> list[Row]:

@@ -1,0 +1,83 @@
+"""The `second_look` teacher, and mistakes that are shown but not learnt."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from toys import SMOL, make_config_for
+
+from mrsearch_jax.agents.teachers import demonstrate
+from mrsearch_jax.config.loading import make_config
+from mrsearch_jax.data import Question
+from mrsearch_jax.data.mixture import Mixture
+from mrsearch_jax.errors import UserError
+from mrsearch_jax.search import Hit
+from mrsearch_jax.tasks.search import SearchTask
+from mrsearch_jax.train.warm_start import demonstrations, teaching
+from mrsearch_jax.workdir.models import Model
+
+QUESTION = Question("q", "Who found radium in Central Europe?", ("Marie Curie",))
+WITHOUT = "It was mined in Central Europe from 1898, said Niels Bohr to Planck."
+WITH = "It was found by Marie Curie, and named by Pierre Curie for Niels Bohr."
+UNANSWERABLE = Question("u", "Who found tin?", ("Nobody",))
+
+
+class Shelf:
+    def __init__(self, *texts):
+        self.hits = [Hit(str(index), "Radium", text, 1.0) for index, text in enumerate(texts)]
+
+    def search(self, queries, top_k):
+        return [self.hits[:top_k] for _ in queries]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model(SMOL, make_config_for(SMOL, context_tokens=512))
+
+
+def make_task(*passages, episodes=2, max_turns=2):
+    agent = {"max_turns": max_turns, "turn_tokens": 50, "top_k": 1, "observation_tokens": 99, "unseen_passages": True}
+    fields = {"episodes": episodes, "context_tokens": 512, "agent": agent, "warm_start": {"teacher": "second_look"}}
+    return SearchTask(make_config(fields | {"search": Shelf(*passages)}))
+
+
+def lessons(model, task, seeds):
+    with task.opened(None):
+        spec = task.rollout_spec(model.chat, "warm start")
+        return [demonstrate(spec, task.teacher, QUESTION, random.Random(seed)) for seed in range(seeds)]
+
+
+def test_a_wrong_first_answer_is_in_the_context_but_is_not_learnt(model):
+    task = make_task(WITHOUT, WITH)
+    with task.opened(None):
+        teach = teaching(task, model, Mixture([[QUESTION]]))
+        (row,) = demonstrations(model.config, model, teach, [(QUESTION, 0.5)])
+    search = "<search>Who found radium in Central Europe</search>"
+    assert model.chat.decode(row.targets[row.records >= 0].tolist()) == f"{search}{search}<answer>Marie Curie</answer>"
+    # It is no number, it is not in the question, and it has as many words as the right one.
+    assert "<answer>Niels Bohr</answer>" in model.chat.decode(np.ravel(row.tokens).tolist())
+
+
+def test_a_third_of_first_answers_are_misread_and_none_of_the_last(model):
+    played = lessons(model, make_task(WITH, "Nothing is here."), 300)
+    answers = Counter(tuple(call.argument for call in calls if call.action == "answer") for calls in played)
+    assert answers.keys() == {("Marie Curie",), ("Marie Curie", "Marie Curie")}
+    assert answers["Marie Curie",] == pytest.approx(100, abs=25)  # three standard deviations
+    contexts = [model.chat.decode(calls[-1].request.context) for calls in played]
+    assert not any("<answer>Pierre Curie" in context for context in contexts)  # which is half right
+
+
+def test_a_single_episode_makes_all_its_searches_and_is_never_misread(model):
+    for calls in lessons(model, make_task(WITH, WITHOUT, episodes=1, max_turns=3), 20):
+        assert [call.action for call in calls] == ["search", "search", "answer"]
+        assert calls[-1].argument == "Marie Curie"
+
+
+def test_a_question_that_the_passages_do_not_answer_gives_way_to_another(model):
+    task = make_task(WITHOUT, WITH)
+    with task.opened(None):
+        teach = teaching(task, model, Mixture([[UNANSWERABLE] * 3 + [QUESTION]]))
+        assert {teach(UNANSWERABLE, seed / 10)[-1].argument for seed in range(10)} == {"Marie Curie"}
+        with pytest.raises(UserError, match="no right answer to 1000 questions in a row"):
+            teaching(task, model, Mixture([[UNANSWERABLE]]))(UNANSWERABLE, 0.5)

@@ -75,6 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("corpus")
     parser.add_argument("test", help="as config.data.eval")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--pool", nargs="+", metavar="DATASET", help="also score these data sets as one")
     given, found = parser.parse_args(), {}
     for arm in given.arms:
         workdir, out = given.folder / arm, given.folder / f"{arm}-test"
@@ -84,3 +85,5 @@ if __name__ == "__main__":
         found[arm] = read_scores(out)
     for dataset in found[given.arms[0]].index.unique(0):
         print_table(dataset, {arm: scores.loc[dataset] for arm, scores in found.items()})
+    if given.pool:
+        print_table(" and ".join(given.pool), {arm: scores.loc[given.pool] for arm, scores in found.items()})

@@ -55,6 +55,7 @@ def column(scores: pd.DataFrame, control: pd.DataFrame | None) -> dict[str, str]
         "final EM": cell(scores.em),
         "final less episode 1": cell(gain),
         "final less Search-R1": "" if control is None else cell(scores.em - control.em.loc[scores.index]),
+        "EM of the better episode": f"{100 * np.maximum(scores['first'], scores.em).mean():.1f}",
         "final F1": f"{100 * scores.f1.mean():.1f}",
         "answers changed, fixed, broken": f"{scores.changed.sum()}, {(gain > 0).sum()}, {(gain < 0).sum()}",
         "searches": f"{scores.searches.mean():.2f}",

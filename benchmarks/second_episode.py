@@ -82,7 +82,8 @@ if __name__ == "__main__":
         workdir, out = given.folder / arm, given.folder / f"{arm}-test"
         data = {"data.train": given.train, "data.corpus": given.corpus}
         mrsearch("train", "--config=smol", f"--workdir={workdir}", fields=data | ARMS[arm])
-        mrsearch("eval", f"--model={workdir}", f"--out={out}", fields={"data.eval": given.test})
+        if not (out / "results.json").exists():  # or `eval` would score it again
+            mrsearch("eval", f"--model={workdir}", f"--out={out}", fields={"data.eval": given.test})
         found[arm] = read_scores(out)
     for dataset in found[given.arms[0]].index.unique(0):
         print_table(dataset, {arm: scores.loc[dataset] for arm, scores in found.items()})

@@ -4,16 +4,16 @@ It trains each arm in FOLDER, resumes there, and prints a Markdown table of gree
 """
 
 import argparse
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax import Trainer, load_config
+from mrsearch_jax.evaluate.policy import config_for
+from mrsearch_jax.evaluate.scoring import evaluate
 from mrsearch_jax.rewards import normalize_answer
+from mrsearch_jax.workdir.formats import read_trajectories
 from mrsearch_jax.workdir.scores import bootstrap_interval, count_uses, episode_scores, final_scores
 
 ARMS = {
@@ -23,24 +23,18 @@ ARMS = {
 }
 
 
-def mrsearch(*words: str, fields: dict) -> None:
-    flags = [f"--config.{name}={value}" for name, value in fields.items()]
-    subprocess.run([sys.executable, "-m", "mrsearch_jax", *words, *flags], check=True, stdout=sys.stderr)
-
-
 def read_scores(evaluation: Path) -> pd.DataFrame:
     """Returns a row for each question, under its data set and id."""
     rows = {}
-    with (evaluation / "trajectories.jsonl").open() as lines:
-        for stored in map(json.loads, lines):
-            played = Trajectory.from_json(stored)
-            first = played.episodes[0]
-            rows[stored["dataset"], played.question.id] = {
-                "first": episode_scores(played, first)[0],
-                **dict(zip(("em", "f1"), final_scores(played), strict=True)),
-                "changed": normalize_answer(played.answer or "") != normalize_answer(first.answer or ""),
-                "searches": count_uses(played.turns(), "search"),
-            }
+    for dataset, played in read_trajectories(evaluation / "trajectories.jsonl"):
+        first, (em, f1) = played.episodes[0], final_scores(played)
+        rows[dataset, played.question.id] = {
+            "first": episode_scores(played, first)[0],
+            "em": em,
+            "f1": f1,
+            "changed": normalize_answer(played.answer or "") != normalize_answer(first.answer or ""),
+            "searches": count_uses(played.turns(), "search"),
+        }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -81,9 +75,9 @@ if __name__ == "__main__":
     for arm in given.arms:
         workdir, out = given.folder / arm, given.folder / f"{arm}-test"
         data = {"data.train": given.train, "data.corpus": given.corpus}
-        mrsearch("train", "--config=smol", f"--workdir={workdir}", fields=data | ARMS[arm])
-        if not (out / "results.json").exists():  # or `eval` would score it again
-            mrsearch("eval", f"--model={workdir}", f"--out={out}", fields={"data.eval": given.test})
+        with Trainer(load_config("smol", data | ARMS[arm]), workdir, verbose=True) as trainer:
+            trainer.train()
+        evaluate(config_for(str(workdir), None, {"data.eval": given.test}), str(workdir), out, reuse=True)
         found[arm] = read_scores(out)
     for dataset in found[given.arms[0]].index.unique(0):
         print_table(dataset, {arm: scores.loc[dataset] for arm, scores in found.items()})

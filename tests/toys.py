@@ -9,6 +9,7 @@ from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.search import Hit
 from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.workdir.models import Model
@@ -91,3 +92,11 @@ def toy_groups(rewards, **options):
         [toy_agent(prompts[q], list(row), [q, g], **options) for g, row in enumerate(group)]
         for q, group in enumerate(rewards)
     ]
+
+
+class Shelf:
+    def __init__(self, title, *texts):
+        self.hits = [Hit(str(index), title, text, 1.0) for index, text in enumerate(texts)]
+
+    def search(self, queries, top_k):
+        return [self.hits[:top_k] for _ in queries]

@@ -70,7 +70,7 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, searc
         return f"<search>{' '.join(words)}</search>"
     if search_again and (earlier := [call.argument for call in turns if call.action == "answer"]):
         return f"<answer>{earlier[-1]}</answer>"
-    read = "\n".join(hit.text for call in turns for hit in call.hits)
+    read = _passages_read(play)
     return f"<answer>{rng.choice(_NAME_OR_NUMBER.findall(read) or read.split() or ['unknown'])}</answer>"
 
 
@@ -90,6 +90,10 @@ def second_look(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
     return Mistake(f"<answer>{_likely_mistake(play, rng)}</answer>")
 
 
+def _passages_read(play: Play) -> str:
+    return "\n".join(hit.text for call in play.trajectory.turns() for hit in call.hits)
+
+
 def _gold_answer_shown(play: Play) -> str | None:
     """Returns it as the passages so far spell it."""
     titled = "{title}" in play.prompts.passage
@@ -103,8 +107,7 @@ def _gold_answer_shown(play: Play) -> str | None:
 def _likely_mistake(play: Play, rng: random.Random) -> str:
     """Returns a wrong name or number from the passages that looks like the answer, so that only reading exposes it."""
     question, gold = play.question, play.question.golden_answers[0]
-    read = "\n".join(hit.text for call in play.trajectory.turns() for hit in call.hits)
-    wrong = [each for each in _NAME_OR_NUMBER.findall(read) if not f1(each, question.golden_answers)]
+    wrong = [each for each in _NAME_OR_NUMBER.findall(_passages_read(play)) if not f1(each, question.golden_answers)]
 
     def unlikeness(guess: str) -> tuple[bool, bool, int, float]:
         other_kind = any(map(str.isdigit, guess)) != any(map(str.isdigit, gold))

@@ -3,7 +3,7 @@ import itertools
 import random
 
 import pytest
-from toys import SMOL
+from toys import SMOL, Shelf
 from transformers import AutoTokenizer
 
 from mrsearch_jax.agents.actions import parse_action
@@ -17,7 +17,6 @@ from mrsearch_jax.engine.packing import fill_row, segments_of
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.engine.stops import STATE_SHIFT, stop_bits, stop_table
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks.search import SearchTask
 
 QUESTION = Question("q", "Who found radium?", ("Marie Curie",))  # also the prompt's example of an answer
@@ -31,14 +30,6 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def chat(tokenizer):
     return Chat(tokenizer, [tokenizer.convert_tokens_to_ids("<|endoftext|>")])
-
-
-class Shelf:
-    def __init__(self, title, *texts):
-        self.hits = [Hit(str(index), title, text, 1.0) for index, text in enumerate(texts)]
-
-    def search(self, queries, top_k):
-        return [self.hits[:top_k] for _ in queries]
 
 
 def make_agent(

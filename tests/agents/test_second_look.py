@@ -5,14 +5,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from toys import SMOL, make_config_for
+from toys import SMOL, Shelf, make_config_for
 
 from mrsearch_jax.agents.teachers import demonstrate
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.train.warm_start import demonstrations, teaching
 from mrsearch_jax.workdir.models import Model
@@ -23,14 +22,6 @@ WITH = "It was found by Marie Curie, and named by Pierre Curie for Niels Bohr."
 UNANSWERABLE = Question("u", "Who found tin?", ("Nobody",))
 
 
-class Shelf:
-    def __init__(self, *texts):
-        self.hits = [Hit(str(index), "Radium", text, 1.0) for index, text in enumerate(texts)]
-
-    def search(self, queries, top_k):
-        return [self.hits[:top_k] for _ in queries]
-
-
 @pytest.fixture(scope="module")
 def model():
     return Model(SMOL, make_config_for(SMOL, context_tokens=512))
@@ -39,7 +30,7 @@ def model():
 def make_task(*passages, episodes=2, max_turns=2):
     agent = {"max_turns": max_turns, "turn_tokens": 50, "top_k": 1, "observation_tokens": 99, "unseen_passages": True}
     fields = {"episodes": episodes, "context_tokens": 512, "agent": agent, "warm_start": {"teacher": "second_look"}}
-    return SearchTask(make_config(fields | {"search": Shelf(*passages)}))
+    return SearchTask(make_config(fields | {"search": Shelf("Radium", *passages)}))
 
 
 def lessons(model, task, seeds):

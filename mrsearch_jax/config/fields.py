@@ -9,6 +9,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.config import sections
+from mrsearch_jax.config.engine import EngineOptions, MeshOptions
 from mrsearch_jax.config.resolver import is_import_path
 from mrsearch_jax.data.records import DATA_SUFFIX
 from mrsearch_jax.endpoints.options import HostedOptions, JudgeOptions
@@ -144,8 +145,8 @@ class Config(Section):
     ppo: sections.PpoOptions = sections.PpoOptions()
     optimizer: sections.OptimizerOptions = sections.OptimizerOptions()
     warm_start: sections.WarmStartOptions = sections.WarmStartOptions()
-    mesh: sections.MeshOptions = sections.MeshOptions()
-    engine: sections.EngineOptions = sections.EngineOptions()
+    mesh: MeshOptions = MeshOptions()
+    engine: EngineOptions = EngineOptions()
     hosted: HostedOptions = HostedOptions()
     judge: JudgeOptions = JudgeOptions()
     search_options: SearchOptions = SearchOptions()

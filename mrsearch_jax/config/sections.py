@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mrsearch_jax.schema import EVALUATION, MODEL, ROLLOUTS, SPEED, TRAINING, WARM_START, Section, field
+from mrsearch_jax.schema import EVALUATION, MODEL, ROLLOUTS, TRAINING, WARM_START, Section, field
 from mrsearch_jax.search.retriever import MAX_TOP_K
 
 _UPDATES = WARM_START | TRAINING
-_BLOCKS = (128, 256, 512, 1024, 2048, 4096)
 
 
 @dataclass(frozen=True)
@@ -208,89 +207,3 @@ class WarmStartOptions(Section):
     )
     min_reward: float = field(1.0, "What a trace's last episode must have earned.", affects=MODEL)
     episodes: int = field(0, "The episodes that a teacher shows. 0 means as many as RL plays.", le=1024, affects=MODEL)
-
-
-@dataclass(frozen=True)
-class MeshOptions(Section):
-    """How the devices are arranged."""
-
-    data: int = field(0, "The data shards. 0 takes the remaining devices.", static=True, affects=SPEED)
-    model: int = field(
-        0,
-        "The devices that share one copy of each layer. 0 takes the fewest that leave room.",
-        static=True,
-        affects=SPEED,
-    )
-
-
-@dataclass(frozen=True)
-class EngineOptions(Section):
-    """The sizes and kernels of the step, for each data shard. docs/tpu.md describes the faster paths."""
-
-    slots: int = field(
-        0,
-        "The rollouts that decode at once. 0 takes what a chip has room for, or 16 on a CPU.",
-        static=True,
-        affects=SPEED,
-    )
-    page_tokens: int = field(
-        16, "The size of a page of the cache.", choices=(4, 8, 16, 32, 64, 128), static=True, affects=SPEED
-    )
-    prefill_tokens: int = field(
-        128, "The tokens that one pass prefills. 0 means twice the slots.", static=True, affects=SPEED
-    )
-    micro_batch_tokens: int = field(
-        0,
-        "The length of a packed row. 0 means `context_tokens`, or with `split_rows` twice that if a TPU has room.",
-        le=2**20,
-        static=True,
-        affects=SPEED,
-    )
-    cache_tokens: int = field(
-        0,
-        "What the page pool holds; at least one context. 0 means one to three a slot, as a chip has room.",
-        le=2**26,
-        static=True,
-        affects=SPEED,
-    )
-    remat: bool | None = field(
-        None,
-        "Recompute each layer in the backward pass. `auto` does unless a chip has room.",
-        static=True,
-        affects=SPEED,
-    )
-    drop_zero_advantage: bool = field(
-        True, "Leave out of the update the calls that add no gradient.", static=True, affects=SPEED
-    )
-    kernels: bool = field(True, "Use fused attention on TPU and GPU.", static=True, affects=SPEED)
-    row_block: int = field(
-        1024, "The tokens of a block in the TPU's training kernel.", choices=_BLOCKS, static=True, affects=SPEED
-    )
-    cache_block: int = field(
-        1024, "The keys of a block in the TPU's decoding kernels.", choices=_BLOCKS, static=True, affects=SPEED
-    )
-    split_rows: bool = field(
-        False,
-        "Give each device a training row of its own, in place of a share of each layer.",
-        untried=True,
-        static=True,
-        affects=SPEED,
-    )
-    skip_blocks: bool = field(
-        False,
-        "The TPU's training kernel leaves out the blocks of other segments.",
-        untried=True,
-        static=True,
-        affects=SPEED,
-    )
-    mixed_passes: bool = field(
-        False, "Prefill within the passes that decode.", untried=True, static=True, affects=SPEED
-    )
-    cache_kernel: str = field(
-        "paged",
-        "The TPU's kernel for decoding. `ragged` prefills too.",
-        choices=("paged", "ragged"),
-        untried=True,
-        static=True,
-        affects=SPEED,
-    )

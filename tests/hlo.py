@@ -1,4 +1,4 @@
-"""Finds waste in the text of a program compiled for a TPU."""
+"""Finds waste in the text of a program compiled for a TPU or a GPU."""
 
 import math
 import re
@@ -87,3 +87,25 @@ def _shapes(result):
 def _is_weight(shape, width):
     """The smallest matrix is as wide as one head, which is more than the slots of the programs that are looked at."""
     return width in shape and math.prod(shape) >= width * 128
+
+
+_BYTES = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2, "pred": 1}  # s8 is cuBLAS's scratch space
+
+
+def gpu_writes(program, scope):
+    """Returns the bytes that each kernel of a sampling loop writes, with its result's type and its line.
+
+    A scatter is left out, because it updates a pool in place.
+    """
+    [loop] = [
+        e for e in program.everything if e.operation == "while" and f'/sample/while/body/{scope}/while"' in e.text
+    ]
+    writes = []
+    for each in program.inside(loop, fused=False):
+        is_scatter = any(inner.operation == "scatter" for inner in program.inside(each))
+        if each.operation not in _FREE | {"constant"} and not is_scatter:
+            result = each.text.partition(" = ")[2].partition(f" {each.operation}(")[0]
+            arrays = re.findall(r"(\w+)\[([\d,]*)\]", result)
+            size = sum(_BYTES.get(kind, 0) * math.prod(map(int, re.findall(r"\d+", axes))) for kind, axes in arrays)
+            writes.append((size, result, each.text))
+    return writes

@@ -10,6 +10,7 @@ from typing import Any
 from mrsearch_jax.errors import UserError
 
 _SUMMARY = "price the training step on a TPU slice or a GPU machine, without having one, and report whether it fits"
+_LENGTHS = {"prompt": "a prompt", "turn": "a turn", "passages": "what one search returns"}
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -17,12 +18,21 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.epilog = "Any config field is set as --config.NAME=VALUE."
     parser.add_argument("--config", required=True, help="a shipped config's name or a file; :VARIANT may follow")
     parser.add_argument(
-        "--tpu", "--gpu", required=True, help="a v4, v5e, v5p or v6e slice, such as v5p-32; or h100-1 to h100-8"
+        "--tpu",
+        "--gpu",
+        dest="machine",
+        required=True,
+        help="a v4, v5e, v5p or v6e slice, such as v5p-32; "
+        "or t4, l4, a100, a100-40gb, h100, h200 or b200, with any count, such as a100-4",
     )
     parser.add_argument("--fit", action="store_true", help="choose a mesh, slots and micro-batch size that fit")
     parser.add_argument(
         "--quick", action="store_true", help="optimise less than a run does: sooner, but the peak is rougher"
     )
+    parser.add_argument("--no-compile", action="store_true", help="give only the price, and memory by arithmetic")
+    for name, meaning in _LENGTHS.items():
+        help_text = f"the mean length that the price assumes for {meaning}"
+        parser.add_argument(f"--{name.removesuffix('s')}-tokens", dest=name, type=int, metavar="N", help=help_text)
     parser.add_argument(
         "--search-seconds", type=float, default=0.05, metavar="0.05", help="what the price assumes that a search takes"
     )
@@ -36,65 +46,82 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.set_defaults(run=_plan, overrides=[])
 
 
-def _plan(args: argparse.Namespace) -> None:
-    from mrsearch_jax.config import load_config
-    from mrsearch_jax.config.checks import check_trainable
-    from mrsearch_jax.config.loading import changed
-    from mrsearch_jax.perf.slices import NoCompiler, find_slice
-
+def _check_flags(args: argparse.Namespace) -> None:
     if not 0 <= args.search_seconds <= 60:
         raise UserError(f"--search-seconds must be between 0 and 60, not {args.search_seconds}")
     if args.search_rate is not None and not 1 <= args.search_rate < math.inf:
         raise UserError(f"--search-rate must be at least 1 query a second, not {args.search_rate}")
-    config, tpu = changed(load_config(args.config, args.overrides)), find_slice(args.tpu)
-    check_trainable(changed(config, {"data": {"train": "not read"}}))
+    for name in _LENGTHS:
+        if (tokens := getattr(args, name)) is not None and not 1 <= tokens <= 10**6:
+            raise UserError(f"--{name.removesuffix('s')}-tokens must be between 1 and 1,000,000, not {tokens}")
+    if args.fit and args.no_compile:
+        raise UserError("--fit needs the compiler, so it cannot go with --no-compile")
+
+
+def _plan(args: argparse.Namespace) -> None:
+    _check_flags(args)
     import jax
 
-    jax.config.update("jax_platforms", "cpu")  # so that it opens no chip, even on a TPU machine
+    jax.config.update("jax_platforms", "cpu")  # so that it opens no chip, even on a machine that has some
+    from mrsearch_jax.config import load_config
+    from mrsearch_jax.config.checks import check_trainable
+    from mrsearch_jax.config.loading import changed
     from mrsearch_jax.perf import plan, price
+    from mrsearch_jax.perf.gpu_compiler import NoCompiler
+    from mrsearch_jax.perf.slices import find_slice
+    from mrsearch_jax.sizing.memory import Lengths
 
+    config = changed(load_config(args.config, args.overrides))
+    machine = find_slice(args.machine)
+    check_trainable(changed(config, {"data": {"train": "not read"}}))
     architecture = plan.architecture_of(config)
+    report = None
     try:
-        report = _compiled(args, config, architecture, tpu)
+        if not args.no_compile:
+            report = _compiled_report(args, config, architecture, machine)
     except NoCompiler as error:
         if args.fit:
             raise
         print(f"Memory is by arithmetic alone, since {error}", file=sys.stderr)
-        report = dataclasses.asdict(plan.without_compiler(config, architecture, tpu))
+    if report is None:
+        report = dataclasses.asdict(plan.by_arithmetic(config, architecture, machine))
         report |= {"flags": [], "suggestion": None}
 
-    print(f"Pricing the step on {tpu.name}...", file=sys.stderr)
-    flags = [*args.overrides, *report["flags"], *(f"--config.mesh.{axis}={n}" for axis, n in report["mesh"].items())]
+    mesh_flags = [f"--config.mesh.{axis}={size}" for axis, size in report["mesh"].items()]
+    planned = load_config(args.config, [*args.overrides, *report["flags"], *mesh_flags])
+    lengths = Lengths(**{name: getattr(args, name) for name in _LENGTHS if getattr(args, name)})
     try:
-        report |= price.price(tpu, args.config, flags, args.search_seconds, args.search_rate or 0)
+        report |= price.price_config(planned, machine, lengths, args.search_seconds, args.search_rate)
     except UserError as error:
         if report["fits"] is None:  # so there is nothing else to report
             raise
-        print(f"mrsearch: warning: {error}", file=sys.stderr)
+        print(f"mrsearch: warning: cannot price the step: {error}", file=sys.stderr)
         report["priced_seconds"] = None
     print(json.dumps(report) if args.json else _describe(args.config, report))
 
 
-def _compiled(args: argparse.Namespace, config: Any, architecture: Any, tpu: Any) -> dict[str, Any]:
+def _compiled_report(args: argparse.Namespace, config: Any, architecture: Any, machine: Any) -> dict[str, Any]:
+    """Returns the compiler's verdict, with the flags that `--fit` chose, or a suggestion if the config does not fit."""
     from mrsearch_jax.perf import fitting, plan
 
     def measure(settings: Any, where: Any) -> plan.Plan:
-        chosen = plan.sized_for(settings, architecture, where)
-        mesh, slots = chosen.mesh, chosen.engine.slots
-        print(f"Trying {where.name} with mesh.model={mesh.model} and {slots} slots...", file=sys.stderr)
-        return plan.measure(settings, architecture, where, args.quick)
+        sizes = plan.sized_for(settings, architecture, where)
+        print(
+            f"Trying {where.name} with mesh.model={sizes.mesh.model} and {sizes.engine.slots} slots...", file=sys.stderr
+        )
+        return plan.by_compiler(settings, architecture, where, args.quick)
 
-    own = None if args.fit else measure(config, tpu)
-    chosen = None
+    own = None if args.fit else measure(config, machine)
+    choice = None
     if not (own and own.fits):
-        chosen = fitting.fit(config, architecture, tpu, measure)
-        chosen = chosen or fitting.other_slice(config, architecture, tpu, measure)
-    if args.fit and chosen and chosen.plan.tpu == tpu.name:
-        return dataclasses.asdict(chosen.plan) | {"flags": chosen.flags, "suggestion": None}
-    if args.fit:  # the config's own mesh need not exist on this slice
-        config = config.with_values({"mesh.data": 0, "mesh.model": 0})
-    suggestion = chosen and dataclasses.asdict(chosen.plan) | {"flags": chosen.flags}
-    return dataclasses.asdict(own or measure(config, tpu)) | {"flags": [], "suggestion": suggestion}
+        choice = fitting.fit(config, architecture, machine, measure)
+        choice = choice or fitting.other_machine(config, architecture, machine, measure)
+    found = dataclasses.asdict(choice.plan) | {"flags": choice.flags} if choice else None
+    if args.fit and found and found["tpu"] == machine.name:
+        return found | {"suggestion": None}
+    if own is None:  # the config's own mesh need not exist on this machine
+        own = measure(config.with_values({"mesh.data": 0, "mesh.model": 0}), machine)
+    return dataclasses.asdict(own) | {"flags": [], "suggestion": found}
 
 
 def _describe(name: str, report: dict[str, Any]) -> str:
@@ -105,7 +132,7 @@ def _describe(name: str, report: dict[str, Any]) -> str:
     lines.append("  The largest arrays, by arithmetic:")
     lines += [f"    {phase:<9} {_sizes(parts)}" for phase, parts in report["estimated_bytes"].items()]
     if report["priced_seconds"]:
-        lines += _price_table(report)
+        lines += _describe_price(report)
     if report["flags"]:
         lines.append(f"Train with: {' '.join(report['flags'])}")
     if other := report["suggestion"]:
@@ -114,43 +141,47 @@ def _describe(name: str, report: dict[str, Any]) -> str:
         lines.append(f"It fits {_headline(other)}")
         lines.append(f"Train there with: {' '.join(other['flags']) or 'the same flags'}")
     elif report["fits"] is False:
-        lines.append("No slice was found that fits. Try --config.lora.rank=32, or a smaller model or context_tokens.")
+        lines.append("No machine was found that fits. Try --config.lora.rank=32, or a smaller model or context_tokens.")
     return "\n".join(lines)
 
 
-def _price_table(report: dict[str, Any]) -> list[str]:
+def _describe_price(report: dict[str, Any]) -> list[str]:
+    seconds = report["priced_seconds"]
+    fastest, slowest = report["priced_range"]["seconds"]
     lines = [
-        "  A step is priced at {step:.0f} s: sampling {sample:.0f}, updating {update:.0f}. ".format(
-            **report["priced_seconds"]
-        )
-        + "That is counted work at published peaks, and no timing.",
-        f"    {'part':<9} {'trips':>7} {'seconds':>8}  spent on",
+        f"  A step is priced at {seconds['step']:.0f} s, and likely takes {fastest:.0f} to {slowest:.0f}. "
+        "That is a roofline estimate, and no timing."
     ]
-    for name, kinds in report["priced_parts"].items():
-        spent = ", ".join(f"{kind} {seconds:.1f}" for kind, seconds in kinds.items() if seconds >= 0.05)
-        lines.append(f"    {name:<9} {report['priced_trips'][name]:>7,} {sum(kinds.values()):>8.1f}  {spent}".rstrip())
-    shares = (
-        "  Real tokens fill {prefill_useful:.0%} of prefill, {decode_useful:.0%} of decoding and "
-        "{update_useful:.0%} of the rows. The update's necessary arithmetic is {update_of_peak:.0%} of the peak."
+    for phase, label in (("sample", "sampling"), ("update", "updating")):
+        parts = report["priced_seconds_by_part"][phase]
+        spent = ", ".join(f"{kind} {value:.1f}" for kind, value in parts.items() if value)
+        lines.append(f"    {label:<9} {seconds[phase]:.0f} s: {spent}")
+    lines.append(
+        "  It assumes that rollouts take every turn, with {prompt} tokens in a prompt, {turn} in a turn and {passages} "
+        "from a search.\n  Set yours with --prompt-tokens, --turn-tokens and --passage-tokens.".format(
+            **report["priced_lengths"]
+        )
     )
     rate, assumption = report["priced_search"].values()
-    hours = ", ".join(f"{name.replace('_', ' ')} {value:.1f}" for name, value in report["priced_hours_by_part"].items())
-    return [
-        *lines,
-        shares.format(**report["priced_shares"]),
-        f"  Search{f' answers {rate:,.0f} queries a second' if rate else ''}: {assumption}.",
-        f"  The run is priced at {report['priced_hours']:.1f} hours, "
-        f"or {report['priced_chip_hours']:,.0f} chip-hours: {hours}.",
-    ]
+    lines.append(f"  Search{f' answers {rate:,.0f} queries a second' if rate else ''}: {assumption}.")
+    fewest, most = report["priced_range"]["hours"]
+    parts = ", ".join(f"{name.replace('_', ' ')} {hours:.1f}" for name, hours in report["priced_hours_by_part"].items())
+    lines.append(
+        f"  The run is priced at {report['priced_hours']:.1f} hours ({fewest:.1f} to {most:.1f}), "
+        f"or {report['priced_chip_hours']:,.0f} chip-hours: {parts}."
+    )
+    return lines
 
 
 def _headline(report: dict[str, Any]) -> str:
-    peak, limit = report["peak_bytes_per_chip"] / 2**30, report["hbm_bytes_per_chip"] / 2**30
+    peak = report["peak_bytes_per_chip"] / 2**30
+    limit = report["hbm_bytes_per_chip"] / 2**30
+    bound = "at least " if report["source"] == "arithmetic" else ""
     return (
-        f"{report['tpu']}: {'at least ' * (report['source'] == 'arithmetic')}{peak:.2f} of {limit:.2f} GiB per chip\n"
+        f"{report['tpu']}: {bound}{peak:.2f} of {limit:.2f} GiB per chip, in {report['dtype']}\n"
         f"  Mesh {report['mesh']['data']} data x {report['mesh']['model']} model; each data shard has "
-        f"{report['slots']} slots and micro-batches of {report['micro_batch_tokens']} tokens"
-        f"; remat is {'on' if report['remat'] else 'off'}"
+        f"{report['slots']} slots, a cache of {report['cache_tokens']:,} tokens and micro-batches of "
+        f"{report['micro_batch_tokens']:,}; remat is {'on' if report['remat'] else 'off'}"
     )
 
 

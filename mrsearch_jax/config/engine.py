@@ -38,14 +38,14 @@ class EngineOptions(Section):
     )
     micro_batch_tokens: int = field(
         0,
-        "The length of a packed row. 0 means `context_tokens`, or with `split_rows` twice that if a TPU has room.",
+        "The length of a packed row. 0 means `context_tokens`, or with `split_rows` twice that if a chip has room.",
         le=2**20,
         static=True,
         affects=SPEED,
     )
     cache_tokens: int = field(
         0,
-        "What the page pool holds; at least one context. 0 means one to three a slot, as a chip has room.",
+        "The tokens that the KV cache holds; at least one context. 0 takes what a chip has room for.",
         le=2**26,
         static=True,
         affects=SPEED,
@@ -59,7 +59,9 @@ class EngineOptions(Section):
     drop_zero_advantage: bool = field(
         True, "Leave out of the update the calls that add no gradient.", static=True, affects=SPEED
     )
-    kernels: bool = field(True, "Use fused attention on TPU and GPU.", static=True, affects=SPEED)
+    kernels: bool = field(
+        True, "Use attention kernels on a TPU, and on a GPU from Ampere on.", static=True, affects=SPEED
+    )
     row_block: int = field(
         1024, "The tokens of a block in the TPU's training kernel.", choices=_BLOCKS, static=True, affects=SPEED
     )
@@ -68,7 +70,7 @@ class EngineOptions(Section):
     )
     split_rows: bool = field(
         False,
-        "Give each device a training row of its own, in place of a share of each layer.",
+        "Give each device a training row of its own, in place of tensor parallelism.",
         untried=True,
         static=True,
         affects=SPEED,
@@ -81,7 +83,7 @@ class EngineOptions(Section):
         affects=SPEED,
     )
     mixed_passes: bool = field(
-        False, "Prefill within the passes that decode.", untried=True, static=True, affects=SPEED
+        False, "Do chunked prefill within the passes that decode.", untried=True, static=True, affects=SPEED
     )
     cache_kernel: str = field(
         "paged",

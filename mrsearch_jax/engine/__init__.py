@@ -1,1 +1,1 @@
-"""The token machine: slots and pages on the device, and their scheduling on the host. It knows nothing of search."""
+"""The inference engine: continuous batching over a paged KV cache. It handles tokens, and knows nothing of search."""

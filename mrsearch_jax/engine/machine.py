@@ -1,7 +1,7 @@
-"""The device's half of the engine: exchange with the host, prefill, decode, and again until no shard has work.
+"""The device's half of the engine. In each round it takes orders from the host, prefills, and then decodes.
 
-In a mixed layout the prefill passes decode too, so the weights are read once for both, and no slot waits for the
-tokens of another. A round may then end before its passes do, and the host orders the rest again.
+With mixed passes, chunked prefill runs within the passes that decode. So the weights are read once for both, and no
+slot waits for another's prompt. A round may then end before all its passes have run, and the host reorders the rest.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,8 @@ from mrsearch_jax.model.decoder import Decoder
 
 
 class Totals(NamedTuple):
+    """Sums over all that has been sampled."""
+
     tokens: jax.Array
     entropy: jax.Array
     log_prob: jax.Array
@@ -45,13 +47,14 @@ def sample_rollouts(
     sampling: Sampling,
     after_round: Callable[[jax.Array], jax.Array] = lambda fault: fault,
 ) -> tuple[Totals, jax.Array]:
-    """Runs every rollout that the host has. The tokens stay there; this returns totals and a fault flag.
+    """Runs every rollout that the host has, and returns the totals and a fault flag. The tokens stay on the host.
 
-    `after_round` is for other work that agents wait for. It takes the fault flag, and gives it back.
+    `after_round` does any other work that agents wait for, such as scoring. It takes the fault flag and returns it.
     """
     model = CachedDecoder(policy)
 
     def tiles_of(number: jax.Array, orders: Orders) -> Tiles:
+        """Returns the tiles of one prefill pass."""
         tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, number, :, None], axis=1)
         return Tiles(orders.tile_tokens[:, number], orders.tile_positions[:, number], tables)
 
@@ -68,12 +71,13 @@ def sample_rollouts(
             slot_key = jax.random.fold_in(slot_key, number)
         return draw(slot_key, log_probs_V, sampling)
 
-    def decode_step(step: jax.Array, loop: _Loop, orders: Orders, *beside: Tiles) -> _Loop:
+    def decode_step(step: jax.Array, loop: _Loop, orders: Orders, *prefilled: Tiles) -> _Loop:
+        """Samples one token for each live slot. A mixed pass also prefills some tiles."""
         slots = loop.report.slots
         live = (slots.remaining > 0) & (step >= orders.first_step)
         positions = jnp.where(live, slots.position, -1)
         own = Tiles(slots.token[..., None], positions[..., None], orders.page_table)
-        cache, hidden = model.one_pass(loop.cache, *beside, own)
+        cache, hidden = model.one_pass(loop.cache, *prefilled, own)
         log_probs = model.head(hidden[:, :, 0], 1.0 if sampling.temperature is None else sampling.temperature)
         token = jax.vmap(jax.vmap(draw_for_slot))(slots, log_probs)
         log_prob = jnp.where(live, jnp.take_along_axis(log_probs, token[..., None], axis=-1)[..., 0], 0)
@@ -97,7 +101,7 @@ def sample_rollouts(
 
     @jax.named_scope("lookup")
     def look_up(index: DeviceIndex, orders: Orders, found: jax.Array) -> jax.Array:
-        """Once, if any shard has a query."""
+        """Searches the index on the devices, if any shard has a query."""
         queries_QD = as_float(orders.queries).reshape(-1, layout.vector_width)
         trips = jnp.minimum(orders.lookups.max(), 1)
         return jax.lax.fori_loop(
@@ -110,34 +114,45 @@ def sample_rollouts(
         live_at_start = (orders.slots.remaining > 0).sum()
 
         def keep_decoding(state: tuple[jax.Array, _Loop]) -> jax.Array:
-            stopped = live_at_start - (state[1].report.slots.remaining > 0).sum()
-            return (state[0] < orders.decode_steps.min()) & (stopped < orders.enough_stopped.sum())
+            step, loop = state
+            stopped = live_at_start - (loop.report.slots.remaining > 0).sum()
+            return (step < orders.decode_steps.min()) & (stopped < orders.enough_stopped.sum())
 
-        steps, passes = jnp.int32(0), orders.prefill_passes.max()
+        def keep_mixing(state: tuple[jax.Array, _Loop]) -> jax.Array:
+            return keep_decoding(state) & (state[0] < orders.prefill_passes.max())
+
+        def mixed_pass(state: tuple[jax.Array, _Loop]) -> tuple[jax.Array, _Loop]:
+            step, loop = state
+            return step + 1, decode_step(step, loop, orders, tiles_of(step, orders))
+
+        def decode_pass(state: tuple[jax.Array, _Loop]) -> tuple[jax.Array, _Loop]:
+            step, loop = state
+            return step + 1, decode_step(step, loop, orders)
+
+        steps = jnp.int32(0)
         loop = loop._replace(report=loop.report._replace(slots=orders.slots))
         if layout.mixed:
             with jax.named_scope("mixed"):
-                steps, loop = jax.lax.while_loop(
-                    lambda at: keep_decoding(at) & (at[0] < passes),
-                    lambda at: (at[0] + 1, decode_step(*at, orders, tiles_of(at[0], orders))),
-                    (steps, loop),
-                )
+                steps, loop = jax.lax.while_loop(keep_mixing, mixed_pass, (steps, loop))
             passes = steps
             loop = loop._replace(report=loop.report._replace(mixed_passes=host.per_shard(passes)))
         else:
+            passes = orders.prefill_passes.max()
             loop = loop._replace(cache=prefill(loop.cache, orders))
         loop = loop._replace(totals=loop.totals._replace(prefill_passes=loop.totals.prefill_passes + passes))
         with jax.named_scope("decode"):
-            steps, loop = jax.lax.while_loop(
-                keep_decoding, lambda at: (at[0] + 1, decode_step(*at, orders)), (steps, loop)
-            )
+            steps, loop = jax.lax.while_loop(keep_decoding, decode_pass, (steps, loop))
         report = loop.report._replace(busy=host.per_shard(steps + passes))
         if index is not None:
             report = report._replace(found=look_up(index, orders, report.found))
         return loop._replace(report=report), orders.unfinished.any(), after_round(fault)
 
-    cache = model.empty_cache(layout.pages, layout.page_tokens, max(layout.slots, layout.tiles) * layout.pages_per_slot)
+    def has_work(state: tuple[_Loop, jax.Array, jax.Array]) -> jax.Array:
+        _, unfinished, fault = state
+        return unfinished & ~fault
+
+    cache = model.empty_cache(layout.pages, layout.page_tokens)
     start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))
     with jax.named_scope("sample"):
-        loop, _, fault = jax.lax.while_loop(lambda s: s[1] & ~s[2], one_round, (start, jnp.bool(True), jnp.bool(False)))
+        loop, _, fault = jax.lax.while_loop(has_work, one_round, (start, jnp.bool(True), jnp.bool(False)))
     return loop.totals, fault

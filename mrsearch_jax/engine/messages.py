@@ -7,43 +7,47 @@ import numpy as np
 
 Array = Any  # NumPy on the host; on the device, JAX with a leading axis of shards
 
-TILE_TOKENS = 16  # a prefill pass is made of tiles, each a run of one slot's tokens
+TILE_TOKENS = 16  # prefill is chunked into tiles, each a run of one slot's tokens
 BURST_TOKENS = 32  # the most that a slot decodes between two exchanges
-PREFILL_PASSES = 32  # the most between two exchanges
+PREFILL_PASSES = 32  # the most prefill passes between two exchanges
 LOOKUPS = 32  # the most searches on the devices between two exchanges
 
 
 class Slots(NamedTuple):
-    """Where each slot [S] stands. The device keeps nothing but the cache from one exchange to the next."""
+    """The state of each slot, [S]. The device keeps nothing but the cache from one exchange to the next."""
 
     token: Array  # the next input
     position: Array  # of that token
     remaining: Array  # tokens that the call may still sample; 0 if the slot is idle or has stopped
     stop_bits: Array
     stop_state: Array
-    rollout: Array  # these three key the random draws
+    rollout: Array  # these three are the key of the random draws
     call: Array
     offset: Array
 
 
 class Orders(NamedTuple):
+    """What the device must do in the next round."""
+
     unfinished: Array  # whether this shard has any rollout left
     prefill_passes: Array
     decode_steps: Array  # the most to take
     enough_stopped: Array  # decoding pauses once this many slots have stopped
     slots: Slots
-    first_step: Array  # [S] in mixed passes, the one that has the last tile which the slot needs
-    page_table: Array  # [S, pages of a full context]
+    first_step: Array  # [S] the mixed pass that prefills the last tile which the slot waits for
+    page_table: Array  # [S, pages of a full context] each slot's block table
     tile_slot: Array  # [pass, tile]
     tile_tokens: Array  # [pass, tile, TILE_TOKENS]
     tile_positions: Array  # likewise; -1 pads
-    lookups: Array = None  # these two only with an index on the devices: how many, and their vectors
+    lookups: Array = None  # the number of searches; these two exist only with an index on the devices
     queries: Array = None  # [LOOKUPS, width]
 
 
 class Report(NamedTuple):
+    """What the device has done in the last round."""
+
     busy: Array  # whether any shard computed since the last exchange
-    mixed_passes: Array  # of those that were ordered, so many ran
+    mixed_passes: Array  # how many of the ordered mixed passes ran
     slots: Slots
     tokens: Array  # [S, BURST_TOKENS], by step since the last exchange
     log_probs: Array
@@ -60,7 +64,7 @@ class Layout:
     prefill_tokens: int
     stops: tuple[str, ...]
     mixed: bool = False  # a prefill pass decodes too
-    cache_tokens: int = 0
+    cache_tokens: int = 0  # 0 means a full context for every slot
     vector_width: int = 0  # of the index on the devices; 0 means that there is none
     candidates: int = 0  # the rows that a lookup gives
 
@@ -70,11 +74,17 @@ class Layout:
 
     @property
     def pages(self) -> int:
+        """The size of the pool, which holds at least one full context."""
         wanted = -(-self.cache_tokens // self.page_tokens) or self.slots * self.pages_per_slot
         return max(wanted, self.pages_per_slot)
 
     @property
+    def pool_tokens(self) -> int:
+        return self.pages * self.page_tokens
+
+    @property
     def tiles(self) -> int:
+        """The tiles that one pass prefills."""
         return -(-self.prefill_tokens // TILE_TOKENS)
 
     def blank_orders(self) -> Orders:

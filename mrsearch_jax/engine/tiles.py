@@ -1,4 +1,4 @@
-"""The tokens that wait to be prefilled, in the order in which they must be."""
+"""The queue of chunked prefill. Its order matters, because a sequence's later tokens attend to its earlier ones."""
 
 from collections import deque
 
@@ -8,38 +8,48 @@ from mrsearch_jax.engine.messages import TILE_TOKENS, Orders
 
 
 class TileQueue:
+    """The tiles that wait to be prefilled. A tile is a run of up to `TILE_TOKENS` tokens of one slot."""
+
     def __init__(self) -> None:
-        self._parts = deque[np.ndarray]()  # [tile, 3, TILE_TOKENS]: its slot, tokens and positions
+        self._runs = deque[np.ndarray]()  # each [tile, 3, TILE_TOKENS]: the slot, the tokens and their positions
         self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
     def add(self, slot: int, tokens: np.ndarray, start: int) -> None:
-        """The `tokens` from `start` on."""
+        """Queues a slot's `tokens` from position `start` on."""
         new = len(tokens) - start
         count = -(-new // TILE_TOKENS)
         columns = np.zeros((3, count * TILE_TOKENS), np.int32)
-        columns[0], columns[1, :new] = slot, tokens[start:]
-        columns[2, :new], columns[2, new:] = np.arange(start, len(tokens)), -1
-        self._parts.append(columns.reshape(3, count, TILE_TOKENS).swapaxes(0, 1))
+        columns[0] = slot
+        columns[1, :new] = tokens[start:]
+        columns[2, :new] = np.arange(start, len(tokens))
+        columns[2, new:] = -1
+        self._runs.append(columns.reshape(3, count, TILE_TOKENS).swapaxes(0, 1))
         self._length += count
 
     def write(self, orders: Orders) -> int:
         """Puts the first tiles into blank orders, as many as fit, and returns their number. They stay in the queue."""
-        slots, done = orders.tile_slot.reshape(-1), 0
-        tokens, positions = (x.reshape(-1, TILE_TOKENS) for x in (orders.tile_tokens, orders.tile_positions))
-        for part in self._parts:
-            if done == len(slots):
+        slots = orders.tile_slot.reshape(-1)
+        tokens = orders.tile_tokens.reshape(-1, TILE_TOKENS)
+        positions = orders.tile_positions.reshape(-1, TILE_TOKENS)
+        written = 0
+        for run in self._runs:
+            if written == len(slots):
                 break
-            part = part[: len(slots) - done]
-            places, done = slice(done, done + len(part)), done + len(part)
-            slots[places], tokens[places], positions[places] = part[:, 0, 0], part[:, 1], part[:, 2]
-        return done
+            run = run[: len(slots) - written]
+            places = slice(written, written + len(run))
+            slots[places] = run[:, 0, 0]
+            tokens[places] = run[:, 1]
+            positions[places] = run[:, 2]
+            written += len(run)
+        return written
 
     def drop(self, count: int) -> None:
+        """Removes the first `count` tiles, or all if there are fewer."""
         self._length = max(self._length - count, 0)
-        while self._parts and len(self._parts[0]) <= count:
-            count -= len(self._parts.popleft())
-        if self._parts:
-            self._parts[0] = self._parts[0][count:]
+        while self._runs and len(self._runs[0]) <= count:
+            count -= len(self._runs.popleft())
+        if self._runs:
+            self._runs[0] = self._runs[0][count:]

@@ -50,7 +50,7 @@ class Architecture:
 
 
 def check_supported(config: Mapping[str, Any]) -> None:
-    """Refuses what the decoder would compute wrongly. Takes a config.json of any age."""
+    """Raises `UserError` for a model that the decoder would compute wrongly. It takes a config.json of any age."""
     if config.get("model_type") not in ("qwen2", "qwen3", "llama"):
         raise UserError(f"model_type {config.get('model_type')!r} is not supported: only qwen2, qwen3 and llama are")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}

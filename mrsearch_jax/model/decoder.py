@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from mrsearch_jax.model.architecture import Architecture
-from mrsearch_jax.model.attention import packed_attention
-from mrsearch_jax.model.kernels import Backend
+from mrsearch_jax.model.kernels import Backend, Target, choose_backend
 from mrsearch_jax.model.lora import Adapters, replaced
-from mrsearch_jax.model.products import Dense, dense, inner_products
+from mrsearch_jax.model.matmul import SAVED, Dense, dense, matmul_transposed
 from mrsearch_jax.model.sharding import (
     by_shard,
     check_mesh,
@@ -26,8 +26,9 @@ from mrsearch_jax.model.sharding import (
     with_shardings,
 )
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # (query_BTHE, key_BTKE, value_BTKE) -> _BTHE
-Rotation = tuple[jax.Array, jax.Array]
+# (q_BTHE, k_BTKE, v_BTKE, scale) -> out_BTHE. A layer does not know whether this goes over rows or over the cache.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, float], jax.Array]
+Rotation = tuple[jax.Array, jax.Array]  # RoPE's cosines and sines
 
 _NEVER = -1e9  # the logit of a spare row; finite, so that p * log p is 0 and not NaN
 
@@ -41,7 +42,11 @@ class Layers(nnx.Module):
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
         self.architecture = a = architecture
-        L, D, F, HE, KE = a.layers, a.width, a.mlp_width, a.heads * a.head_width, a.kv_heads * a.head_width
+        L = a.layers
+        D = a.width
+        F = a.mlp_width
+        HE = a.heads * a.head_width
+        KE = a.kv_heads * a.head_width
         self.attention_norm = nnx.Param(jnp.ones((L, D)))
         self.query = _random(rngs, L, D, HE, fan_in=D)
         self.key = _random(rngs, L, D, KE, fan_in=D)
@@ -66,20 +71,24 @@ class Layers(nnx.Module):
 
         def project(name: str, x: jax.Array) -> jax.Array:
             y = dense(x, getattr(self, name)[...])
-            return y if adapters is None else y + adapters(name, x, dense)
+            if adapters is not None:
+                y += adapters(name, x, dense)
+            return checkpoint_name(y, SAVED)
 
         with jax.named_scope("attention"):
             h_BTD = rms_norm(x_BTD, self.attention_norm[...], a.norm_epsilon)
             q, k, v = (project(name, h_BTD) for name in ("query", "key", "value"))
             if a.qkv_bias:
-                q, k, v = q + self.query_bias[...], k + self.key_bias[...], v + self.value_bias[...]
+                q += self.query_bias[...]
+                k += self.key_bias[...]
+                v += self.value_bias[...]
             q, k, v = (y.reshape(*y.shape[:2], -1, a.head_width) for y in (q, k, v))
             if a.qk_norm:
-                q, k = (
-                    rms_norm(q, self.query_norm[...], a.norm_epsilon),
-                    rms_norm(k, self.key_norm[...], a.norm_epsilon),
-                )
-            out_BTHE = attend(rotate(q, rotation), one_head_per_device(rotate(k, rotation)), one_head_per_device(v))
+                q = rms_norm(q, self.query_norm[...], a.norm_epsilon)
+                k = rms_norm(k, self.key_norm[...], a.norm_epsilon)
+            q = rotate(q, rotation)
+            k = rotate(k, rotation)
+            out_BTHE = attend(q, one_head_per_device(k), one_head_per_device(v), a.head_width**-0.5)
             x_BTD = by_shard(x_BTD + project("attention_out", out_BTHE.reshape(*x_BTD.shape[:2], -1)))
         with jax.named_scope("mlp"):
             h_BTD = rms_norm(x_BTD, self.mlp_norm[...], a.norm_epsilon)
@@ -87,21 +96,22 @@ class Layers(nnx.Module):
             return by_shard(x_BTD + project("down", h_BTF))
 
 
-Layer = tuple[Layers, Adapters | None]  # both sliced
+Layer = tuple[Layers, Adapters | None]  # one layer of each
 
 
 class Head(nnx.Module):
-    """Hidden states to log-probabilities. The sampler and the trainer share it, so they cannot disagree."""
+    """Turns hidden states into log-probabilities. The sampler and the trainer share it, so they cannot disagree."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs, platform: str) -> None:
-        self.architecture, self.platform = architecture, platform
+        self.architecture = architecture
+        self.platform = platform
         self.final_norm = nnx.Param(jnp.ones(architecture.width))
         self.unembedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
 
     @jax.named_scope("head")
     def logits(self, x_BTD: jax.Array) -> jax.Array:
         h_BTD = rms_norm(x_BTD, self.final_norm[...], self.architecture.norm_epsilon)
-        return inner_products(h_BTD, self.unembedding[...], self.platform)
+        return matmul_transposed(h_BTD, self.unembedding[...], self.platform)
 
     def __call__(self, x_BTD: jax.Array, temperature: jax.typing.ArrayLike) -> jax.Array:
         known_V = jnp.arange(self.architecture.vocabulary) < self.architecture.known_tokens
@@ -112,7 +122,9 @@ class Decoder(nnx.Module):
     """Holds float32 master weights, and computes in `dtype`. It is a pytree, so JAX's own transforms take it."""
 
     def __init__(self, architecture: Architecture, dtype: str, rngs: nnx.Rngs, backend: Backend | None = None) -> None:
-        self.architecture, self.dtype, self.backend = architecture, dtype, backend or Backend()
+        self.architecture = architecture
+        self.dtype = dtype
+        self.backend = backend or Backend()
         self.layers = Layers(architecture, rngs)
         self.head = Head(architecture, rngs, self.backend.platform)
         self.adapters: Adapters | None = nnx.data(None)
@@ -121,11 +133,12 @@ class Decoder(nnx.Module):
             self.embedding = _random(rngs, architecture.vocabulary, architecture.width, fan_in=architecture.width)
 
     def precision(self) -> contextlib.AbstractContextManager:
-        """Trace the model and its gradients inside this. Accelerators otherwise round a float32 product's operands."""
+        """Returns the context in which to trace the model. Without it, accelerators round a float32 matmul's inputs."""
         is_rounded = self.dtype == "float32" and self.backend.platform != "cpu"
         return jax.default_matmul_precision("highest") if is_rounded else contextlib.nullcontext()
 
     def embed(self, tokens_BT: jax.Array, split: bool = False) -> jax.Array:
+        """Returns the tokens' embeddings. With `split`, each device has a row of its own."""
         table = self.head.unembedding if self.architecture.tied_head else self.embedding
         if split:  # in float32, since a token's gradients add up in the table
             return on_own_rows(
@@ -137,28 +150,30 @@ class Decoder(nnx.Module):
         return by_shard(table[...][tokens_BT].astype(self.dtype))
 
     def __call__(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
-        """The hidden states, for the head, of packed rows. attention.py says how positions lay a row out."""
-        rotation, split = rotation_at(positions_BT, self.architecture), self.backend.splits(len(tokens_BT))
+        """Returns the last hidden states of packed rows. The `attention` package says how positions lay a row out."""
+        attention = self.backend.attention
+        split = self.backend.splits(len(tokens_BT))
+        rotation = rotation_at(positions_BT, self.architecture)
+        plan = attention.plan_rows(positions_BT)
 
-        def through(weights: Layer, x_BTD: jax.Array, rotation: Rotation, positions_BT: jax.Array) -> jax.Array:
-            return weights[0](
-                x_BTD, rotation, functools.partial(packed_attention, self.backend, positions_BT), weights[1]
-            )
+        def run_layer(layer: Layer, x_BTD: jax.Array, rotation: Rotation, plan: Any) -> jax.Array:
+            weights, adapters = layer
+            return weights(x_BTD, rotation, functools.partial(attention.over_rows, plan), adapters)
 
-        def layer(x_BTD: jax.Array, parts: tuple[Layer, Layer | None]) -> tuple[jax.Array, None]:
-            weights, gathered = parts
+        def scanned_layer(x_BTD: jax.Array, inputs: tuple[Layer, Layer | None]) -> tuple[jax.Array, None]:
+            layer, gathered = inputs
             if split:
-                return on_own_rows(through, weights, self.dtype, x_BTD, rotation, positions_BT, gathered=gathered), None
-            return through(for_compute(weights, self.dtype), x_BTD, rotation, positions_BT), None
+                return on_own_rows(run_layer, layer, self.dtype, x_BTD, rotation, plan, gathered=gathered), None
+            return run_layer(for_compute(layer, self.dtype), x_BTD, rotation, plan), None
 
-        # Even without remat, keep only what is costly to compute again: products and attention.
-        policies = jax.checkpoint_policies
-        costly = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names("attention"))
-        layer = jax.checkpoint(layer, prevent_cse=False, policy=None if remat else costly)
-        return jax.lax.scan(layer, self.embed(tokens_BT, split), ((self.layers, self.adapters), self.gathered))[0]
+        # Even without remat, save only what is costly to compute again.
+        costly = jax.checkpoint_policies.save_only_these_names(SAVED)
+        scanned_layer = jax.checkpoint(scanned_layer, prevent_cse=False, policy=None if remat else costly)
+        stacked = (self.layers, self.adapters)
+        return jax.lax.scan(scanned_layer, self.embed(tokens_BT, split), (stacked, self.gathered))[0]
 
     def values(self, tokens_BT: jax.Array, positions_BT: jax.Array, remat: bool = False) -> jax.Array:
-        """Of a critic."""
+        """Returns the critic's value for each token, [B, T]."""
         hidden_BTD = self(tokens_BT, positions_BT, remat)
         if self.backend.splits(len(tokens_BT)):
             return on_own_rows(Head.logits, self.head, self.dtype, hidden_BTD)[..., 0]
@@ -168,13 +183,13 @@ class Decoder(nnx.Module):
         return replaced(self, adapters=Adapters(self.layers, rank, alpha, rngs))
 
     def merged(self) -> "Decoder":
-        """The same function, without adapters."""
+        """Returns the same model with its adapters added into its weights."""
         if self.adapters is None:
             return self
         return replaced(self, layers=self.adapters.added_to(self.layers), adapters=None)
 
     def with_gathered(self) -> "Decoder":
-        """With a whole copy of the layers on every device, so that a row of its own need not gather them again."""
+        """Returns the model with its layers all-gathered on every device, so that no micro-batch gathers them again."""
         return replaced(self, gathered=gather_whole((self.layers, self.adapters), self.dtype))
 
     @property
@@ -189,24 +204,16 @@ Trainable = Decoder | Adapters
 
 
 def abstract_decoder(architecture: Architecture, mesh: Mesh, config: Mapping[str, Any]) -> Decoder:
-    """Shapes and shardings, with no memory behind them. The mesh's devices decide what "auto" and kernels mean."""
+    """Returns a decoder of shapes and shardings, with no memory behind it. The mesh's devices decide its kernels."""
     check_mesh(architecture, mesh)
-    engine, dtype = config["engine"], config["dtype"]
-    paths = {name: engine[name] for name in ("split_rows", "skip_blocks", "cache_kernel", "row_block", "cache_block")}
-    backend = Backend.of(mesh, engine["kernels"])
-    backend = dataclasses.replace(
-        backend,
-        deterministic=config["deterministic"] and backend.platform == "gpu",
-        longest_segment=config["context_tokens"] * backend.has_tpu_kernels,
-        **paths,
-    )
-    if dtype == "auto":
-        dtype = "float32" if backend.platform == "cpu" else "bfloat16"
+    target = Target.of(mesh.devices.flat[0])
+    dtype = target.compute_dtype(config["dtype"])
+    backend = choose_backend(target, architecture, mesh.shape["model"], config)
     return with_shardings(jax.eval_shape(lambda: Decoder(architecture, dtype, nnx.Rngs(0), backend)), mesh)
 
 
 def make_critic(policy: Decoder) -> Decoder:
-    """The policy's layers under a head with one output, which starts at 0."""
+    """Returns a copy of the policy's layers under a head with one output, which starts at 0."""
     architecture = dataclasses.replace(policy.architecture, vocabulary=1, known_tokens=1, tied_head=False)
     critic = Decoder(architecture, policy.dtype, nnx.Rngs(0), policy.backend)
     critic.head.unembedding[...] *= 0
@@ -221,16 +228,19 @@ def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
 
 
 def rotation_at(positions_BT: jax.Array, architecture: Architecture) -> Rotation:
-    """RoPE's cosines and sines. An elementwise float32 product: bfloat16 cannot tell positions apart past 256."""
+    """Returns RoPE's cosines and sines. They are in float32, because bfloat16 cannot tell positions apart past 256."""
     exponents = jnp.arange(0, architecture.head_width, 2, dtype=jnp.float32) / architecture.head_width
-    speeds, gain = 1 / architecture.rope_theta**exponents, 1.0
+    frequencies = 1 / architecture.rope_theta**exponents
+    gain = 1.0
     if scaling := architecture.rope_scaling:
-        speeds, gain = speeds * jnp.array(scaling.speeds), scaling.gain
-    angles = positions_BT[..., None, None].astype(jnp.float32) * speeds
+        frequencies *= jnp.array(scaling.frequency_factors)
+        gain = scaling.gain
+    angles = positions_BT[..., None, None].astype(jnp.float32) * frequencies
     rotation = gain * jnp.cos(angles), gain * jnp.sin(angles)
-    return jax.lax.optimization_barrier(rotation)  # once, not fused into every layer
+    return jax.lax.optimization_barrier(rotation)  # so that XLA does not compute them again in every layer
 
 
 def rotate(x_BTHE: jax.Array, rotation: Rotation) -> jax.Array:
-    (cos, sin), (first, second) = rotation, jnp.split(x_BTHE, 2, axis=-1)
+    cos, sin = rotation
+    first, second = jnp.split(x_BTHE, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)

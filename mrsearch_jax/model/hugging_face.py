@@ -73,16 +73,12 @@ class ModelCard:
 
 
 def find_folder(model: str, weights: bool) -> Path:
-    """A local folder as it is; a hub id after downloading its small files, and its weights if asked."""
+    """Returns a model's local folder. For a hub id, it downloads the small files, and the weights if asked."""
     if (folder := expand_home(model)).is_dir():
         return folder
-    patterns = [
-        "*.json",
-        "*.txt",
-        "*.jinja",
-        "tokenizer.model",
-        *(["model*.safetensors", "*adapter_model.safetensors"] if weights else []),
-    ]
+    patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+    if weights:
+        patterns += ["model*.safetensors", "*adapter_model.safetensors"]
     return hub.download(model, patterns)
 
 
@@ -132,7 +128,7 @@ def read_weights(folder: Path, like: Decoder) -> Decoder:
 
 
 def weight_reader(folder: Path, like: Decoder) -> Callable[[tuple, jax.ShapeDtypeStruct], jax.Array]:
-    """Gives a weight from its path and its leaf in `like`."""
+    """Returns a function that reads one weight, given its path and its leaf in `like`."""
     stored = _tensors(folder)
     if like.architecture.tied_head and HEAD in stored:  # of two tied tensors, a file may keep either
         stored.setdefault(EMBEDDING, stored[HEAD])
@@ -145,7 +141,9 @@ def weight_reader(folder: Path, like: Decoder) -> Callable[[tuple, jax.ShapeDtyp
         return stored[name]
 
     def load(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        stacked, names = _is_stacked(path), _tensor_names(path, like.architecture)
+        stacked = _is_stacked(path)
+        names = _tensor_names(path, like.architecture)
+        # A file has one tensor for each layer, and its matrices are the transposes of ours.
         tensors = [tensor(name, leaf.shape[:0:-1] if stacked else leaf.shape) for name in names]
 
         def read(part: Any) -> np.ndarray:
@@ -169,7 +167,7 @@ def write_model(
     read: Callable[[str], jax.Array] | None = None,
     dtype: str = "float32",
 ) -> None:
-    """In float32 unless asked, since bfloat16 rounds away most of what RL at a small learning rate has changed.
+    """Writes a model folder. The default is float32, since bfloat16 rounds away most of a small RL update.
 
     With `read`, which gives a weight by its name, the decoder may be abstract, and a large one is never held whole.
     """
@@ -197,7 +195,10 @@ def write_model(
 
 
 def write_card(folder: Path, card: ModelCard, dtype: str) -> None:
-    """In the spelling of transformers 4, which 5 reads too. Given that of 5, 4 silently takes a default rope_theta."""
+    """Writes the config and the tokenizer as transformers 4 spells them, which 5 reads too.
+
+    Given the spelling of 5, version 4 would silently take a default rope_theta.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     card.save(folder)
     config, tokenizer = (json.loads((folder / name).read_bytes()) for name in _CONFIG_FILES)
@@ -216,7 +217,7 @@ def write_card(folder: Path, card: ModelCard, dtype: str) -> None:
 
 
 def write_tensors(file: Path, tensors: Mapping[str, np.ndarray], dtype: str) -> None:
-    """Into a folder that has its card."""
+    """Writes a safetensors file into a folder that already has its card."""
     arrays = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in tensors.items()}
     safetensors.numpy.save_file(arrays, file, metadata={"format": "pt"})
     shutil.copymode(file.with_name("tokenizer_config.json"), file)  # safetensors lets only the owner read
@@ -227,6 +228,7 @@ def layer_tensor_name(layer: int, name: str) -> str:
 
 
 def _is_stacked(path: tuple) -> bool:
+    """Returns whether the weight has a leading axis of layers."""
     return leaf_name(path).startswith("layers/")
 
 

@@ -1,15 +1,17 @@
 """LoRA (Hu et al. 2022): each matrix of a layer is W + scale * left @ right, and only the two factors learn.
 
 A layer computes x @ W + scale * (x @ left) @ right. So training forms no gradient of W's size, and bfloat16 does not
-round a young adapter away, as it would in the sum of the matrices. That sum is formed in float32 only.
+round a small update away, as it would if the matrices were added up. They are merged in float32 only.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from mrsearch_jax.model.matmul import SAVED, Dense
 
 Module = TypeVar("Module")
 
@@ -17,22 +19,27 @@ ADAPTED = ("query", "key", "value", "attention_out", "gate", "up", "down")
 
 
 class Adapters(nnx.Module):
-    """Stacked over the layers, as the matrices are. They start as no change."""
+    """The two factors for each adapted matrix, stacked over the layers. At first they change nothing."""
 
     def __init__(self, layers: Any, rank: int, alpha: float, rngs: nnx.Rngs) -> None:
         self.scale = alpha / rank
-        left, right = {}, {}
+        left = {}
+        right = {}
         for name in ADAPTED:
             L, inputs, outputs = getattr(layers, name).shape
             left[name] = nnx.Param(jax.random.normal(rngs.params(), (L, inputs, rank)) * inputs**-0.5)
             right[name] = nnx.Param(jnp.zeros((L, rank, outputs)))
-        self.left, self.right = nnx.Dict(left), nnx.Dict(right)
+        self.left = nnx.Dict(left)
+        self.right = nnx.Dict(right)
 
-    def __call__(self, name: str, x: jax.Array, dense: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-        """Returns what one layer's adapter adds to the product of `x` with that matrix. Slice the adapters first."""
-        return dense(self.scale * dense(x, self.left[name][...]), self.right[name][...])
+    def __call__(self, name: str, x: jax.Array, dense: Dense) -> jax.Array:
+        """Returns what one layer's adapter adds to `x @ W` for the matrix of that name. Slice the adapters first."""
+        thin = checkpoint_name(dense(x, self.left[name][...]), SAVED)
+        return dense(self.scale * thin, self.right[name][...])
 
     def added_to(self, layers: Module) -> Module:
+        """Returns the layers with the adapters merged into their matrices."""
+
         def adapted(name: str) -> nnx.Param:
             return nnx.Param(merge(getattr(layers, name)[...], self.left[name][...], self.right[name][...], self.scale))
 
@@ -44,6 +51,7 @@ def merge(matrix: jax.Array, left: jax.Array, right: jax.Array, scale: float) ->
 
 
 def replaced(module: Module, **attributes: Any) -> Module:
+    """Returns a copy of a module with other values for some attributes. It shares the arrays of the rest."""
     copy = jax.tree.map(lambda leaf: leaf, module)
     for name, value in attributes.items():
         setattr(copy, name, nnx.data(value))

@@ -17,42 +17,46 @@ KINDS = ("llama3", "yarn")
 
 @dataclass(frozen=True)
 class RopeScaling:
-    speeds: tuple[float, ...]  # of each pair of a head's channels, as a share of its unscaled speed
-    gain: float  # of queries and of keys
+    frequency_factors: tuple[float, ...]  # one for each pair of a head's channels
+    gain: float  # multiplies both queries and keys
 
 
 def read_scaling(rope: Mapping[str, Any], head_width: int, context: int) -> RopeScaling | None:
-    """From the `rope_parameters` and `max_position_embeddings` of a transformers config."""
+    """Returns any scaling, from the `rope_parameters` and `max_position_embeddings` of a transformers config."""
     if rope["rope_type"] not in KINDS:
         return None
     original = rope["original_max_position_embeddings"]
     factor = context / original if rope["factor"] is None else rope["factor"]
     if not factor >= 1:
         raise UserError(f"the factor of {rope['rope_type']} scaling must be at least 1, not {factor}")
-    slowed = (_llama3 if rope["rope_type"] == "llama3" else _yarn)(rope, head_width, original / math.tau).clip(0, 1)
+    blend = _llama3_blend if rope["rope_type"] == "llama3" else _yarn_blend
+    slowed = blend(rope, head_width, original / math.tau).clip(0, 1)
     gain = _yarn_gain(rope, factor) if rope["rope_type"] == "yarn" else 1.0
     return RopeScaling(tuple((1 - slowed + slowed / factor).tolist()), gain)
 
 
-def _llama3(rope: Mapping[str, Any], head_width: int, most_turns: float) -> np.ndarray:
-    """The blend is linear in the number of turns that a pair makes over the original context."""
+def _llama3_blend(rope: Mapping[str, Any], head_width: int, most_turns: float) -> np.ndarray:
+    """Returns how far each pair is slowed. That is linear in the turns that it makes over the original context."""
     turns = most_turns * rope["rope_theta"] ** (-np.arange(0, head_width, 2) / head_width)
     return (rope["high_freq_factor"] - turns) / max(rope["high_freq_factor"] - rope["low_freq_factor"], 1e-9)
 
 
-def _yarn(rope: Mapping[str, Any], head_width: int, most_turns: float) -> np.ndarray:
-    """Peng et al. 2023. The blend is linear in the pair's index, from the one that makes `beta_fast` turns."""
+def _yarn_blend(rope: Mapping[str, Any], head_width: int, most_turns: float) -> np.ndarray:
+    """Returns how far each pair is slowed. That is linear in the pair's index (Peng et al. 2023)."""
     turns = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
     first, last = (head_width / 2 * math.log(most_turns / count, rope["rope_theta"]) for count in turns)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_width - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_width - 1)
     return (np.arange(head_width // 2) - first) / (last - first or 1e-3)
 
 
 def _yarn_gain(rope: Mapping[str, Any], factor: float) -> float:
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
-    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    above = rope.get("mscale")
+    below = rope.get("mscale_all_dim")
     growth = math.log(factor) / 10
     return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth

@@ -20,9 +20,16 @@ _QWEN_3_4B = (36, 2560, 9728, 32, 8, 128, 151_936, True)
 
 
 def _qwen(shape: tuple, qwen3: bool) -> Architecture:
-    layers, width, mlp_width, heads, kv_heads, head_width, vocabulary, tied = shape
-    sizes = (layers, width, mlp_width, heads, kv_heads, head_width, vocabulary)
-    return Architecture(*sizes, 151_669 if qwen3 else 151_665, not qwen3, qwen3, tied, 1e6, 1e-6)
+    *sizes, tied = shape
+    return Architecture(  # type: ignore[misc]
+        *sizes,
+        known_tokens=151_669 if qwen3 else 151_665,
+        qkv_bias=not qwen3,
+        qk_norm=qwen3,
+        tied_head=tied,
+        rope_theta=1e6,
+        norm_epsilon=1e-6,
+    )
 
 
 # Good for sizes only: a run reads the model's own files.
@@ -40,7 +47,7 @@ SHIPPED = {
 
 
 def read_shapes(model: str) -> Architecture:
-    """Of a folder, a shipped model or a hub id. It reads no tokenizer, so spare rows may count as known."""
+    """Returns the shapes of a folder, a shipped model or a hub id. It reads no tokenizer, so spare rows may count."""
     folder = expand_home(model)
     if model in SHIPPED and not folder.is_dir():
         return SHIPPED[model]
@@ -58,16 +65,28 @@ def read_shapes(model: str) -> Architecture:
 
 
 def layer_matrices(a: Architecture) -> list[tuple[int, int]]:
-    queries, keys = a.heads * a.head_width, a.kv_heads * a.head_width
+    """Returns the two sizes of each matrix in a layer."""
+    queries = a.heads * a.head_width
+    keys = a.kv_heads * a.head_width
     return [(a.width, queries)] * 2 + [(a.width, keys)] * 2 + [(a.width, a.mlp_width)] * 3
+
+
+def matrix_parameters(a: Architecture) -> int:
+    """Returns the number of weights in the matrices of all layers."""
+    return a.layers * sum(rows * columns for rows, columns in layer_matrices(a))
+
+
+def adapter_parameters(a: Architecture, rank: int) -> int:
+    """Returns the number of weights in LoRA adapters of that rank."""
+    return rank * a.layers * sum(rows + columns for rows, columns in layer_matrices(a))
 
 
 def parameter_count(a: Architecture) -> int:
     vectors = 2 * a.width + a.qkv_bias * (a.heads + 2 * a.kv_heads) * a.head_width + a.qk_norm * 2 * a.head_width
-    layer = vectors + sum(rows * columns for rows, columns in layer_matrices(a))
-    return a.layers * layer + a.width + (1 if a.tied_head else 2) * a.vocabulary * a.width
+    embeddings = (1 if a.tied_head else 2) * a.vocabulary * a.width
+    return matrix_parameters(a) + a.layers * vectors + a.width + embeddings
 
 
 def forward_operations(a: Architecture) -> tuple[int, int]:
-    """In products with weights, for one token: through the layers, and through the head."""
-    return 2 * a.layers * sum(rows * columns for rows, columns in layer_matrices(a)), 2 * a.width * a.vocabulary
+    """Returns the FLOPs of one token's matmuls with weights: in the layers, and in the head."""
+    return 2 * matrix_parameters(a), 2 * a.width * a.vocabulary

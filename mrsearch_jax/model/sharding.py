@@ -1,6 +1,7 @@
 """The ("data", "model") mesh, and where each array lives on it.
 
-Traced code finds the mesh in its context: callers enter `jax.set_mesh`.
+The "data" axis is data parallel, and also shards the master weights and the optimiser's state, as FSDP does. The
+"model" axis is tensor parallel. Traced code finds the mesh in its context: callers enter `jax.set_mesh`.
 """
 
 import functools
@@ -19,17 +20,22 @@ from mrsearch_jax.model.architecture import Architecture
 
 Tree = TypeVar("Tree")
 
-# By weight name, for its last axes. Heads, the MLP and the vocabulary split over "model"; the width over "data".
+# How the last two axes of each weight are sharded. Heads, the MLP and the vocabulary are split over "model", and the
+# model's width over "data".
 _RULES = {
     **dict.fromkeys(("embedding", "unembedding", "attention_out", "down"), ("model", "data")),
     **dict.fromkeys(("query", "key", "value", "gate", "up"), ("data", "model")),
 }
 HEADS = P("data", None, "model")  # [B, T, heads, E]
-OWN_ROWS = P(("data", "model"))  # a row for each device
+OWN_ROWS = P(("data", "model"))  # each device has its own part of the first axis, such as a training row
 
 
 def make_mesh(data: int, model: int, devices: Sequence[Any] | None = None) -> Mesh:
-    """The "model" axis stays inside one host: it talks twice a layer, and a data shard's callbacks reach one host."""
+    """Returns the mesh. A `data` of 0 takes the remaining devices.
+
+    The "model" axis stays inside one host, because it all-reduces twice in every layer, and because a data shard's
+    callbacks reach only one host.
+    """
     devices = devices or jax.devices()
     data = data or max(len(devices) // model, 1)
     if data * model > len(devices):
@@ -51,25 +57,28 @@ def _within_hosts(grid: np.ndarray) -> bool:
 
 
 def _by_host(device: Any) -> tuple[int, ...]:
-    """A host's TPU chips come up one column and down the other, so that they form a ring."""
+    """Returns a sort key. A host's TPU chips go up one column and down the other, so that they form a ring."""
     x, y, *_ = getattr(device, "coords", (0, 0))
     return device.process_index, x, -y if x % 2 else y, device.id
 
 
 def can_split(architecture: Architecture, model: int) -> bool:
-    return architecture.heads % model == 0 and (
-        architecture.kv_heads % model == 0 or model % architecture.kv_heads == 0
-    )
+    """Returns whether the attention heads can be split over so many devices."""
+    kv_heads = architecture.kv_heads
+    return architecture.heads % model == 0 and (kv_heads % model == 0 or model % kv_heads == 0)
 
 
 def check_mesh(architecture: Architecture, mesh: Mesh) -> None:
-    model, heads, kv_heads = mesh.shape["model"], architecture.heads, architecture.kv_heads
+    model = mesh.shape["model"]
     if not can_split(architecture, model):
-        raise UserError(f"config.mesh.model = {model} cannot split {heads} query heads with {kv_heads} key heads")
+        raise UserError(
+            f"config.mesh.model = {model} cannot split {architecture.heads} query heads "
+            f"with {architecture.kv_heads} key heads"
+        )
 
 
 def weight_shardings(tree: Any, mesh: Any, axes: tuple[str, ...] = ("data", "model")) -> Any:
-    """For a decoder, a part of one, or anything that holds some, such as an optimiser's state."""
+    """Returns the shardings of a decoder, or of any tree that holds its weights, such as an optimiser's state."""
 
     def sharding(path: tuple, leaf: Any) -> NamedSharding:
         *owners, name = leaf_name(path).split("/")
@@ -85,6 +94,7 @@ def weight_shardings(tree: Any, mesh: Any, axes: tuple[str, ...] = ("data", "mod
 
 
 def with_shardings(shapes: Any, mesh: Mesh) -> Any:
+    """Returns a tree of shapes in which each leaf has the sharding that its name calls for."""
     return jax.tree.map(
         lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
         shapes,
@@ -97,7 +107,7 @@ def shardings_of(tree: Any) -> Any:
 
 
 def leaf_name(path: tuple) -> str:
-    """Such as "layers/query". It leaves out what libraries add, tuple indices and boxes, so that it can be stored."""
+    """Returns a name to store, such as "layers/query". It leaves out the tuple indices and boxes that libraries add."""
     keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
     if keys[-1:] == ["value"]:  # the box of an nnx.Param
         keys.pop()
@@ -105,12 +115,12 @@ def leaf_name(path: tuple) -> str:
 
 
 def spread(tree: Tree) -> Tree:
-    """Sharded over the whole mesh, as master weights and their gradients are."""
+    """Returns the tree sharded over the whole mesh, as master weights and their gradients are."""
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, jax.sharding.get_abstract_mesh()))
 
 
 def for_compute(tree: Tree, dtype: str) -> Tree:
-    """Cast, and gathered over "data"."""
+    """Returns the weights cast to `dtype`, and all-gathered over "data"."""
     tree = jax.tree.map(lambda weight: weight.astype(dtype), tree)
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, jax.sharding.get_abstract_mesh(), ("model",)))
 
@@ -118,7 +128,7 @@ def for_compute(tree: Tree, dtype: str) -> Tree:
 def on_own_rows(
     function: Callable[..., jax.Array], weights: Any, dtype: Any, *rows: Any, gathered: Any = None
 ) -> jax.Array:
-    """`function(weights, *rows)` on each device, with its own row and whole weights. No activation leaves a device.
+    """Runs `function(weights, *rows)` on each device, with its own row and whole weights, so no activation moves.
 
     The weights are gathered in `dtype`, unless they have been `gathered` already. Either way they get the gradient.
     """
@@ -127,38 +137,45 @@ def on_own_rows(
     @jax.shard_map(in_specs=(specs, P(), OWN_ROWS), out_specs=OWN_ROWS, check_vma=False)
     def on_each_device(parts: Any, gathered: Any, rows: tuple) -> jax.Array:
         def whole(part: jax.Array, spec: P, known: jax.Array | None = None) -> jax.Array:
-            return _whole(part.astype(dtype), known, spec)
+            return _all_gather(part.astype(dtype), known, spec)
 
-        return function(jax.tree.map(whole, parts, specs, *[gathered] * (gathered is not None)), *rows)
+        if gathered is None:
+            return function(jax.tree.map(whole, parts, specs), *rows)
+        return function(jax.tree.map(whole, parts, specs, gathered), *rows)
 
     return on_each_device(weights, jax.lax.stop_gradient(gathered), rows)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _whole(part: jax.Array, known: jax.Array | None, spec: P) -> jax.Array:
+def _all_gather(part: jax.Array, known: jax.Array | None, spec: P) -> jax.Array:
+    """Returns the whole weight, which is `known` if it has been gathered already."""
+    if known is not None:
+        return known
     for axis, name in enumerate(spec):
-        part = jax.lax.all_gather(part, name, axis=axis, tiled=True) if name and known is None else part
-    return part if known is None else known
+        if name:
+            part = jax.lax.all_gather(part, name, axis=axis, tiled=True)
+    return part
 
 
-def _scatter(spec: P, _: None, slope: jax.Array) -> tuple[jax.Array, None]:
-    """A micro-batch's gradients are summed over the devices in the type of compute, and then added up in float32."""
+def _reduce_scatter(spec: P, _: None, grad: jax.Array) -> tuple[jax.Array, None]:
+    """Sums a micro-batch's gradient over the devices, in the compute type. Gradient accumulation is in float32."""
     for axis, name in enumerate(spec):
-        slope = jax.lax.psum_scatter(slope, name, scatter_dimension=axis, tiled=True) if name else slope
-    return slope, None
+        if name:
+            grad = jax.lax.psum_scatter(grad, name, scatter_dimension=axis, tiled=True)
+    return grad, None
 
 
-_whole.defvjp(lambda *arguments: (_whole(*arguments), None), _scatter)
+_all_gather.defvjp(lambda *arguments: (_all_gather(*arguments), None), _reduce_scatter)
 
 
 def gather_whole(tree: Tree, dtype: str) -> Tree:
-    """Cast, with all of it on every device."""
+    """Returns the weights cast to `dtype`, with all of them on every device."""
     whole = jax.lax.with_sharding_constraint(spread(jax.tree.map(lambda weight: weight.astype(dtype), tree)), P())
     return jax.lax.optimization_barrier(whole)  # or XLA may gather again wherever it is used
 
 
 def copy_for_each_device(tree: Tree) -> Tree:
-    """On a new leading axis. Each copy has a gradient of its own, so they can be added up once, at the end."""
+    """Returns the copies on a new leading axis. Each has its own gradient, so those can be summed once, at the end."""
     mesh = jax.sharding.get_abstract_mesh()
 
     def copies(weight: jax.Array) -> jax.Array:
@@ -169,11 +186,12 @@ def copy_for_each_device(tree: Tree) -> Tree:
 
 
 def is_on_one_device() -> bool:
-    """Within `on_own_rows`."""
+    """Returns whether the code that is being traced lies within `on_own_rows`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def by_shard(x: jax.Array) -> jax.Array:
+    """Returns an activation with its first axis split over "data", and the rest whole."""
     return x if is_on_one_device() else jax.lax.with_sharding_constraint(x, P("data"))
 
 

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 4096
 
 
 class Tensor(NamedTuple):
-    """It is read only when a part of it is asked for."""
+    """A stored tensor, which is read only when a part of it is asked for."""
 
     shape: tuple[int, ...]
     read: Callable[[Any], np.ndarray]  # takes a tuple of slices
@@ -43,7 +43,8 @@ def find_adapter(folder: Path) -> Path | None:
 
 def open_tensors(folder: Path, adapter: Path | None) -> dict[str, Tensor]:
     """Returns the tensors in `folder` by their plain names, with the LoRA `adapter` merged into them."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     try:
         names = {single.name}  # it wins over an index, which an earlier save may have left
         if index.exists() and not single.exists():
@@ -64,7 +65,8 @@ def has_own_head(tensors: dict[str, Tensor]) -> bool:
 
 
 def _open(paths: list[Path]) -> dict[str, Tensor]:
-    tensors, stored_as = {}, dict[str, str]()
+    tensors = {}
+    stored_as: dict[str, str] = {}
     for file in (safetensors.safe_open(path, "numpy") for path in paths):
         for stored in file.keys():  # noqa: SIM118 (not a dict)
             if found := _NAME.search(_WRAPPER.sub("", stored)):
@@ -101,7 +103,8 @@ def _merged(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
         raise ValueError(f"the adapter is for a matrix of shape {(b.shape[0], a.shape[1])}, not {weight.shape}")
 
     def read(part: tuple[slice, slice]) -> np.ndarray:
-        rows, columns = b.read((part[0], slice(None))), a.read((slice(None), part[1]))
+        rows = b.read((part[0], slice(None)))
+        columns = a.read((slice(None), part[1]))
         return weight.read(part).astype(np.float32) + scale * rows.astype(np.float32) @ columns.astype(np.float32)
 
     return Tensor(weight.shape, read)

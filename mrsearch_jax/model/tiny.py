@@ -6,7 +6,7 @@ from typing import Any
 from mrsearch_jax.model.hugging_face import ModelCard
 
 _CHAT_ML = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"  # it could not read a description
+    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"  # so small a model can use no description
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "<|im_end|>\n{% endfor %}"
@@ -15,7 +15,7 @@ _CHAT_ML = (
 
 
 def tiny_card(words: Iterable[str], **changes: Any) -> ModelCard:
-    """Its tokenizer has a token for every byte, so it can spell anything, and one for each of `words`."""
+    """Returns the tiny model's card. Its tokenizer has a token for every byte, and one for each of `words`."""
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import Qwen2Config, Qwen2Tokenizer
 

@@ -1,1 +1,1 @@
-"""`mrsearch plan` and `bench`: whether a step fits a TPU slice, and where its time goes."""
+"""`mrsearch plan`, `check` and `bench`: whether a step fits a machine, works there, and how long it takes."""

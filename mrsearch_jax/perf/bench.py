@@ -1,6 +1,5 @@
 """Times the real training step on a workload that fixes every turn's length and reward."""
 
-import functools
 import json
 import resource
 import sys
@@ -10,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from mrsearch_jax.config.checks import check_trainable
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.loading import changed, make_config
 from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
-from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.decoder import abstract_decoder
+from mrsearch_jax.model.decoder import Decoder, abstract_decoder
 from mrsearch_jax.model.shapes import forward_operations, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
-from mrsearch_jax.perf.profiling import TimedSampler, peak_operations_per_second, trace_folder, tracing
+from mrsearch_jax.perf.profiling import peak_operations_per_second, trace_folder, tracing
+from mrsearch_jax.perf.steps import ScriptedStep, engine_layout
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import shielded
 from mrsearch_jax.sizing.choice import Hardware, sized
-from mrsearch_jax.step.compiled_step import CompiledStep
-from mrsearch_jax.step.sampler import Groups
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.workdir.models import Model, random_weights
 
@@ -39,54 +38,47 @@ _METRICS = (
 def bench(
     path: Path, overrides: Sequence[str] = (), profile: Path | None = None, shapes: str | None = None
 ) -> dict[str, float]:
-    """docs/performance.md defines the figures. With `shapes`, the model is random, and nothing is downloaded."""
+    """Returns the figures of docs/performance.md. With `shapes`, the model is random, and nothing is downloaded."""
     groups, fields, delay = _read_workload(path)
-    # Rows with room for two of the longest rollouts, as a run's usually have.
     if shapes:
         fields |= {"model": shapes, "dtype": "auto"}
-    fields["engine"]["micro_batch_tokens"] = max(
-        min(2 * fields["context_tokens"], _LONGEST_ROW), make_config(fields, overrides).context_tokens
-    )
-    config, profile = changed(make_config(fields, overrides)), trace_folder(profile)
+    # Rows have room for two of the longest rollouts, as a run's usually do.
+    row = min(2 * fields["context_tokens"], _LONGEST_ROW)
+    fields["engine"]["micro_batch_tokens"] = max(row, make_config(fields, overrides).context_tokens)
+    config = changed(make_config(fields, overrides))
+    profile = trace_folder(profile)
     check_trainable(changed(config, {"data": {"train": str(path)}}))
-    if shapes:
-        config = sized(config, architecture := read_shapes(shapes), Hardware.found())
-        abstract = abstract_decoder(architecture, mesh := make_mesh(**config.mesh), config)
-        load = functools.partial(random_weights, abstract, mesh, config.seed)
-    else:
-        model = Model(config.model, config, SearchTask(config).vocabulary(), training=True)
-        config, mesh, abstract, load = model.config, model.mesh, model.abstract, functools.partial(model.load)
-    known = abstract.architecture.known_tokens
-    sampler = TimedSampler(config, mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
-    trainer = CompiledStep(sampler, abstract, config.agent.max_turns)
-    trainer.start_from(load())
-    agents = _agents(groups, known, delay, config.seed)
+    config, mesh, abstract, policy = _random_model(config) if shapes else _real_model(config)
+    step = ScriptedStep(config, mesh, abstract, policy)
+    agents = _agents(groups, abstract.architecture.known_tokens, delay, config.seed)
 
     start = time.perf_counter()
-    memory = trainer.program.compiled.memory_analysis()
+    memory = step.compile().memory_analysis()
     compile_seconds = time.perf_counter() - start
     with tracing(profile):
-        times = [time.perf_counter()]
-        rollouts, metrics = shielded(lambda: trainer(1, agents, lambda: times.append(time.perf_counter())))
+        times = [time.perf_counter()]  # the start, and then the end of each rollout
+        rollouts, metrics = shielded(lambda: step.run(agents, lambda: times.append(time.perf_counter())))
         end = time.perf_counter()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = {"step": end - times[0], "compile": compile_seconds, "sample": times[-1] - times[0]}
-    seconds |= {"update": end - times[-1], **sampler.seconds}
+    seconds |= {"update": end - times[-1], **step.sampling_seconds}
 
     calls = [call for rollout in rollouts for call in rollout.calls]
     sampled = sum(multihost.gather(sum(call.tokens for call in calls)))
     trained = sum(multihost.gather(sum(call.tokens for call in calls if call.advantage)))
-    prefilled, in_rows = metrics["prefilled_tokens"], metrics["trained_row_tokens"]
+    prefilled = metrics["prefilled_tokens"]
+    in_rows = metrics["trained_row_tokens"]
     per_token, per_logits = forward_operations(abstract.architecture)
     passes = 2 if config.lora.rank else 3  # LoRA needs no gradient of the weights
-    operations = per_token * (prefilled + sampled + passes * in_rows) + per_logits * (sampled + passes * trained)
+    flops = per_token * (prefilled + sampled + passes * in_rows) + per_logits * (sampled + passes * trained)
     peak = peak_operations_per_second(mesh, abstract.dtype)
-    shards, layout = mesh.shape["data"], sampler.layout
+    shards = mesh.shape["data"]
+    layout = engine_layout(config)
     shares = {
         "prefill_useful": prefilled / max(metrics["prefill_passes"] * shards * layout.tiles * TILE_TOKENS, 1),
         "decode_useful": sampled / (metrics["decode_steps"] * shards * layout.slots),
         "update_useful": in_rows / max(metrics["padded_row_tokens"], 1),
-        "share_of_peak": operations / seconds["step"] / peak,
+        "share_of_peak": flops / seconds["step"] / peak,
     }
     assert memory is not None
     return {
@@ -99,8 +91,23 @@ def bench(
     }
 
 
-def _agents(groups: list[dict[str, Any]], known: int, delay: float, seed: int) -> Groups:
-    """They keep to the workload's lengths, with random prompts and search results."""
+def _real_model(config: Config) -> tuple[Config, Mesh, Decoder, Decoder]:
+    """Returns the sized config, the mesh, and the model's shapes and weights."""
+    model = Model(config.model, config, SearchTask(config).vocabulary(), training=True)
+    return model.config, model.mesh, model.abstract, model.load()
+
+
+def _random_model(config: Config) -> tuple[Config, Mesh, Decoder, Decoder]:
+    """Returns the same as `_real_model`, with random weights."""
+    architecture = read_shapes(config.model)
+    config = sized(config, architecture, Hardware.found())
+    mesh = make_mesh(**config.mesh)
+    abstract = abstract_decoder(architecture, mesh, config)
+    return config, mesh, abstract, random_weights(abstract, mesh, config.seed)
+
+
+def _agents(groups: list[dict[str, Any]], known: int, delay: float, seed: int) -> list[list[Agent]]:
+    """Returns agents that keep to the workload's lengths, with random prompts and search results."""
 
     def environment(fillers: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         time.sleep(delay)
@@ -109,7 +116,8 @@ def _agents(groups: list[dict[str, Any]], known: int, delay: float, seed: int) -
     def agent(context: tuple[int, ...], rollout: dict[str, Any], rng: np.random.Generator) -> Agent[None]:
         last_calls = {}
         for turn in rollout["turns"]:
-            last_calls[turn["episode"]] = call = yield Generate(context, turn["generate"], episode=turn["episode"])
+            call = yield Generate(context, turn["generate"], episode=turn["episode"])
+            last_calls[turn["episode"]] = call
             context += call.ids
             if turn["append"]:
                 context += yield UseTool(environment, tuple(rng.integers(known, size=turn["append"]).tolist()))
@@ -124,7 +132,7 @@ def _agents(groups: list[dict[str, Any]], known: int, delay: float, seed: int) -
 
 
 def _read_workload(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any], float]:
-    """Its groups, the config fields that they imply, and the seconds that each search takes."""
+    """Returns a workload's groups, the config fields that they imply, and the seconds that each search takes."""
     try:
         workload = json.loads(path.read_bytes())
         groups = workload["groups"]
@@ -134,10 +142,10 @@ def _read_workload(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any], fl
         episodes = {len([float(reward) for reward in rollout["rewards"]]) for rollout in rollouts}
         if len(sizes) != 1 or len(episodes) != 1:
             raise ValueError("every group needs the same number of rollouts, and every rollout of rewards")
-        positive = [group["prompt"] for group in groups] + [n for t in turns for n in (t["generate"], t["append"] + 1)]
-        if any(type(n) is not int or n < 1 for n in positive) or any(
-            t["episode"] not in range(*episodes) for t in turns
-        ):
+        positive = [group["prompt"] for group in groups]
+        positive += [length for turn in turns for length in (turn["generate"], turn["append"] + 1)]
+        has_bad_length = any(type(length) is not int or length < 1 for length in positive)
+        if has_bad_length or any(turn["episode"] not in range(*episodes) for turn in turns):
             raise ValueError("a length is not a positive whole number, or a turn's episode has no reward")
         lengths = [
             group["prompt"] + sum(turn["generate"] + turn["append"] for turn in rollout["turns"])

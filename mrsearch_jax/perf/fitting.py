@@ -1,4 +1,4 @@
-"""Settings that fit a slice, or else a slice that they fit. Arithmetic ranks them, and the compiler decides."""
+"""Finds settings that fit a machine, or else another machine. Arithmetic ranks them, and the compiler decides."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,19 +8,22 @@ from mrsearch_jax.config.fields import Config, flatten
 from mrsearch_jax.config.loading import changed
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.sharding import can_split
-from mrsearch_jax.perf.plan import Plan, memory_parts
+from mrsearch_jax.perf.plan import Plan, largest_arrays
 from mrsearch_jax.perf.slices import SLICES, Slice
-from mrsearch_jax.sizing.memory import GIB, least_bytes, row_tokens
+from mrsearch_jax.sizing.choice import expected_context
+from mrsearch_jax.sizing.memory import GIB, Estimate, least_bytes, row_tokens
 
-Measure = Callable[[Config, Slice], Plan]
+Measure = Callable[[Config, Slice], Plan]  # asks the compiler
 
 _SLOTS = (128, 96, 64, 48, 32, 16, 8)
-_ENOUGH_SLOTS = 32  # fewer leave the chips waiting for weights, so no slice is suggested for fewer
+_ENOUGH_SLOTS = 32  # fewer leave the chips waiting for weights, so no machine is suggested for fewer
 _ROW_TOKENS = 8192  # enough to keep the chips busy
-_COMPILES = 3  # for the slice asked for, and as many again for the others
+_COMPILES = 3  # for the machine asked for, and as many again for the others
 
 
 class Choice(NamedTuple):
+    """A plan that fits, and the flags that turn the user's config into it."""
+
     plan: Plan
     flags: list[str]
 
@@ -30,80 +33,93 @@ class _Candidate(NamedTuple):
     likely_bytes: float
 
 
-def fit(config: Config, architecture: Architecture, tpu: Slice, measure: Measure) -> Choice | None:
-    """After a refusal it tries the best candidate that is clearly smaller, and at last the smallest."""
-    candidates = _candidates(config, architecture, tpu)
+def fit(config: Config, architecture: Architecture, machine: Slice, measure: Measure) -> Choice | None:
+    """Returns the best settings that were found to fit.
+
+    After the compiler has refused a candidate, it tries the best one that is clearly smaller, and at last the smallest.
+    """
+    candidates = _candidates(config, architecture, machine)
     smallest = min(candidates, key=lambda each: each.likely_bytes, default=None)
-    room: float = tpu.hbm_bytes
-    for left in reversed(range(_COMPILES)):
-        candidate = next((each for each in candidates if left and each.likely_bytes <= room), smallest)
+    room: float = machine.hbm_bytes
+    for tries_left in reversed(range(_COMPILES)):
+        candidate = next((each for each in candidates if tries_left and each.likely_bytes <= room), smallest)
         if candidate is None:
             break
-        if (plan := measure(candidate.config, tpu)).fits:
+        plan = measure(candidate.config, machine)
+        if plan.fits:
             return Choice(plan, _flags(config, candidate.config))
         if candidate is smallest:
             break
-        room = 0.95 * candidate.likely_bytes * tpu.hbm_bytes / plan.peak_bytes_per_chip
+        room = 0.95 * candidate.likely_bytes * machine.hbm_bytes / plan.peak_bytes_per_chip
     return None
 
 
-def other_slice(config: Config, architecture: Architecture, tpu: Slice, measure: Measure) -> Choice | None:
-    """The smallest larger slice of the same generation, or failing that of another."""
+def other_machine(config: Config, architecture: Architecture, machine: Slice, measure: Measure) -> Choice | None:
+    """Returns the smallest larger machine that fits, with the same chips if possible. For GPUs it names only GPUs."""
+    wanted_slots = min(_ENOUGH_SLOTS, config.engine.slots or _ENOUGH_SLOTS)
+    others = [
+        each
+        for each in SLICES
+        if each.target.platform == machine.target.platform
+        and (each.generation != machine.generation or each.chips > machine.chips)
+    ]
+    others.sort(key=lambda each: (each.generation != machine.generation, each.chips * each.hbm_bytes))
 
     def attempts() -> Iterator[tuple[Config, Slice]]:
-        slots = min(_ENOUGH_SLOTS, config.engine.slots or _ENOUGH_SLOTS)
-        others = [each for each in SLICES if each.generation != tpu.generation or each.chips > tpu.chips]
-        others = [each for each in others if each.platform == "tpu"]  # no other can be compiled for
-        for each in sorted(others, key=lambda each: (each.generation != tpu.generation, each.chips * each.hbm_bytes)):
-            for candidate in _candidates(config, architecture, each):
-                enough = candidate.config.engine.slots >= min(slots, _rollouts_per_shard(candidate.config))
-                if enough and candidate.likely_bytes <= each.hbm_bytes:
-                    yield candidate.config, each
+        for other in others:
+            for candidate in _candidates(config, architecture, other):
+                if _has_slots(candidate.config, wanted_slots) and candidate.likely_bytes <= other.hbm_bytes:
+                    yield candidate.config, other
                     break
 
-    for other, each in itertools.islice(attempts(), _COMPILES):
-        if (plan := measure(other, each)).fits:
-            return Choice(plan, _flags(config, other))
+    for settings, other in itertools.islice(attempts(), _COMPILES):
+        if (plan := measure(settings, other)).fits:
+            return Choice(plan, _flags(config, settings))
     return None
 
 
-def _candidates(config: Config, architecture: Architecture, tpu: Slice) -> list[_Candidate]:
-    """All that arithmetic does not rule out. First come those with enough slots, the most in all, and long rows."""
+def _candidates(config: Config, architecture: Architecture, machine: Slice) -> list[_Candidate]:
+    """Returns all that arithmetic does not rule out. The best have enough slots, most in all, and long rows."""
+    rows = {0}
+    if config.context_tokens < _ROW_TOKENS:
+        rows.add(_ROW_TOKENS)
+    if config.engine.split_rows:
+        rows.add(config.context_tokens)
     found = []
-    for model in (size for size in (8, 4, 2, 1) if tpu.chips_per_host % size == 0 and can_split(architecture, size)):
-        data = tpu.chips // model
-        if config.questions_per_step % data:
+    for model in (8, 4, 2, 1):
+        data = machine.chips // model
+        if machine.chips_per_host % model or not can_split(architecture, model) or config.questions_per_step % data:
             continue
         rollouts = config.questions_per_step * config.group_size // data
-        rows = {0, _ROW_TOKENS} if config.context_tokens < _ROW_TOKENS else {0}
-        rows |= {config.context_tokens} if config.engine.split_rows else set()
         for slots, row in itertools.product({min(slots, rollouts) for slots in _SLOTS}, rows):
-            engine = {"slots": slots, "micro_batch_tokens": row, "remat": True}
-            engine["cache_tokens"] = slots * config.context_tokens
+            pool = slots * expected_context(config)
+            engine = {"slots": slots, "cache_tokens": pool, "micro_batch_tokens": row, "remat": True}
             candidate = changed(config, {"mesh": {"data": data, "model": model}, "engine": engine})
-            parts = memory_parts(candidate, architecture)
-            if least_bytes(parts) <= tpu.hbm_bytes:
-                found.append(_Candidate(candidate, _likely_bytes(parts)))
+            arrays = largest_arrays(candidate, architecture, machine)
+            if least_bytes(arrays) <= machine.hbm_bytes:
+                found.append(_Candidate(candidate, _likely_bytes(arrays)))
 
     def merit(candidate: _Candidate) -> tuple[bool, int, int, int]:
-        mesh, engine = candidate.config.mesh, candidate.config.engine
-        enough = engine.slots >= min(_ENOUGH_SLOTS, _rollouts_per_shard(candidate.config))
-        return enough, mesh.data * engine.slots, mesh.model, row_tokens(candidate.config)
+        settings = candidate.config
+        all_slots = settings.mesh.data * settings.engine.slots
+        return _has_slots(settings, _ENOUGH_SLOTS), all_slots, settings.mesh.model, row_tokens(settings)
 
     return sorted(found, key=merit, reverse=True)
 
 
-def _likely_bytes(parts: dict[str, dict[str, int]]) -> float:
-    """The update holds a micro-batch's gradients beside their sum, and the compiler needs room of its own."""
-    return 1.1 * least_bytes(parts | {"updating": {name: 2 * size for name, size in parts["updating"].items()}}) + GIB
+def _likely_bytes(arrays: Estimate) -> float:
+    """Returns a guess at the peak. The update holds most arrays twice, and the compiler needs room of its own."""
+    doubled = {name: 2 * size for name, size in arrays["updating"].items()}
+    return 1.1 * least_bytes(arrays | {"updating": doubled}) + GIB
 
 
-def _rollouts_per_shard(config: Config) -> int:
-    return config.questions_per_step * config.group_size // config.mesh.data
+def _has_slots(config: Config, wanted: int) -> bool:
+    """Returns whether a shard has so many slots, or else one for each of its rollouts."""
+    return config.engine.slots >= min(wanted, config.questions_per_step * config.group_size // config.mesh.data)
 
 
 def _flags(before: Config, after: Config) -> list[str]:
-    """`mesh.data` is left out while it is 0, which means the same."""
+    """Returns the flags that turn one config into the other. `mesh.data` may stay 0, which means the same."""
     old = dict(flatten(before.to_dict()))
     changes = [(name, value) for name, value in flatten(after.to_dict()) if value != old[name]]
     return [f"--config.{name}={value}" for name, value in changes if name != "mesh.data" or old[name]]

@@ -1,24 +1,21 @@
-"""Each attention kernel against plain attention, on one device. A CPU interprets the TPU's kernels, at small sizes."""
+"""Attention's kernels against a reference, on one device. Interpreted kernels are checked at small sizes."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh
 
-from mrsearch_jax.model import kernels
-from mrsearch_jax.model.attention import packed_attention
-from mrsearch_jax.model.kernels import Backend
+from mrsearch_jax.engine.messages import TILE_TOKENS
+from mrsearch_jax.model.attention import Attention
+from mrsearch_jax.model.attention.plain import PlainAttention
 from mrsearch_jax.perf.profiling import least_seconds
 
-_HEADS, _WIDTH = 7, 128  # with one key head: a chip's share of Qwen2.5-7B
 _TOLERANCE = 0.03  # of the largest value; bfloat16 rounds to 0.4%
 
 
@@ -26,89 +23,127 @@ class Wrong(Exception):
     """A check has found a wrong value."""
 
 
+class Heads(NamedTuple):
+    """One device's share of a layer's attention."""
+
+    queries: int
+    keys: int
+    width: int
+    dtype: str
+
+
 def one_device() -> Mesh:
     return Mesh(np.array([jax.local_devices()[:1]]), ("data", "model"))
 
 
-def check_rows(backend: Backend, skip_blocks: bool) -> float | None:
-    """Values and gradients. Returns the necessary operations per second, unless interpreted."""
-    lengths = [150, 190] + [1] * 44 if backend.interpret else [4500, 300, 3000] + [1] * 392
-    positions, rng = np.concatenate([np.arange(n) for n in lengths])[None], np.random.default_rng(0)
+def check_rows(attention: Attention, heads: Heads, longest: int) -> float | None:
+    """Compares values and gradients with plain attention's, over sequences of at most `longest` tokens.
 
-    def with_gradients(backend: Backend, slope: jax.Array, *qkv: jax.Array) -> tuple[jax.Array, ...]:
-        out, backward = jax.vjp(functools.partial(packed_attention, backend, jnp.asarray(positions)), *qkv)
-        return out, *backward(slope)
+    It returns the useful FLOP/s, or None on a CPU. It raises `Wrong` if they differ.
+    """
+    is_small = jax.default_backend() == "cpu"
+    length = 384 if is_small else 8192
+    first = min(longest, 4 * length // 10)
+    shared = first // 3 if attention.shares_prefixes else 0
+    sequences = [np.arange(first), np.arange(shared, first // 2), np.arange(min(longest, length // 3))]
+    positions = np.concatenate(sequences)
+    positions = np.pad(positions, (0, length - len(positions)))[None]
 
+    def with_gradients(attention: Attention, d_out: jax.Array, *qkv: jax.Array) -> tuple[jax.Array, ...]:
+        plan = attention.plan_rows(jnp.asarray(positions))
+        out, backward = jax.vjp(functools.partial(attention.over_rows, plan, scale=heads.width**-0.5), *qkv)
+        return out, *backward(d_out)
+
+    rng = np.random.default_rng(0)
     with jax.set_mesh(one_device()):
-        arrays = [_random(rng, *positions.shape, heads, _WIDTH) for heads in (_HEADS, _HEADS, 1, 1)]
-        fused = jax.jit(
-            functools.partial(
-                with_gradients, dataclasses.replace(backend, skip_blocks=skip_blocks, longest_segment=max(lengths))
-            )
-        )
-        expected = jax.jit(functools.partial(with_gradients, Backend()))(*arrays)
+        counts = (heads.queries, heads.queries, heads.keys, heads.keys)
+        arrays = [_random(rng, heads.dtype, 1, length, count, heads.width) for count in counts]
+        fused = jax.jit(functools.partial(with_gradients, attention))
+        expected = jax.jit(functools.partial(with_gradients, PlainAttention(jax.default_backend())))(*arrays)
         names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
         for name, ours, theirs in zip(names, fused(*arrays), expected, strict=True):
             _compare(name, ours, theirs)
-        operations = 12 * _HEADS * _WIDTH * int((positions + 1).sum())
-        return None if backend.interpret else operations / least_seconds(fused, *arrays)
+        flops = 12 * heads.queries * heads.width * int((positions + 1).sum())
+        return None if is_small else flops / least_seconds(fused, *arrays)
 
 
-def check_cache(backend: Backend, kernel: str, page_tokens: int) -> float | None:
-    """Of a `config.engine.cache_kernel`. Returns the bytes per second that decoding reads, unless interpreted."""
-    slots, context = (4, 640) if backend.interpret else (96, 8192)
-    rng, pages = np.random.default_rng(0), slots * context // page_tokens
-    tables = rng.permutation(pages).reshape(slots, -1).astype(np.int32)
-    # A padding tile, either side of a block's end (if it has 512 keys), and the end of the context.
+def check_cache(attention: Attention, heads: Heads, page_tokens: int) -> float | None:
+    """Compares prefill and decoding over scattered pages with attention in NumPy.
+
+    It returns the bytes per second that decoding reads, or None on a CPU. It raises `Wrong` if they differ.
+    """
+    is_small = jax.default_backend() == "cpu"
+    slots = 4 if is_small else 64
+    context = 640 if is_small else 4096
+    rng = np.random.default_rng(0)
+    tables = rng.permutation(slots * context // page_tokens).reshape(1, slots, -1).astype(np.int32)
+    # An idle slot, either side of a block's end, the end of the context, and then any lengths.
     ends = np.r_[-1, 511, 512, context - 1, rng.integers(context // 2, context, slots - 4)]
-    backend = dataclasses.replace(backend, cache_block=512) if backend.interpret else backend
-    with jax.set_mesh(one_device()), interpreting(backend, kernel):
-        keys, values = (_random(rng, 1, pages, page_tokens, _WIDTH) for _ in range(2))
-        k_STE, v_STE = (np.asarray(pool, np.float32)[0, tables].reshape(slots, -1, _WIDTH) for pool in (keys, values))
-        pools = (jnp.stack([keys[0], values[0]], axis=2),) if kernel == "ragged" else (keys, values)
-        for tokens in (16, 1) if kernel == "ragged" else (1,):
-            positions = np.maximum(ends[:, None] + np.arange(1 - tokens, 1), -1).astype(np.int32)
-            q = _random(rng, slots * tokens, _HEADS, _WIDTH) * 0.3
-            attend = jax.jit(functools.partial(_attend, backend))
-            out = np.asarray(attend(q, pools, positions, tables), np.float32).reshape(slots, -1, _WIDTH)
-            scores = np.asarray(q, np.float32).reshape(out.shape) @ k_STE.swapaxes(1, 2)
-            weights = np.exp(scores) * (np.arange(context) <= positions.repeat(_HEADS, axis=1)[..., None])
-            _compare("output", out[1:], weights[1:] @ v_STE[1:] / weights[1:].sum(-1, keepdims=True))
-        read = 4 * _WIDTH * int((ends + 1).sum())
-        return (
-            None if backend.interpret else read / least_seconds(attend, q, pools, *jax.device_put((positions, tables)))
-        )
+    scale = 3 * heads.width**-0.5  # so that it matters which keys are read
+
+    def filled_pool(k: jax.Array, v: jax.Array) -> Any:
+        everywhere = jnp.broadcast_to(jnp.arange(context), (1, slots, context))
+        places = attention.plan_pages(everywhere, jnp.asarray(tables), page_tokens).writes[0]
+        pool = attention.new_pool(tables.size, page_tokens, heads.keys, heads.width, heads.dtype)
+        return attention.write(pool, 0, places, k, v)
+
+    @jax.jit
+    def read(pool: Any, q: jax.Array, positions: jax.Array) -> jax.Array:
+        plan = jax.tree.map(lambda x: x[0], attention.plan_pages(positions[None], jnp.asarray(tables), page_tokens))
+        return attention.read(pool, 0, plan, q, scale)
+
+    with jax.set_mesh(one_device()), interpreting(attention):
+        k, v = (_random(rng, heads.dtype, slots * context, heads.keys, heads.width) for _ in range(2))
+        pool = jax.jit(filled_pool)(k, v)
+        for name, tokens in (("prefill", TILE_TOKENS), ("decoding", 1)):
+            positions = jnp.asarray(np.maximum(ends[:, None] + np.arange(1 - tokens, 1), -1), jnp.int32)
+            q = _random(rng, heads.dtype, slots * tokens, heads.queries, heads.width)
+            arrays = (read(pool, q, positions), q, k, v)
+            out, *qkv = (np.asarray(x, np.float32).reshape(slots, -1, *x.shape[1:]) for x in arrays)
+            for slot in range(1, min(slots, 8)):
+                expected = _in_numpy(*(x[slot] for x in qkv), np.asarray(positions[slot]), scale)
+                _compare(f"output in {name}", out[slot], expected)
+            if not np.isfinite(out).all():
+                raise Wrong(f"its output in {name} is not finite")
+        read_bytes = 2 * k[0].nbytes * int((ends + 1).sum())
+        return None if is_small else read_bytes / least_seconds(read, pool, q, positions)
 
 
-def _attend(backend: Backend, q: jax.Array, pools: tuple, positions: jax.Array, tables: jax.Array) -> jax.Array:
-    if len(pools) == 1:
-        return kernels.ragged_attention(backend, q, pools[0], positions, tables)
-    return kernels.fused_decoding(backend, q, pools[0], pools[1], positions[:, 0], tables)
+def _in_numpy(q_THE: Any, k_TKE: Any, v_TKE: Any, positions_T: np.ndarray, scale: float) -> np.ndarray:
+    k_HTE, v_HTE = (x.swapaxes(0, 1).repeat(q_THE.shape[1] // x.shape[1], axis=0) for x in (k_TKE, v_TKE))
+    scores = scale * q_THE.swapaxes(0, 1) @ k_HTE.swapaxes(1, 2)
+    weights = np.exp(scores) * (np.arange(len(k_TKE)) <= positions_T[:, None])
+    return (weights @ v_HTE / weights.sum(-1, keepdims=True)).swapaxes(0, 1)
 
 
 @contextmanager
-def interpreting(backend: Backend, kernel: str) -> Iterator[None]:
-    """Only the generic interpreter takes the ragged kernel, and only with its masked store spelled as a choice."""
+def interpreting(attention: Attention) -> Iterator[None]:
+    """Lets a CPU run the TPU's decoding kernels, which have no argument for that."""
+    from jax.experimental.pallas import tpu as pltpu
+
+    from mrsearch_jax.model.attention.tpu import PagedAttention, RaggedAttention
 
     def store(ref: Any, value: jax.Array, *, mask: jax.Array) -> None:
         ref[...] = jnp.where(mask, value, ref[...])
 
-    if not backend.interpret:
+    if not (isinstance(attention, PagedAttention) and attention.interpret):
         yield
-        return
-    mode: Any = True if kernel == "ragged" else pltpu.InterpretParams()
-    with (
-        mock.patch.object(pltpu, "store", store if kernel == "ragged" else pltpu.store),
-        pltpu.force_tpu_interpret_mode(mode),
-    ):
-        yield
+    elif isinstance(attention, RaggedAttention):
+        # Only the generic interpreter takes this kernel, and only with its masked store spelled as a choice.
+        generic: Any = True
+        with mock.patch.object(pltpu, "store", store), pltpu.force_tpu_interpret_mode(generic):
+            yield
+    else:
+        with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams()):
+            yield
 
 
-def _random(rng: np.random.Generator, *shape: int) -> jax.Array:
-    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
+def _random(rng: np.random.Generator, dtype: str, *shape: int) -> jax.Array:
+    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype)))
 
 
 def _compare(name: str, actual: Any, expected: Any) -> None:
-    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
-    if not (error := abs(actual - expected).max() / abs(expected).max()) <= _TOLERANCE:
+    actual, expected = (np.asarray(x, np.float32) for x in (actual, expected))
+    error = abs(actual - expected).max() / abs(expected).max()
+    if not error <= _TOLERANCE:
         raise Wrong(f"its {name} differs from plain attention's by {error:.0%} of the largest value")

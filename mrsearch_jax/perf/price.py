@@ -1,194 +1,184 @@
-"""The price of a step on a TPU slice: counted work, divided by published peaks. It is no timing, and needs no libtpu.
+"""The price of a step: a roofline model over a replay of its work. It is an estimate, and not a timing.
 
-XLA partitions the real step for as many virtual CPU devices as the slice has chips. That takes a process of its own:
-
-    python -m mrsearch_jax.perf.price SLICE SEARCH_SECONDS SEARCH_RATE CONFIG [--config.NAME=VALUE ...]
+Each operation takes as long as its arithmetic or its memory traffic does, whichever is longer, and nothing overlaps.
 """
 
-import json
+import dataclasses
 import math
-import os
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import jax
 import jax.numpy as jnp
 
 from mrsearch_jax.config import load_config
-from mrsearch_jax.config.fields import Config, freeze
-from mrsearch_jax.engine import scheduler
-from mrsearch_jax.engine.messages import TILE_TOKENS, Layout
+from mrsearch_jax.config.fields import AnyConfig, Config, freeze
+from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model import attention, cache_attention
 from mrsearch_jax.model.architecture import Architecture
-from mrsearch_jax.model.kernels import Backend
-from mrsearch_jax.model.shapes import forward_operations
-from mrsearch_jax.perf.kernel_prices import KernelPrices, kernel_prices
-from mrsearch_jax.perf.operations import KERNEL, Loop, costs_per_trip
-from mrsearch_jax.perf.plan import abstract_step, architecture_of
-from mrsearch_jax.perf.replay import Counts, Replay
+from mrsearch_jax.model.kernels import choose_backend
+from mrsearch_jax.model.shapes import adapter_parameters, matrix_parameters, parameter_count
+from mrsearch_jax.perf.plan import architecture_of, index_shape, sized_for
+from mrsearch_jax.perf.replay import Replay, Round, RowWork
 from mrsearch_jax.perf.run_price import Capacity, run_hours, search_capacity
-from mrsearch_jax.perf.slices import Slice, find_slice
+from mrsearch_jax.perf.slices import Slice
+from mrsearch_jax.perf.steps import engine_layout
+from mrsearch_jax.sizing.memory import Lengths, cached_token_bytes, number_bytes, row_tokens
 
 CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
+# docs/tpu.md gives the reasons for these.
+_SHARE_OF_PEAK = 0.85
+_ATTENTION_SLOWDOWN = 2.0
+_RANGE = (0.85, 1.5)  # of the devices' seconds
 
-# The scopes of the step's loops, and the part of the price that each belongs to.
-_PARTS = {
-    "sample": "rounds",
-    "prefill": "prefill",
-    "mixed": "mixed",
-    "decode": "decode",
-    "lookup": "search",
-    "score": "critic",
-    "rescore": "rescoring",
-    "rescored_chunks": "its head",
-    "train": "optimizer",
-    "micro_batches": "layers",
-    "chunks": "head",
-}
-_UPDATE = ("critic", "rescoring", "its head", "layers", "head", "optimizer")
+Seconds = Counter[str]  # by kind of work: "matmuls", "attention", "collectives", "optimizer", "search" and "host"
 
 
-def price(
-    tpu: Slice, config_name: str, flags: Sequence[str], search_seconds: float, search_rate: float = 0
+def price(machine: Slice, config_name: str, flags: Sequence[str], search_seconds: float) -> dict[str, Any]:
+    """Returns the price of a named config with its flags, for rollouts of the default lengths."""
+    return price_config(load_config(config_name, flags), machine, Lengths(), search_seconds)
+
+
+def price_config(
+    config: AnyConfig, machine: Slice, lengths: Lengths, search_seconds: float, search_rate: float | None = None
 ) -> dict[str, Any]:
-    """docs/tpu.md describes the keys. A `search_rate` of 0 is derived from the config's retriever."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(tpu.chips), "XLA_FLAGS": ""}
-    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # a program that is found there is not partitioned again
-    command = [sys.executable, "-m", __name__, tpu.name, str(search_seconds), str(search_rate), config_name, *flags]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2] or f"its process ended with status {result.returncode}"
-        raise UserError(f"cannot price the step on {tpu.name}: {cause}")
-    return json.loads(result.stdout.splitlines()[-1])
+    """Returns the `priced_` keys of docs/tpu.md. Without a `search_rate`, that follows from the config's retriever."""
+    architecture = architecture_of(freeze(config))
+    config = sized_for(config, architecture, machine)
+    if config.mesh.data * config.mesh.model > machine.chips:
+        raise UserError(f"config.mesh asks for more devices than the {machine.chips} of {machine.name}")
+    if config.questions_per_step % config.mesh.data:
+        raise UserError(f"config.questions_per_step must be a multiple of the {config.mesh.data} data shards")
+    capacity = Capacity(search_rate, "as given") if search_rate else search_capacity(config, machine)
+    roofline = Roofline(config, architecture, machine)
+    replay = Replay(config, roofline.layout, lengths)
+    parts = {"sample": replay.sample(roofline.round, search_seconds, capacity.rate), "update": roofline.update(replay)}
 
+    def seconds_at(slowdown: float) -> dict[str, float]:
+        """Returns the seconds if the devices are so much slower. Waiting for the retriever does not grow with that."""
+        seconds = {name: slowdown * (part.total() - part["search"]) + part["search"] for name, part in parts.items()}
+        return seconds | {"step": sum(seconds.values())}
 
-def price_here(config: Config, tpu: Slice, search_seconds: float, search_rate: float = 0) -> dict[str, Any]:
-    architecture, chip = architecture_of(config), tpu.chip
-    if tpu.platform == "gpu":  # priced as the TPU's plainest paths, at its own rates
-        config = config.with_values(
-            {"engine.skip_blocks": False, "engine.cache_kernel": "paged", "engine.row_block": 128}
-        )
-    step, text = _partitioned(config, architecture, tpu)
-    config, layout, backend = step.sampler.config, step.sampler.layout, step.abstract_state["policy"].weights.backend
-    capacity = Capacity(search_rate, "as given") if search_rate else search_capacity(config, tpu)
-    costs, mesh = costs_per_trip(text, chip, _PARTS), step.sampler.mesh
-    kernels = kernel_prices(architecture, tpu, backend, layout, mesh.shape["model"])
-
-    def sampling_seconds(counts: Counts) -> float:
-        return sum(part.total() for part in _parts(costs, counts, kernels, layout).values())
-
-    replay = Replay(config, layout, mesh.shape["data"], kernels.key_block)
-    with mock.patch.object(scheduler.futures, "wait"):  # the clock is virtual
-        counts = replay.sample(sampling_seconds, search_seconds, capacity.rate)
-    counts.update(replay.update(backend, backend.rows_per_shard(mesh)), step=1)
-
-    parts = _parts(costs, counts, kernels, layout)
-    total, update = (sum(parts[name].total() for name in names if name in parts) for names in (parts, _UPDATE))
-    per_token, per_logits = forward_operations(architecture)
-    necessary = 3 * (per_token * counts["in_rows"] + per_logits * counts["trained"]) / mesh.size / chip.operations
-    seconds = {"sample": total - update, "update": update, "step": total}
-    return run_hours(config, architecture, tpu, seconds) | {
-        "priced_seconds": _rounded(seconds, 1),
+    ends = [seconds_at(slowdown) for slowdown in _RANGE]
+    return run_hours(config, architecture, machine, seconds_at(1)) | {
+        "priced_seconds": _rounded(seconds_at(1)),
+        "priced_seconds_by_part": {name: _rounded(dict(part.most_common())) for name, part in parts.items()},
+        "priced_range": {
+            "seconds": [round(float(end["step"]), 1) for end in ends],
+            "hours": [run_hours(config, architecture, machine, end)["priced_hours"] for end in ends],
+        },
+        "priced_lengths": dataclasses.asdict(lengths),
         "priced_search": {
             "rate": capacity.rate if capacity.rate < math.inf else None,
             "assumption": capacity.assumption,
         },
-        "priced_parts": {
-            name: _rounded(dict(parts[name].most_common()), 2) for name in _PARTS.values() if name in parts
-        },
-        "priced_trips": {_PARTS[scope]: int(counts[scope]) for scope in _PARTS if _PARTS[scope] in parts},
-        "priced_shares": _rounded(
-            {
-                "prefill_useful": counts["prefilled"] / max(counts["tile_places"], 1),
-                "decode_useful": counts["sampled"] / counts["slot_places"],
-                "update_useful": counts["in_rows"] / counts["row_places"],
-                "update_of_peak": necessary / update,
-            },
-            2,
-        ),
     }
 
 
-def _rounded(values: Any, digits: int) -> dict[str, float]:
-    return {name: round(float(value), digits) for name, value in values.items()}
+def _rounded(seconds: dict[str, Any]) -> dict[str, float]:
+    return {name: round(float(value), 1) for name, value in seconds.items()}
 
 
-def _parts(costs: dict[Loop, Counter[str]], counts: Counts, kernels: KernelPrices, layout: Layout) -> dict[str, Any]:
-    """Seconds by part of the step and kind of operation."""
-    parts: dict[str, Any] = {"rounds": Counter({"callbacks": counts["sample"] * CALLBACK_SECONDS})}
-    for loop, cost in costs.items():
-        scope = loop[-1] if loop else "step"  # outside any loop, the sampling copy of the weights is gathered
-        scope = "rescored_chunks" if loop[-2:] == ("rescore", "chunks") else scope
-        if loop[:2] == ("sample", "score") or not counts[scope]:  # the assumed agents ask for no scores
-            continue
-        part = parts.setdefault(_PARTS.get(scope, "rounds"), Counter())
-        for kind, value in cost.items():
-            if kind.startswith(KERNEL):
-                rates = kernels.rates[kind.removeprefix(KERNEL)]
-                part["attention"] += value * sum(counts[scope, unit] * seconds for unit, seconds in rates.items())
-            else:
-                part[kind] += value * counts[scope]
-    tiles = layout.tiles * TILE_TOKENS
-    for scope, tokens in {"prefill": tiles, "mixed": tiles + layout.slots, "decode": layout.slots}.items():
-        if scope in parts:
-            parts[scope]["cache writes"] = counts[scope] * tokens * kernels.written_token
-    return parts
+class Roofline:
+    """The seconds that one chip takes for each piece of a step. `config` must have all its sizes."""
 
+    def __init__(self, config: Config, architecture: Architecture, machine: Slice) -> None:
+        chip = machine.chip
+        self._config = config
+        self._architecture = architecture
+        self._backend = choose_backend(machine.target, architecture, config.mesh.model, config)
+        self._number_bytes = number_bytes(config, machine.target)
+        self._key_bytes = cached_token_bytes(config, architecture, machine.target)
+        self._flops = _SHARE_OF_PEAK * (chip.float32_flops if self._number_bytes == 4 else chip.flops)
+        self._memory_bandwidth = _SHARE_OF_PEAK * chip.memory_bandwidth
+        self._link_bandwidth = _SHARE_OF_PEAK * chip.link_bandwidth
 
-def _partitioned(config: Config, architecture: Architecture, tpu: Slice) -> tuple[Any, str]:
-    """The step on the TPU's code path, and one chip's program as the partitioner leaves it."""
+        self._chips = config.mesh.data * config.mesh.model
+        self._adapter_weights = adapter_parameters(architecture, config.lora.rank)
+        self._layer_weights = matrix_parameters(architecture) + self._adapter_weights
+        self._head_weights = architecture.vocabulary * architecture.width
+        self._pair_flops = 4 * architecture.layers * architecture.heads * architecture.head_width  # a query and a key
+        rows, width = index_shape(config)
+        self._index_bytes = rows * width * jnp.dtype(config.search_options.device_dtype).itemsize
+        self.layout = dataclasses.replace(engine_layout(config), vector_width=min(width, 1))
 
-    def paged(tile_tokens: int, q: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        with jax.named_scope(KERNEL + ("slots" if tile_tokens == 1 else "tiles")):
-            return jnp.arctan2(q, keys[0, 0, 0] * values[0, 0, 0])
+    def _seconds(self, flops: float, bytes_read: float) -> float:
+        return max(flops / self._flops, bytes_read / self._memory_bandwidth)
 
-    def ragged(_: Backend, q: jax.Array, pool: jax.Array, positions_ST: jax.Array, __: jax.Array) -> jax.Array:
-        with jax.named_scope(KERNEL + ("ragged_slots" if positions_ST.shape[1] == 1 else "ragged_tiles")):
-            return jnp.arctan2(q, pool[0, 0, 0])
+    def _matmuls(self, weights: float, tokens: float) -> float:
+        """Returns the time to multiply tokens by the weights on one chip."""
+        return self._seconds(2 * weights * tokens, weights * self._number_bytes)
 
-    with (
-        mock.patch.object(Backend, "of", lambda *_: Backend("tpu", kernels=True)),
-        mock.patch.object(Backend, "fuses_rows", lambda *_: True),
-        mock.patch.object(attention, "splash_attention", lambda _, __, *qkv: _rows(*qkv)),
-        mock.patch.object(cache_attention, "_attend", lambda plan, *rest: paged(plan.positions.shape[1], *rest[:3])),
-        mock.patch.object(cache_attention, "fused_decoding", lambda *arguments: paged(1, *arguments[1:4])),
-        mock.patch.object(cache_attention, "ragged_attention", ragged),
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        step = abstract_step(config, architecture, tpu, jax.devices())
-        dump: dict[str, Any] = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
-        dump["xla_backend_optimization_level"] = 0
-        step.program.lower().compile(dump)
-        dumps = [*Path(folder).glob("*after_spmd-partitioning*.txt")] or Path(folder).glob("*before_optimizations.txt")
-        return step, max(dumps).read_text()  # one chip's program is not partitioned
+    def _ring(self, numbers: float, chips: int) -> float:
+        """Returns the time of an all-gather or a reduce-scatter of an array with so many numbers in all."""
+        return numbers * self._number_bytes * (1 - 1 / chips) / self._link_bandwidth
 
+    def _tensor_parallel(self, tokens: float) -> float:
+        """Returns the time of one pass's all-reduces. A layer has two, and each goes twice round the ring."""
+        a = self._architecture
+        return 4 * a.layers * self._ring(tokens * a.width, self._config.mesh.model)
 
-@jax.custom_vjp
-def _rows(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    with jax.named_scope(KERNEL + "rows"):
-        return attention.checkpoint_name(jnp.arctan2(q, (k * v).sum(1, keepdims=True)), "attention")
+    def round(self, work: Round) -> Seconds:
+        """Returns the seconds of one round of sampling. A pass costs the same however much of it is padding."""
+        model = self._config.mesh.model
+        slots = self.layout.slots
+        prefilled = self.layout.tiles * TILE_TOKENS
+        seconds: Any = Counter(host=CALLBACK_SECONDS)
+        kinds = {"prefill": (0, prefilled), "mixed": (slots, prefilled), "decode": (slots, 0)}
+        for kind, (sampled, read) in kinds.items():
+            passes = getattr(work, f"{kind}_passes")
+            seconds["matmuls"] += passes * self._matmuls(self._layer_weights / model, sampled + read)
+            seconds["matmuls"] += passes * self._matmuls(self._head_weights / model, sampled) if sampled else 0
+            seconds["collectives"] += passes * self._tensor_parallel(sampled + read)
+        for keys, queries in ((work.slot_keys, 1), (work.tile_keys, TILE_TOKENS)):
+            one_key = self._seconds(queries * self._pair_flops / model, self._key_bytes)
+            seconds["attention"] += _ATTENTION_SLOWDOWN * keys * one_key
+        seconds["search"] += work.lookups * self._seconds(0, self._index_bytes / self._chips)
+        return seconds
 
+    def update(self, replay: Replay) -> Seconds:
+        """Returns the seconds of all that follows sampling: the passes that score rows, and the updates."""
+        config = self._config
+        ppo = config.ppo
+        rows_per_shard = config.mesh.model if config.engine.split_rows else 1
+        has_critic = config.credit.estimator == "gae"
+        is_rescored = ppo.old_log_probs == "trainer" or (ppo.old_log_probs == "auto" and self._number_bytes == 2)
+        # A critic is priced as a second policy.
+        learners = 2 if has_critic else 1
+        references = 1 if ppo.kl_weight or config.reference_model else 0
+        seconds: Seconds = Counter()
+        for number, micro_batches in enumerate(replay.mini_batches(rows_per_shard, self._backend.shares_prefixes)):
+            rescored = is_rescored and (number > 0 or ppo.epochs > 1)  # the first update is on-policy
+            forward_only = has_critic + rescored + ppo.epochs * references
+            for work in micro_batches:
+                seconds.update(self._micro_batch(work, forward_only, ppo.epochs * learners))
+        return seconds
 
-@jax.named_scope(KERNEL + "rows_backward")
-def _rows_backward(qkv: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array, ...]:
-    slope = jnp.arctan2(d_out, qkv[0]).sum(1, keepdims=True)
-    return tuple(x * slope for x in qkv)
+    def _micro_batch(self, work: RowWork, forward_only: int, trained: int) -> dict[str, Any]:
+        """Returns the seconds to run a micro-batch forward so many times, and to train on it so many times."""
+        config = self._config
+        engine = config.engine
+        tokens = row_tokens(config)
+        sharing = 1 if engine.split_rows else config.mesh.model  # the chips that share a row
+        backward = 1 if config.lora.rank else 2  # LoRA needs no gradient of the matrices
+        forwards = forward_only + trained * (2 if engine.remat else 1)
+        chunk = self._backend.head_tokens
+        head = math.ceil(work.trained / chunk) * self._matmuls(self._head_weights / sharing, chunk)
+        layers = self._matmuls(self._layer_weights / sharing, tokens)
+        # Attention's backward pass has seven matmuls, where its forward pass has two.
+        attention = (forwards + 3.5 * trained) * self._seconds(work.pairs * self._pair_flops / sharing, 0)
 
-
-_rows.defvjp(lambda *qkv: (_rows.fun(*qkv), qkv), _rows_backward)
-
-
-if __name__ == "__main__":
-    slice_name, search_seconds, search_rate, config_name, *config_flags = sys.argv[1:]
-    try:
-        frozen = freeze(load_config(config_name, config_flags))
-        print(json.dumps(price_here(frozen, find_slice(slice_name), float(search_seconds), float(search_rate))))
-    except UserError as error:
-        sys.exit(str(error))
+        # The weights are all-gathered for each pass, unless a chip keeps them all, and their gradients are scattered.
+        gathers = 0 if engine.split_rows and not engine.remat else forward_only + 2 * trained
+        learnt = self._adapter_weights or parameter_count(self._architecture)
+        moved = gathers * self._layer_weights + (forward_only + trained) * self._head_weights + trained * learnt
+        collectives = self._ring(moved / sharing, self._chips // sharing)
+        if sharing > 1:
+            collectives += (forwards + trained) * self._tensor_parallel(tokens)
+        return {
+            "matmuls": (forwards + backward * trained) * layers + (forward_only + (1 + backward) * trained) * head,
+            "attention": _ATTENTION_SLOWDOWN * attention,
+            "collectives": collectives,
+            # Gradient accumulation writes a float32 gradient, reads it beside the sum, and writes the sum.
+            "optimizer": trained * self._seconds(0, 16 * learnt / self._chips),
+        }

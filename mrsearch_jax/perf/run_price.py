@@ -23,16 +23,15 @@ _OTHER_QUESTIONS = 1000  # assumed of any other data set, which is not read
 
 
 class Capacity(NamedTuple):
+    """What a retriever can answer, and why we assume so."""
+
     rate: float  # queries a second, for the whole slice
     assumption: str
 
 
-def _hosts(tpu: Slice) -> int:
-    return max(tpu.chips // tpu.chips_per_host, 1)
-
-
-def search_capacity(config: Config, tpu: Slice) -> Capacity:
-    hosts = _hosts(tpu)
+def search_capacity(config: Config, machine: Slice) -> Capacity:
+    """Returns the rate at which the config's retriever is assumed to answer."""
+    hosts = machine.hosts
     if config.search_options.on_devices:
         return Capacity(
             _ENCODER_RATE * hosts, f"the devices scan, and each host encodes {_ENCODER_RATE} queries a second"
@@ -49,27 +48,26 @@ def search_capacity(config: Config, tpu: Slice) -> Capacity:
     return Capacity(_FLAT_RATE * hosts, "each host scans wiki-18's flat E5 index with its CPUs")
 
 
-def run_hours(config: Config, architecture: Architecture, tpu: Slice, seconds: dict[str, float]) -> dict[str, Any]:
-    """`seconds` is the price of a step. An evaluation's rollout costs what one of training costs to sample."""
+def run_hours(config: Config, architecture: Architecture, machine: Slice, seconds: dict[str, float]) -> dict[str, Any]:
+    """Returns a run's hours, given the `seconds` of a step. An evaluation's rollouts are priced as training's are."""
     per_question = seconds["sample"] / (config.questions_per_step * config.group_size) * config.eval_samples
     per_question *= (config.eval_episodes or config.episodes) / config.episodes
     sizes = [_TEST_QUESTIONS.get(dataset_name(source), _OTHER_QUESTIONS) for source in listed(config.data.eval)]
     if config.env.name:
         sizes = [config.env.eval_tasks] * len(config.env.settings())
     evaluations = len({0, config.steps, *range(0, config.steps, config.eval_every or config.steps + 1)})
-    state_bytes = (
-        0 if config.lora.rank else 12 * parameter_count(architecture) * (1 + (config.credit.estimator == "gae"))
-    )
-    per_save = state_bytes / _hosts(tpu) / _TO_HOST_BYTES
+    learners = 2 if config.credit.estimator == "gae" else 1
+    state_bytes = 0 if config.lora.rank else 12 * parameter_count(architecture) * learners
+    per_save = state_bytes / machine.hosts / _TO_HOST_BYTES
     parts = {
         "steps": config.steps * seconds["step"],
         "evaluations": evaluations * sum(min(size, config.data.eval_limit or size) for size in sizes) * per_question,
         "checkpoints": (1 + math.ceil(config.steps / config.checkpoint_every)) * per_save,
     }
     parts = (parts if config.steps else {}) | {"final_evaluation": sum(sizes) * per_question}
-    hours = sum(parts.values()) / 3600
+    hours = float(sum(parts.values())) / 3600
     return {
         "priced_hours": round(hours, 2),
-        "priced_chip_hours": round(hours * tpu.chips, 1),
-        "priced_hours_by_part": {name: round(value / 3600, 2) for name, value in parts.items()},
+        "priced_chip_hours": round(hours * machine.chips, 1),
+        "priced_hours_by_part": {name: round(float(value) / 3600, 2) for name, value in parts.items()},
     }

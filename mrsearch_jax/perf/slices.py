@@ -1,4 +1,4 @@
-"""Cloud TPU slices and GPU machines by name, and stand-ins for chips that the TPU compiler accepts anywhere."""
+"""Cloud TPU slices and GPU machines by name, with their chips' published specifications."""
 
 import functools
 import importlib.util
@@ -8,58 +8,59 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.model.kernels import Target
+from mrsearch_jax.perf.gpu_compiler import Card, NoCompiler, stand_in_gpus
+from mrsearch_jax.runtime.environment import GPU_MEMORY_SHARE
 from mrsearch_jax.sizing.choice import Hardware
 from mrsearch_jax.sizing.memory import GIB
 
-# What the compiler lets a program use of a chip's memory; it names the figure when it refuses one.
-_HBM_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}
-_GPU_GIB = {"h100": 0.9 * 79.1}  # the share that a run asks for, of what the driver leaves
-_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-_CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8")
-
 
 class Chip(NamedTuple):
-    """Published peaks, per second. Operations are in bfloat16, and a link's bytes go one way."""
+    """One TPU chip or GPU. The rates are published peaks, per second."""
 
-    operations: float
-    memory_bytes: float
-    link_bytes: float
-    cores: int
+    kinds: tuple[str, ...]  # JAX's names for it
+    gib: float  # what a TPU's compiler lets a program use, or what a GPU's driver leaves
+    flops: float  # in bfloat16, if it has that
+    float32_flops: float  # a TPU needs six bfloat16 passes for one float32 matmul
+    memory_bandwidth: float
+    link_bandwidth: float  # to another chip, one way
+    card: Card | None = None
 
 
-_CHIPS = {
-    "v4": Chip(275e12, 1200e9, 45e9, 2),
-    "v5e": Chip(197e12, 819e9, 45e9, 1),
-    "v5p": Chip(459e12, 2765e9, 90e9, 2),
-    "v6e": Chip(918e12, 1638e9, 90e9, 1),
-    "h100": Chip(989e12, 3350e9, 450e9, 1),  # the SXM card
+# The GPUs are the SXM cards. A T4 or an L4 has only PCIe.
+CHIPS = {
+    "v4": Chip(("TPU v4",), 30.75, 275e12, 275e12 / 6, 1200e9, 45e9),
+    "v5e": Chip(("TPU v5 lite", "TPU v5e"), 15.75, 197e12, 197e12 / 6, 819e9, 45e9),
+    "v5p": Chip(("TPU v5", "TPU v5p"), 95.74, 459e12, 459e12 / 6, 2765e9, 90e9),
+    "v6e": Chip(("TPU v6 lite", "TPU v6e"), 31.25, 918e12, 918e12 / 6, 1638e9, 90e9),
+    "t4": Chip(("Tesla T4",), 14.5, 8.1e12, 8.1e12, 320e9, 16e9, Card((7, 5), 40, 64)),
+    "l4": Chip(("NVIDIA L4",), 22.0, 121e12, 30.3e12, 300e9, 32e9, Card((8, 9), 58, 99)),
+    "a100": Chip(("NVIDIA A100-SXM4-80GB",), 79.1, 312e12, 19.5e12, 2039e9, 300e9, Card((8, 0), 108, 163)),
+    "a100-40gb": Chip(("NVIDIA A100-SXM4-40GB",), 39.3, 312e12, 19.5e12, 1555e9, 300e9, Card((8, 0), 108, 163)),
+    "h100": Chip(("NVIDIA H100 80GB HBM3",), 79.1, 989e12, 67e12, 3350e9, 450e9, Card((9, 0), 132, 227)),
+    "h200": Chip(("NVIDIA H200",), 139.7, 989e12, 67e12, 4800e9, 450e9, Card((9, 0), 132, 227)),
+    "b200": Chip(("NVIDIA B200",), 178.3, 2250e12, 75e12, 7700e9, 900e9, Card((10, 0), 148, 227)),
 }
 
-
-_KINDS = {
-    "TPU v4": "v4",
-    "TPU v5 lite": "v5e",
-    "TPU v5e": "v5e",
-    "TPU v5": "v5p",
-    "TPU v5p": "v5p",
-    "TPU v6 lite": "v6e",
-    "TPU v6e": "v6e",
-    "NVIDIA H100 80GB HBM3": "h100",
-}
+_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8")
+_CARDS = ("1", "2", "4", "8")
 
 
 def chip_of(device_kind: str) -> Chip | None:
-    return _CHIPS.get(_KINDS.get(device_kind, ""))
-
-
-class NoCompiler(UserError):
-    """libtpu is not installed."""
+    return next((chip for chip in CHIPS.values() if device_kind in chip.kinds), None)
 
 
 @dataclass(frozen=True)
 class Slice:
-    generation: str
+    """A TPU slice, or the GPUs of one machine."""
+
+    generation: str  # a key of `CHIPS`
     topology: str
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.generation]
 
     @property
     def chips(self) -> int:
@@ -71,30 +72,31 @@ class Slice:
         return f"{self.generation}-{self.chips * (2 if self.topology in _CUBIC else 1)}"
 
     @property
-    def platform(self) -> str:
-        return "gpu" if self.generation in _GPU_GIB else "tpu"
+    def target(self) -> Target:
+        return Target("gpu", self.chip.card.capability) if self.chip.card else Target("tpu")
 
     @property
     def chips_per_host(self) -> int:
-        return self.chips if self.topology in ("1x1", "2x4") or self.platform == "gpu" else 4
+        return self.chips if self.chip.card or self.topology in ("1x1", "2x4") else 4
 
     @property
-    def hardware(self) -> Hardware:
-        return Hardware(self.platform, self.chips, self.chips_per_host, self.hbm_bytes)
-
-    @property
-    def chip(self) -> Chip:
-        return _CHIPS[self.generation]
+    def hosts(self) -> int:
+        return self.chips // self.chips_per_host
 
     @property
     def hbm_bytes(self) -> int:
-        return int((_HBM_GIB | _GPU_GIB)[self.generation] * GIB)
+        """The memory of one chip that a run can use."""
+        return int(self.chip.gib * (GPU_MEMORY_SHARE if self.chip.card else 1) * GIB)
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.target, self.chips, self.chips_per_host, self.hbm_bytes)
 
     @functools.cached_property
     def devices(self) -> list[Any]:
-        """They can be compiled for, but run nothing."""
-        if self.platform == "gpu":
-            raise NoCompiler("only a machine that has the GPU can compile for it: run `mrsearch check` there")
+        """Stand-ins for its chips, which can be compiled for but run nothing. It raises `NoCompiler` without one."""
+        if self.chip.card:
+            return stand_in_gpus(self.chip.kinds[0], self.chip.card, self.chips)
         if not importlib.util.find_spec("libtpu"):
             raise NoCompiler("only the TPU compiler can say what fits: pip install 'jax[tpu]' (Linux on x86-64)")
         # Without these, libtpu asks a cloud metadata server what machine this is.
@@ -110,18 +112,25 @@ class Slice:
         return topologies.get_topology_desc(f"{self.generation}:{self.topology}", "tpu", **options).devices
 
 
-SLICES = [Slice(kind, shape) for kind in _HBM_GIB for shape in (_FLAT if kind.endswith("e") else _CUBIC)]
-SLICES += [Slice(kind, cards) for kind in _GPU_GIB for cards in "1248"]
+def _topologies(generation: str) -> tuple[str, ...]:
+    if CHIPS[generation].card:
+        return _CARDS
+    return _FLAT if generation.endswith("e") else _CUBIC
+
+
+SLICES = [Slice(generation, topology) for generation in CHIPS for topology in _topologies(generation)]
 
 
 def find_slice(name: str) -> Slice:
-    wanted = name.lower().replace("v5litepod", "v5e")
-    wanted += "-1" * (wanted in _GPU_GIB)
+    """Returns the slice of that name. A GPU's name without a count means one card."""
+    wanted = name.lower().replace("v5litepod", "v5e").replace("a100-80gb", "a100")
     for each in SLICES:
-        if each.name == wanted:
+        if each.name == wanted or (each.chip.card and each.name == f"{wanted}-1"):
             return each
-    if similar := [each.name for each in SLICES if each.generation == wanted.partition("-")[0]]:
+    if similar := [each.name for each in SLICES if each.generation in (wanted, wanted.rpartition("-")[0])]:
         raise UserError(f"there is no slice {name!r} to plan for; there are: {', '.join(similar)}")
+    tpus = ", ".join(generation for generation, chip in CHIPS.items() if not chip.card)
+    gpus = ", ".join(generation for generation, chip in CHIPS.items() if chip.card)
     raise UserError(
-        f"cannot plan for {name!r}: name a slice of {', '.join(_HBM_GIB)}, such as v5p-32, or h100-1 to h100-8"
+        f"cannot plan for {name!r}: name a TPU slice of {tpus}, such as v5p-32, or GPUs of {gpus}, such as a100-4"
     )

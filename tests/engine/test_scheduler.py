@@ -159,3 +159,22 @@ def test_a_request_past_the_context_is_refused():
     layout = Layout(1, 64, 4, 16, ())
     with pytest.raises(ValueError, match="5 tokens after 60"):
         Scheduler(layout, [Rollout(0, 0, agent())], None, True).exchange(layout.blank_report())
+
+
+def test_a_finished_group_is_found_without_looking_through_all_rollouts():
+    class Counted(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    def agent():
+        yield from ()
+
+    rollouts = Counted(Rollout(i, i // 2, agent()) for i in range(200))
+    groups = []
+    layout = Layout(4, 64, 4, 16, ())
+    Scheduler(layout, rollouts, None, True, on_group=groups.append).exchange(layout.blank_report())
+    assert rollouts.passes < 10
+    assert groups == [rollouts[i : i + 2] for i in range(0, 200, 2)]

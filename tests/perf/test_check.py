@@ -11,8 +11,10 @@ from servers import free_ports
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
-from mrsearch_jax.model import cache_attention, kernels
-from mrsearch_jax.perf.check import Part, Stuck, Trial, run_parts
+from mrsearch_jax.model.attention import gpu, tpu
+from mrsearch_jax.model.attention.plain import PlainAttention
+from mrsearch_jax.model.kernels import Target
+from mrsearch_jax.perf.check import Check, Stuck, Trial, run_parts
 
 
 def result_of(name, *flags):
@@ -26,23 +28,41 @@ def skip_too_much(real):
 
 
 def miss_half_the_keys(real):
-    return lambda backend, q, keys, values, positions, *rest: real(backend, q, keys, values, positions // 2, *rest)
+    return lambda self, pool, first, plan, *rest: real(
+        self, pool, first, plan._replace(positions=plan.positions // 2), *rest
+    )
 
 
 def swap_keys_and_values(real):
-    return lambda backend, q, pool, *rest: real(backend, q, pool[:, :, ::-1], *rest)
+    return lambda self, pool, *rest: real(self, pool[:, :, ::-1], *rest)
+
+
+def halve_the_gradient(real):
+    return lambda *arguments: real(*arguments) / 2
+
+
+@pytest.fixture
+def as_a_gpu(monkeypatch):
+    """The CPU passes for an A100, and interprets its kernels."""
+    monkeypatch.setattr(Target, "of", lambda _: Target("gpu", (8, 0), interpret=True))
 
 
 @pytest.mark.parametrize(
-    ("name", "function", "fault", "flag"),
+    ("name", "owner", "function", "fault", "flag"),
     [
-        ("block skipping", "_skipping", skip_too_much, "skip_blocks=False"),
-        ("paged attention", "fused_decoding", miss_half_the_keys, "kernels=False"),
-        ("ragged attention", "ragged_attention", swap_keys_and_values, "cache_kernel=paged"),
+        ("block skipping", tpu, "_skipping_other_segments", skip_too_much, "skip_blocks=False"),
+        ("paged attention", tpu.PagedAttention, "read", miss_half_the_keys, "kernels=False"),
+        ("ragged attention", tpu.RaggedAttention, "read", swap_keys_and_values, "cache_kernel=paged"),
+        ("flash attention", gpu, "_query_gradient", halve_the_gradient, "kernels=False"),
+        ("paged attention", gpu.GpuAttention, "read", swap_keys_and_values, "kernels=False"),
     ],
 )
-def test_a_wrong_kernel_fails_by_name_with_the_flag_that_avoids_it(monkeypatch, name, function, fault, flag):
-    monkeypatch.setattr(kernels, function, fault(getattr(kernels, function)))
+def test_a_wrong_kernel_fails_by_name_with_the_flag_that_avoids_it(
+    request, monkeypatch, name, owner, function, fault, flag
+):
+    if owner in (gpu, gpu.GpuAttention):
+        request.getfixturevalue("as_a_gpu")
+    monkeypatch.setattr(owner, function, fault(getattr(owner, function)))
     result = result_of(name)
     assert not result.passed and "differs from plain" in result.detail and result.detail.endswith(flag)
     parts = Trial(load_config("paper_7b", [f"--config.engine.{flag}"]), None).parts()
@@ -50,9 +70,23 @@ def test_a_wrong_kernel_fails_by_name_with_the_flag_that_avoids_it(monkeypatch, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_gpu_passes_with_its_kernels_and_with_the_flag_that_avoids_them(as_a_gpu, kernels):
+    fields = {"model": "Qwen/Qwen2.5-0.5B", "mesh.data": 1, "mesh.model": 1, "engine.kernels": kernels}
+    checks = Trial(load_config("paper_7b", fields), None).parts()[3:-1]
+    assert [check.name for check in checks] == ["flash attention", "paged attention"] * kernels + [
+        "step",
+        "log-probabilities",
+    ]
+    assert "cache_kernel" not in checks[-1].remedy and ("kernels=False" in checks[-1].remedy) == kernels
+    assert not [result for result in run_parts(checks, 300) if not result.passed]
+
+
+@pytest.mark.slow
 def test_a_sampler_that_disagrees_with_the_trainer_fails_the_command(monkeypatch, capsys, tmp_path):
-    attend = cache_attention._attend
-    monkeypatch.setattr(cache_attention, "_attend", lambda plan, q, *rest: attend(plan, q / 2, *rest))
+    read = PlainAttention.read
+    monkeypatch.setattr(PlainAttention, "read", lambda *arguments: read(*arguments[:-1], arguments[-1] / 2))
+    jax.clear_caches()
     flags = ["engine.kernels=False", "mesh.data=1", "mesh.model=1", "dtype=bfloat16"]
     assert main(["check", f"--workdir={tmp_path}", *(f"--config.{flag}" for flag in flags)]) == 1
     jax.clear_caches()  # of the wrong attention
@@ -65,7 +99,7 @@ def test_a_sampler_that_disagrees_with_the_trainer_fails_the_command(monkeypatch
 def test_a_part_that_hangs_is_named():
     release = threading.Event()
     with pytest.raises(Stuck, match=r"of callbacks did not end within 0\.1 s.*--flag"):
-        list(run_parts([Part("callbacks", lambda: release.wait(60), "--flag")], 0.1))
+        list(run_parts([Check("callbacks", lambda: release.wait(60), "--flag")], 0.1))
     release.set()
 
 

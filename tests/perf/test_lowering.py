@@ -1,25 +1,36 @@
-"""The real step, lowered for a TPU from CPU devices. It needs no libtpu, and finds what only a TPU would refuse."""
+"""The real step, lowered for a TPU or a GPU from CPU devices. It finds what only those would refuse."""
 
 from types import SimpleNamespace
 
 import jax
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters.mlir import ModuleContext
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax._src.pallas.mosaic import tpu_info
 
 from mrsearch_jax.config import load_config
-from mrsearch_jax.model.decoder import abstract_decoder
-from mrsearch_jax.model.kernels import Backend
-from mrsearch_jax.perf.plan import abstract_step, architecture_of
+from mrsearch_jax.model.kernels import Backend, Target
+from mrsearch_jax.perf.plan import architecture_of, lowered_step, sized_for
 from mrsearch_jax.perf.slices import find_slice
 
 
-@pytest.fixture(autouse=True)
-def no_runtime(monkeypatch):
-    """Lowering a callback registers it with the chip's runtime, and that is all that it asks of one."""
+@pytest.fixture
+def lowered(monkeypatch):
+    """Returns the text of a config's step, with the sizes and the kernels of a machine, on the CPU's devices."""
+    # Lowering a callback registers it with the chip's runtime, and that is all that it asks of one.
     runtime = SimpleNamespace(make_python_callback_from_host_send_and_recv=lambda *_: None)
     monkeypatch.setattr(ModuleContext, "get_backend", lambda _, optional=False: None if optional else runtime)
+    # The ragged kernel asks which chip a device is.
+    chip = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V5P, 2)
+    monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
+
+    def lower(config, where):
+        machine = find_slice(where)
+        monkeypatch.setattr(Target, "of", lambda _: machine.target)
+        architecture = architecture_of(config)
+        platform = "cuda" if machine.target.platform == "gpu" else "tpu"
+        return lowered_step(sized_for(config, architecture, machine), architecture, jax.devices(), platform).as_text()
+
+    return lower
 
 
 # The three games differ only in sizes, and take the paths that the paper's configs are a flag away from.
@@ -28,59 +39,26 @@ OTHERS += ["kaggle", "colab", "long_context", "alfworld"]  # the second has head
 
 
 @pytest.mark.parametrize("case", ["paper_7b", *(pytest.param(case, marks=pytest.mark.slow) for case in OTHERS)])
-def test_the_step_lowers_for_a_tpu_with_its_kernels_and_callbacks(case, monkeypatch):
-    monkeypatch.setattr(Backend, "of", lambda *_: Backend("tpu", kernels=True))
+def test_the_step_lowers_for_a_tpu_with_its_kernels_and_callbacks(case, lowered):
     name, *flags = case.split()
-    where = {"kaggle": "v5e-8", "colab": "v5e-1"}.get(name, "v5p-8")
     mesh = [] if name == "colab" else ["--config.mesh.data=2", "--config.mesh.model=2"]
     config = load_config(name, [*mesh, *flags])
-    step = abstract_step(config, architecture_of(config), find_slice(where), jax.devices())
-    text = step.program.lower("tpu").as_text()
+    text = lowered(config, {"kaggle": "v5e-8", "colab": "v5e-1"}.get(name, "v5p-8"))
     for part in ("paged_attention", "splash_mha_fwd", "splash_mha_dkv", "stablehlo.send", "stablehlo.recv"):
         assert part in text, part
-    if config.search_options.on_devices:  # all of wiki-18, as an argument
-        assert step.sampler.index.rows == 21_015_324 and "x".join(map(str, step.sampler.index.vectors.shape)) in text
     assert ("ragged_paged_attention" in text) == (config.engine.cache_kernel == "ragged")
+    if config.search_options.on_devices:  # all of wiki-18 is an argument, in 164 chunks
+        assert "164x128256x768" in text
 
 
-@pytest.mark.parametrize(("platform", "dtype"), [("tpu", "float32"), ("gpu", "float32"), ("gpu", "bfloat16")])
-def test_float32_means_float32_products(platform, dtype, monkeypatch):
+@pytest.mark.parametrize(("where", "dtype"), [("v5p-8", "float32"), ("t4", "auto"), ("t4", "bfloat16")])
+def test_float32_means_float32_matmuls(where, dtype, lowered):
     """In sampling, in the update and in its gradients. A TPU's default is bfloat16, and a GPU's is TF32."""
-    monkeypatch.setattr(Backend, "of", lambda *_: Backend(platform))
-    config = load_config("paper_3b", {"dtype": dtype, "mesh.data": 1, "mesh.model": 1})
-    step = abstract_step(config, architecture_of(config), find_slice("v5p-8"), jax.devices())
-    products = [line for line in step.program.lower().as_text().splitlines() if "stablehlo.dot_general" in line]
-    products = [line for line in products if dtype == "float32" or "xbf16>" in line]  # sums of float32 stay exact
-    assert len(products) > 20 and {"HIGHEST" in line for line in products} == {dtype == "float32"}
+    config = load_config("paper_3b", {"model": "tiny", "dtype": dtype, "mesh.data": 1, "mesh.model": 1})
+    matmuls = [line for line in lowered(config, where).splitlines() if "stablehlo.dot_general" in line]
+    assert len(matmuls) > 20 and {"HIGHEST" in line for line in matmuls} == {dtype != "bfloat16"}
 
 
-def dynamic_loops(jaxpr, in_layer=False):
-    """Yields, for each `while` loop, whether it is within a loop over the model's 36 layers."""
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "while":
-            yield in_layer
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, Jaxpr | ClosedJaxpr):
-                yield from dynamic_loops(
-                    getattr(inner, "jaxpr", inner), in_layer or equation.params.get("length") == 36
-                )
-
-
-@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_step_lowers_for_cuda_with_no_dynamic_loop_in_a_layer(deterministic, monkeypatch):
-    monkeypatch.setattr(Backend, "of", lambda *_: Backend("gpu", kernels=True))
-    # These two ask the driver, and the card is taken for an H100.
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda wanted: wanted == "9.0")
-    monkeypatch.setattr(cudnn, "check_compute_capability", lambda wanted: float(wanted) <= 9)
-    config = load_config("paper_3b", {"deterministic": deterministic})
-    step = abstract_step(config, architecture_of(config), find_slice("h100-1"), jax.devices()[:1])
-    assert set(dynamic_loops(step.program._traced.jaxpr.jaxpr)) == {False}
-    assert ("__cudnn$fmha" in step.program.lower("cuda").as_text()) != deterministic
-    options = step.abstract_state["policy"].weights.backend.compiler_options
-    assert options == ({"xla_gpu_deterministic_ops": True} if deterministic else {})
-    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2  # XLA knows the option
-    plain = abstract_decoder(architecture_of(config), step.sampler.mesh, config)
-    with jax.set_mesh(step.sampler.mesh):  # the search does find those of other platforms
-        plain.backend, ids = Backend("tpu"), jax.ShapeDtypeStruct((1, 256), "int32")
-        assert True in dynamic_loops(jax.make_jaxpr(lambda model, ids: model(ids, ids))(plain, ids).jaxpr)
+def test_xla_knows_the_compiler_options_of_a_gpu():
+    options = Backend("gpu", deterministic=True).compiler_options
+    assert "xla_gpu_deterministic_ops" in options and jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2

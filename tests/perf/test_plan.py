@@ -1,4 +1,4 @@
-"""`mrsearch plan` with a stand-in for the compiler. test_at_scale.py has the real one."""
+"""`mrsearch plan` with a stand-in for the compiler. test_at_scale.py and test_gpu_compiler.py have the real ones."""
 
 import dataclasses
 import importlib.util
@@ -28,24 +28,15 @@ def compiler(monkeypatch):
     """It finds `factor` times what arithmetic does, and words its refusals as the real one does."""
     state = SimpleNamespace(factor=1.05, calls=0)
 
-    def abstract_step(config, architecture, tpu):
-        config = plan.sized_for(config, architecture, tpu)
-        mesh = dict(config.mesh)
+    def compiled_step(config, architecture, machine, quick):
+        state.calls += 1
+        size = int(state.factor * plan.least_bytes(plan.largest_arrays(config, architecture, machine)))
+        if size > machine.hbm_bytes:
+            raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: Used {size / GIB:.2f}G of 15.75G hbm.")
+        return {"temporaries": size}
 
-        def compile_step(options):
-            state.calls += 1
-            size = int(state.factor * plan.least_bytes(plan.estimate(config, architecture)))
-            if size > tpu.hbm_bytes:
-                raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: Used {size / GIB:.2f}G of 15.75G hbm.")
-            return {"temporaries": size}
-
-        sampler = SimpleNamespace(config=config, mesh=SimpleNamespace(shape=mesh))
-        return SimpleNamespace(
-            sampler=sampler, program=SimpleNamespace(lower=lambda: SimpleNamespace(compile=compile_step))
-        )
-
-    monkeypatch.setattr(plan, "abstract_step", abstract_step)
-    monkeypatch.setattr(price, "price", lambda *_: {"priced_seconds": None})
+    monkeypatch.setattr(plan, "compiled_step", compiled_step)
+    monkeypatch.setattr(price, "price_config", lambda *_: {"priced_seconds": None})
     monkeypatch.setattr(plan, "_parts_of_peak", lambda parts: parts)
     return state
 
@@ -108,7 +99,10 @@ def test_nothing_fits_unless_the_compiler_says_so(compiler, capsys):
     assert found["peak_bytes_per_chip"] > found["hbm_bytes_per_chip"] and compiler.calls <= 7
 
 
-@pytest.mark.parametrize(("tpu", "named"), [("v5p-12", "v5p-8, v5p-16"), ("b200", "v5p-32"), ("v5p-32", "jax[tpu]")])
+@pytest.mark.parametrize(
+    ("tpu", "named"),
+    [("v5p-12", "v5p-8, v5p-16"), ("a100-40gb-3", "a100-40gb-2"), ("v100", "a100-4"), ("v5p-32", "jax[tpu]")],
+)
 def test_an_unknown_slice_or_a_missing_compiler_is_one_clear_error(monkeypatch, capsys, tpu, named):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "libtpu" and find_spec(name, *rest))
@@ -116,20 +110,26 @@ def test_an_unknown_slice_or_a_missing_compiler_is_one_clear_error(monkeypatch, 
     assert named in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.slow
 def test_without_the_compiler_a_step_is_priced_and_not_said_to_fit(monkeypatch, capsys):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "libtpu" and find_spec(name, *rest))
-    found = report(capsys, "--config=paper_7b", "--tpu=v5p-16", "--quick", "--config.questions_per_step=8")
+    found = report(capsys, "--config=paper_7b", "--tpu=v5p-16", "--turn-tokens=77", "--config.questions_per_step=8")
     assert (found["fits"], found["source"], found["mesh"]) == (None, "arithmetic", {"data": 8, "model": 1})
     assert min(found["priced_seconds"][phase] for phase in ("sample", "update", "step")) > 0
     text = _describe("paper_7b", found)
     assert "may fit v5p-16: at least" in text and f"priced at {found['priced_seconds']['step']:.0f} s" in text
+    assert "77 in a turn and 450 from a search" in text
+
+
+def test_gpus_that_are_too_small_get_a_suggestion_of_more_gpus(compiler, capsys):
+    found = report(capsys, "--config=paper_7b", "--gpu=a100-40gb")
+    assert (found["tpu"], found["fits"], found["suggestion"]["tpu"]) == ("a100-40gb-1", False, "a100-40gb-8")
 
 
 def test_slices_are_named_as_google_names_them():
     assert [find_slice(name).chips for name in ("v4-64", "v5p-32", "v5e-16", "V6E-32")] == [32, 16, 16, 32]
     assert find_slice("v6e-8") == Slice("v6e", "2x4") and find_slice("v6e-8").chips_per_host == 8
+    assert [find_slice(name).name for name in ("t4", "A100-4", "a100-40gb-4")] == ["t4-1", "a100-4", "a100-40gb-4"]
 
 
 class Chip:
@@ -154,23 +154,14 @@ def test_the_model_axis_stays_inside_one_host(monkeypatch):
         make_mesh(0, 8, chips)
 
 
-@pytest.mark.parametrize(
-    ("name", "batch", "turns", "context"),
-    [("paper_3b", 512, 3, 8192), ("paper_7b", 512, 3, 8192), ("asearcher_7b", 64, 5, 16384)],
-)
-def test_the_paper_configs(name, batch, turns, context):
-    config = load_config(name)
-    assert (config.questions_per_step, config.agent.max_turns, config.context_tokens) == (batch, turns, context)
-    assert config.model in SHIPPED
-
-
 def test_without_remat_the_estimate_counts_what_the_backward_pass_keeps():
     architecture = dataclasses.replace(plan.architecture_of(load_config("paper_3b")), layers=3, vocabulary=64)
     decoder, ids = jax.eval_shape(lambda: Decoder(architecture, "bfloat16", nnx.Rngs(0))), np.zeros((1, 8192), int)
 
     def estimated(remat):
         config = {"engine.remat": remat, "engine.micro_batch_tokens": 8192, "mesh.data": 1, "mesh.model": 1}
-        return plan.estimate(freeze(load_config("paper_3b", config)), architecture)["updating"]["activations"]
+        arrays = plan.largest_arrays(freeze(load_config("paper_3b", config)), architecture, find_slice("h100"))
+        return arrays["updating"]["activations"]
 
     def kept(remat):
         with jax.set_mesh(make_mesh(1, 1)):
@@ -178,4 +169,4 @@ def test_without_remat_the_estimate_counts_what_the_backward_pass_keeps():
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback) if x.shape[:3] == (3, 1, 8192))
 
     assert estimated(True) == kept(True)
-    assert 0.85 * kept(False) < estimated(False) <= kept(False)
+    assert 0.9 * kept(False) < estimated(False) <= kept(False)

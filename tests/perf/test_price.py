@@ -8,71 +8,64 @@ import pytest
 from toys import make_config_for, make_sampler
 
 from mrsearch_jax.config import load_config
-from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.engine.requests import Generate
-from mrsearch_jax.perf.operations import costs_per_trip
-from mrsearch_jax.perf.price import price_here
-from mrsearch_jax.perf.replay import play_round
-from mrsearch_jax.perf.slices import Chip, find_slice
+from mrsearch_jax.perf.plan import architecture_of, sized_for
+from mrsearch_jax.perf.price import Roofline, price, price_config
+from mrsearch_jax.perf.replay import Replay, Round, play_round
+from mrsearch_jax.perf.slices import find_slice
+from mrsearch_jax.sizing.memory import Lengths
 from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.workdir.models import Model
 
-PROGRAM = """
-%limit (i: s32[]) -> pred[] {
-  %three = s32[] constant(3)
-  ROOT %less = pred[] compare(%i, %three), direction=LT
-}
-%layer (x: bf16[8,4]) -> bf16[8,2] {
-  %x = bf16[8,4]{1,0} parameter(0)
-  %part = bf16[1,2]{1,0} parameter(1)
-  %w = bf16[4,2]{1,0} all-gather(%part), replica_groups=[2,4]<=[8], dimensions={0}
-  %y = f32[8,2]{1,0} dot(%x, %w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
-  %z = f32[8,2]{1,0} atan2(%y, %y), metadata={op_name="jit(f)/kernel.rows/atan2"}
-  ROOT %sum = f32[8,2]{1,0} all-reduce(%z), replica_groups={{0,1},{2,3}}, to_apply=%add
-}
-%step (x: bf16[8,4]) -> bf16[8,2] {
-  ROOT %layers = bf16[8,2]{1,0} while(%x), condition=%limit, body=%layer, metadata={op_name="jit(f)/while"}
-}
-ENTRY %main (x: bf16[8,4]) -> bf16[8,2] {
-  ROOT %steps = bf16[8,2]{1,0} while(%x), condition=%other, body=%step, metadata={op_name="jit(f)/decode/while"}
-}
-"""
+H100 = find_slice("h100")
+FLOPS = 0.85 * 989e12
+BANDWIDTH = 0.85 * 3350e9
+LAYERS = 2.774e9  # the weights of Qwen2.5-3B
+HEAD = 0.311e9
 
 
-@pytest.mark.parametrize(("memory", "product"), [(100, 2 * 8 * 4 * 2 / 10), (1, 64 + 16 + 64)])
-def test_a_trip_costs_its_products_and_rings(memory, product):
-    costs = costs_per_trip(PROGRAM, Chip(10, memory, 2, 1), ["decode"])
-    by_layer = {"all-gather": 16 * 3 / 4 / 2, "products": product, "kernel.rows": 1, "all-reduce": 2 * 64 / 2 / 2}
-    assert costs["decode",] == pytest.approx({kind: 3 * value for kind, value in by_layer.items()})
+def roofline_of(machine=H100, **changes):
+    config = load_config("paper_3b", changes)
+    architecture = architecture_of(config)
+    config = sized_for(config, architecture, machine)
+    return config, Roofline(config, architecture, machine)
 
 
-def test_an_element_of_a_tuple_costs_as_the_array_itself():
-    state = "%state = (s32[], bf16[999,999]{1,0}, /*index=2*/bf16[8,4]{1,0}) parameter(0)"
-    newer = PROGRAM.replace("%x = bf16[8,4]{1,0} parameter(0)", state).replace("dot(%x,", "dot(%state#2,")
-    assert costs_per_trip(newer, Chip(10, 1, 2, 1), ["decode"])["decode",]["products"] == 3 * (64 + 16 + 64)
+def test_decoding_is_bound_by_memory_and_a_large_mixed_pass_by_arithmetic():
+    _, roofline = roofline_of(engine={"slots": 64, "prefill_tokens": 1024})
+    decoding = roofline.round(Round(0, 0, decode_passes=1, tile_keys=0, slot_keys=64 * 3000, lookups=0))
+    assert decoding["matmuls"] == pytest.approx(2 * (LAYERS + HEAD) / BANDWIDTH, rel=0.01)
+    assert decoding["attention"] == pytest.approx(2 * 64 * 3000 * 36 * 1024 / BANDWIDTH)
+    mixed = roofline.round(Round(0, 1, 0, 0, 0, 0))
+    assert mixed["matmuls"] == pytest.approx(2 * LAYERS * 1088 / FLOPS + 2 * HEAD / BANDWIDTH, rel=0.01)
+    _, parallel = roofline_of(find_slice("h100-2"), mesh={"model": 2}, engine={"slots": 64})
+    all_reduces = 36 * 2 * 64 * 2048 * 2 / (0.85 * 450e9)  # between two chips, each sends the whole array's bytes
+    assert parallel.round(Round(0, 0, 1, 0, 0, 0))["collectives"] == pytest.approx(all_reduces)
 
 
-@pytest.mark.slow
-def test_the_7b_step_costs_what_its_shapes_say():
-    changes = {"questions_per_step": 8, "mesh.model": 4, "engine.slots": 96, "engine.remat": True}
-    price = price_here(freeze(load_config("paper_7b", changes)), find_slice("v5p-8"), 0.05)
-    parts, trips, seconds = price["priced_parts"], price["priced_trips"], price["priced_seconds"]
-    weights, head, ring = 6.526e9, 0.545e9, 3 / 4 / 90e9
-    # With remat a row takes four passes, less the last product of the second; two gathers; and one sum.
-    row = {kind: total / trips["layers"] for kind, total in parts["layers"].items()}
-    assert row["products"] == pytest.approx(16384 * 2 * (4 * weights - 28 * 3584 * 18944) / 459e12, rel=0.01)
-    assert row["all-gather"] == pytest.approx((4 * weights + 6 * head) * ring, rel=0.03)
-    assert row["reduce-scatter"] == pytest.approx((2 * weights + 4 * head) * ring, rel=0.03)
-    assert row["all-reduce"] < 2.2 * 4 * head * ring  # the head's gradient once, and no activations
-    # Of a row's 16 x 9 steps for each head, a third to a half are live. The backward kernels run on one core.
-    steps, block = 28 * 28 * 144 * 2.5 * 0.47e-6, 28 * 28 * 8 * 4 * 128 * 1024**2 / 459e12
-    assert 48 < (row["attention"] - steps) / block < 72
-    assert parts["rescoring"]["products"] / trips["rescoring"] == pytest.approx(16384 * 2 * weights / 459e12, rel=0.01)
-    assert parts["mixed"]["cache writes"] / trips["mixed"] == pytest.approx((96 + 192) * 28 * 0.13e-6, rel=0.03)
-    sums = (96 + 192) * 2 * 28 * 2 * 2 * 3584 * ring
-    assert parts["mixed"]["all-reduce"] / trips["mixed"] == pytest.approx(sums, rel=0.03)
-    assert seconds["step"] == pytest.approx(seconds["sample"] + seconds["update"], abs=0.11)
-    assert seconds["step"] == pytest.approx(sum(sum(part.values()) for part in parts.values()), abs=0.2)
+@pytest.mark.parametrize(("changes", "passes"), [({}, 4), ({"engine.remat": False}, 3), ({"ppo.kl_weight": 0.1}, 5)])
+def test_an_update_costs_its_passes_over_the_rows(changes, passes):
+    """The five rollouts share their prompt, and fill one row."""
+    small = {"questions_per_step": 1, "episodes": 1, "ppo.mini_batches": 1, "engine.remat": True}
+    config, roofline = roofline_of(**small | changes)
+    replay = Replay(config, roofline.layout, Lengths(turn=10))
+    replay.sample(roofline.round, 0)
+    head_passes = 4 if "ppo.kl_weight" in changes else 3
+    flops = 2 * (passes * 16384 * LAYERS + head_passes * 1024 * HEAD)
+    assert roofline.update(replay)["matmuls"] == pytest.approx(flops / FLOPS, rel=0.01)
+
+
+def test_the_price_follows_the_lengths_and_lies_within_its_range():
+    config = load_config("paper_3b", {"questions_per_step": 8})
+    short, long = (price_config(config, H100, Lengths(turn=turn), 0.05) for turn in (100, 300))
+    assert 2 < long["priced_seconds"]["sample"] / short["priced_seconds"]["sample"] < 4
+    for key, value in (("seconds", long["priced_seconds"]["step"]), ("hours", long["priced_hours"])):
+        assert long["priced_range"][key][0] < value < long["priced_range"][key][1]
+
+
+def test_the_papers_step_is_priced_as_others_timings_suggest():
+    """docs/tpu.md derives these bounds from measurements of the same kernels and chips."""
+    assert 215 < price(find_slice("v5p-32"), "paper_7b", [], 0.05)["priced_seconds"]["step"] < 300
 
 
 @pytest.mark.parametrize("mixed", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 
 import pytest
 
@@ -13,7 +14,8 @@ from mrsearch_jax.model.shapes import read_shapes
 from mrsearch_jax.perf.replay import Replay
 from mrsearch_jax.perf.run_price import run_hours, search_capacity
 from mrsearch_jax.perf.slices import find_slice
-from mrsearch_jax.step.sampler import layout_of
+from mrsearch_jax.perf.steps import engine_layout
+from mrsearch_jax.sizing.memory import Lengths
 
 QWEN_7B, V5P = read_shapes("Qwen/Qwen2.5-7B"), find_slice("v5p-32")
 
@@ -22,21 +24,27 @@ def paper(**changes):
     return freeze(load_config("paper_7b", changes))
 
 
-def sampled(monkeypatch, delay, rate=math.inf):
+def sampled(delay, rate=math.inf, lengths=Lengths(), pool=0):  # noqa: B008
     """Returns the seconds, if a round takes 0.05, and the tokens that were prefilled."""
-    monkeypatch.setattr(scheduler.futures, "wait", lambda *_: None)
-    config = paper(questions_per_step=16, engine={"slots": 8, "prefill_tokens": 192})
-    counts = Replay(config, layout_of(config, ()), 1).sample(lambda _: 0.05, delay, rate)
-    return 0.05 * counts["sample"], counts["prefilled"]
+    engine = {"slots": 8, "prefill_tokens": 192, "cache_tokens": pool}
+    config = paper(questions_per_step=16, mesh={"data": 1}, engine=engine)
+    replay = Replay(config, engine_layout(config), lengths)
+    return replay.sample(lambda _: Counter(host=0.05), delay, rate).total(), replay.prefilled_tokens
 
 
-def test_slow_searches_evict_no_rollout(monkeypatch):
-    assert sampled(monkeypatch, 2.0)[1] == pytest.approx(sampled(monkeypatch, 0.0)[1], rel=0.02)
+def test_slow_searches_evict_no_rollout():
+    assert sampled(2.0)[1] == pytest.approx(sampled(0.0)[1], rel=0.02)
 
 
-def test_a_retrievers_capacity_bounds_the_sampling(monkeypatch):
+@pytest.mark.parametrize("lengths", [Lengths(), Lengths(turn=400, passages=700)], ids=["as expected", "far longer"])
+def test_a_pool_for_the_expected_contexts_prefills_little_twice(lengths):
+    roomy, tight = (sampled(0.05, lengths=lengths, pool=8 * tokens)[1] for tokens in (3 * 8192, 4400))
+    assert tight < 1.15 * roomy
+
+
+def test_a_retrievers_capacity_bounds_the_sampling():
     searches = 16 * 5 * 3 * 2
-    assert searches / 2 <= sampled(monkeypatch, 0.0, rate=2)[0] < 1.2 * searches / 2
+    assert searches / 2 <= sampled(0.0, rate=2)[0] < 1.2 * searches / 2
 
 
 def test_the_capacity_follows_the_retriever():

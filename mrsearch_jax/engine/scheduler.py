@@ -245,14 +245,26 @@ class Scheduler:
         if len(self._running) == self._layout.slots:
             return False
         if self._ready and not self._starts_early():
-            if self._reserved_pages.sum() + self._pages_needed(self._ready[0]) > self._layout.pages:
+            rollout = next(filter(self._may_take_pages, self._ready), None)
+            if not rollout or self._reserved_pages.sum() + self._pages_needed(rollout) > self._layout.pages:
                 return False
-            self._assign_slot(self._ready.popleft(), int(self._reserved_pages.argmin()))  # only a free slot has none
+            self._ready.remove(rollout)
+            self._assign_slot(rollout, int(self._reserved_pages.argmin()))  # only a free slot has none
             return True
         if self._unstarted and (self._has_room_for_one_more() or self._starts_early()):
             self._advance(self._unstarted.popleft(), None)
             return True
         return False
+
+    def _may_take_pages(self, rollout: Rollout) -> bool:
+        """Returns whether a ready rollout may have a slot. One that has been evicted must wait for free pages.
+
+        If it could evict in its turn, a full pool would thrash, and every call would prefill its whole context.
+        """
+        was_evicted = rollout in self._tables and not self._tables[rollout].pages
+        if not (was_evicted and self._running):
+            return True
+        return self._pages_needed(rollout) <= len(self._pool.free) + len(self._last_finished.pages)
 
     def _has_room_for_one_more(self) -> bool:
         """Returns whether all started rollouts and one more can grow to their expected size.

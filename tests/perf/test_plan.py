@@ -77,7 +77,7 @@ def test_what_arithmetic_rules_out_is_not_compiled_and_another_slice_is_named(co
     assert "does not fit v5e-4: at least" in text and f"It fits {other['tpu']}" in text
 
 
-@pytest.mark.parametrize("factor", [1.05, 1.6])
+@pytest.mark.parametrize("factor", [1.05, 2])
 def test_chosen_flags_fit_even_if_the_compiler_refuses_the_first(compiler, capsys, factor):
     compiler.factor = factor
     asked = ("--config=paper_3b", "--tpu=v5e-16", "--config.engine.slots=500")
@@ -156,17 +156,18 @@ def test_the_model_axis_stays_inside_one_host(monkeypatch):
 
 def test_without_remat_the_estimate_counts_what_the_backward_pass_keeps():
     architecture = dataclasses.replace(plan.architecture_of(load_config("paper_3b")), layers=3, vocabulary=64)
-    decoder, ids = jax.eval_shape(lambda: Decoder(architecture, "bfloat16", nnx.Rngs(0))), np.zeros((1, 8192), int)
+    decoder = jax.eval_shape(lambda: Decoder(architecture, "bfloat16", nnx.Rngs(0)))
 
     def estimated(remat):
         config = {"engine.remat": remat, "engine.micro_batch_tokens": 8192, "mesh.data": 1, "mesh.model": 1}
         arrays = plan.largest_arrays(freeze(load_config("paper_3b", config)), architecture, find_slice("h100"))
         return arrays["updating"]["activations"]
 
-    def kept(remat):
+    def kept(remat, tokens):
+        ids = np.zeros((1, tokens), int)
         with jax.set_mesh(make_mesh(1, 1)):
             pullback = jax.eval_shape(lambda d: jax.vjp(lambda d: d(ids, ids, remat), d)[1], decoder)
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback) if x.shape[:3] == (3, 1, 8192))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback) if x.shape[:1] == (3,))
 
-    assert estimated(True) == kept(True)
-    assert 0.9 * kept(False) < estimated(False) <= kept(False)
+    for remat in (True, False):  # the difference leaves the weights out
+        assert estimated(remat) == pytest.approx(kept(remat, 2 * 8192) - kept(remat, 8192), rel=0.01)

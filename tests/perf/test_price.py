@@ -47,6 +47,7 @@ def test_decoding_is_bound_by_memory_and_a_large_mixed_pass_by_arithmetic():
 def test_an_update_costs_its_passes_over_the_rows(changes, passes):
     """The five rollouts share their prompt, and fill one row."""
     small = {"questions_per_step": 1, "episodes": 1, "ppo.mini_batches": 1, "engine.remat": True}
+    small["engine.micro_batch_tokens"] = 16384
     config, roofline = roofline_of(**small | changes)
     replay = Replay(config, roofline.layout, Lengths(turn=10))
     replay.sample(roofline.round, 0)

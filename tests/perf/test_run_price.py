@@ -36,10 +36,11 @@ def test_slow_searches_evict_no_rollout():
     assert sampled(2.0)[1] == pytest.approx(sampled(0.0)[1], rel=0.02)
 
 
-@pytest.mark.parametrize("lengths", [Lengths(), Lengths(turn=400, passages=700)], ids=["as expected", "far longer"])
-def test_a_pool_for_the_expected_contexts_prefills_little_twice(lengths):
+@pytest.mark.parametrize(("lengths", "most"), [(Lengths(), 1.1), (Lengths(turn=400, passages=700), 2)])
+def test_a_pool_for_the_expected_contexts_does_not_thrash(lengths, most):
+    """Even if rollouts are twice as long as expected. If the evicted could evict others, they would prefill 5 times."""
     roomy, tight = (sampled(0.05, lengths=lengths, pool=8 * tokens)[1] for tokens in (3 * 8192, 4400))
-    assert tight < 1.15 * roomy
+    assert tight < most * roomy
 
 
 def test_a_retrievers_capacity_bounds_the_sampling():

@@ -21,7 +21,7 @@ def chosen(name, where, **changes):
         ("paper_3b", "h100-1", (1, 1), 96, True),
         ("paper_3b", "v5e-16", (8, 2), 64, True),
         ("paper_7b", "v5p-32", (16, 1), 64, False),
-        ("paper_7b", "v6e-32", (8, 4), 64, True),
+        ("paper_7b", "v6e-32", (16, 2), 64, True),
         ("kaggle", "v5e-8", (4, 2), 64, False),
         ("kaggle", "a100-40gb", (1, 1), 64, False),
         ("colab", "v5e-1", (1, 1), 64, False),

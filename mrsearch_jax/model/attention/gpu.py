@@ -49,7 +49,7 @@ def for_gpu(capability: tuple[int, int], head_width: int, dtype: DTypeLike, inte
     if jnp.dtype(dtype) == jnp.float32:  # these matmuls use no tensor cores, and many registers
         blocks = Blocks(32, 16, 8, 2) if head_width <= 128 else Blocks(16, 16, 8, 2)
     elif head_width > 128:
-        blocks = Blocks(64, 32, 8, 3) if is_large else Blocks(32, 32, 8, 2)
+        blocks = Blocks(64 if is_large else 32, 32, 8, 2)
     elif is_large or head_width < 128:
         blocks = Blocks(128, 64, 8, 3)
     else:

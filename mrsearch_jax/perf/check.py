@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.config.fields import AnyConfig, Config
 from mrsearch_jax.config.loading import changed
-from mrsearch_jax.config.sections import EngineOptions
+from mrsearch_jax.config.engine import EngineOptions
 from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table

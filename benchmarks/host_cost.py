@@ -32,7 +32,8 @@ from mrsearch_jax.perf.replay import play_round
 from mrsearch_jax.perf.slices import find_slice
 from mrsearch_jax.search import Hit
 from mrsearch_jax.sizing.memory import row_tokens
-from mrsearch_jax.step.rows import Rows
+from mrsearch_jax.step.handle import Rows, _ShardCalls
+from mrsearch_jax.step.rollouts import Rollouts
 from mrsearch_jax.step.sampler import layout_of
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.train.batches import Batch
@@ -98,9 +99,10 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
         busy = (counts["mixed"] + counts["decode"]) * STEP_SECONDS + counts["tile_places"] * PREFILL_TOKEN_SECONDS
         return report, busy or SEARCH_SECONDS
 
-    layout, batch, tools = layout_of(config, tuple(f"</{tag}>" for tag in spec.tags)), Batch(config, spec, 1), Tools()
-    groups = map(batch.agents, read_questions(questions_file)[: config.questions_per_step])
-    pairs = [(group, agent) for group, agents in enumerate(groups) for agent in agents]
+    layout = layout_of(config, tuple(f"</{tag}>" for tag in spec.tags))
+    batch = Batch(config, spec, [[each] for each in read_questions(questions_file)[: config.questions_per_step]])
+    tools = Tools()
+    pairs = [(group, agent) for group, agents in enumerate(batch.agents()) for agent in agents]
     rollouts = [Rollout(index, *pair) for index, pair in enumerate(pairs)]
     scheduler = Scheduler(layout, rollouts, tools, False, on_group=batch.on_group)
     report, blank, rounds = layout.blank_report(), layout.blank_report(), 0
@@ -114,14 +116,15 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
         tools.advance(elapsed)
 
     mesh = SimpleNamespace(shape={"data": 1, "model": config.mesh.model})
-    host = SimpleNamespace(mesh=mesh, state=SimpleNamespace(schedulers={0: scheduler}, signals_seen=set()))
+    host = SimpleNamespace(mesh=mesh, state=SimpleNamespace(rollouts=Rollouts({0: rollouts}), signals_seen=set()))
     shape = (config.questions_per_step, config.group_size, spec.max_calls)
-    rows = Rows(host, shape, row_tokens(config), Backend("tpu", True, split_rows=config.engine.split_rows))
+    rows = Rows(host, row_tokens(config), Backend("tpu", True, split_rows=config.engine.split_rows))
+    calls = _ShardCalls(host, shape)
     with timing("rows"):
-        _ravel(rows._records((), "", 0, None))
+        _ravel(calls.records((), "", 0, None))
         for mini_batch in range(config.ppo.mini_batches):
             needed = np.indices(shape)[0].ravel() % config.ppo.mini_batches == mini_batch
-            for index in range(rows._pack(True, 0, needed)):
+            for index in range(rows._pack(calls.segments, "trained", 0, needed)):
                 _ravel(rows._fetch(0, index))
     seconds["callbacks"] = seconds["exchanges"] + seconds["rows"]
     sampled = sum(call.tokens for rollout in rollouts for call in rollout.calls)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from mrsearch_jax import declare, load_config
 
 
-@declare(call_sums=True)
+@declare(call_sums=True, all_rows=False)  # it is 0 where the advantage is, so such calls can be left out
 def gspo(batch, log_probs, config):
     """Zheng et al. 2025: PPO's clip on one ratio for a whole call, the geometric mean of its tokens' ratios."""
     ratio = jnp.exp(batch.sum_over_call(log_probs - batch.old_log_probs) / batch.sum_over_call(1))
@@ -15,6 +15,7 @@ def gspo(batch, log_probs, config):
     return losses, {"clip_share": losses > -batch.advantages * ratio}
 
 
+@declare(all_rows=False)
 def cispo(batch, log_probs, config):
     """MiniMax 2025: the clip bounds a token's weight, and never takes its gradient away."""
     ratio = jnp.exp(log_probs - batch.old_log_probs)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mrsearch_jax.tasks.world import World
     from mrsearch_jax.train.trainer import Trainer
 
+__version__ = "0.2.0"
 __all__ = ["JsonTool", "Tool", "Trainer", "UserError", "World", "attempt", "declare", "load_config", "load_policy"]
 
 _MODULES = {

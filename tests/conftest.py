@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,6 +18,7 @@ os.environ["MRSEARCH_SIGNING_KEY"] = "of the tests"  # so that none is made in t
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")  # 0.12 aborts on it
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
 gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects that live long
 
 
@@ -55,7 +57,7 @@ def small_runs(tmp_path_factory):
             shutil.copytree(folder / "finished", folder / name)
 
     with filelock.FileLock(folder.with_suffix(".lock")), pytest.MonkeyPatch.context() as patch:
-        if not (folder / "finished/curve.png").exists():
+        if not (folder / "finished/checkpoints/5").exists():
             before_each_step(patch, copy)
             assert main(train_command(folder / "finished")) == 0
     return folder

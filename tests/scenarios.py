@@ -18,9 +18,8 @@ from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.evaluate import scoring
 from mrsearch_jax.runtime import job, multihost
-from mrsearch_jax.tasks import make_task
 from mrsearch_jax.tasks.search import SearchTask
-from mrsearch_jax.train import trainer, warm_start
+from mrsearch_jax.train import opening
 from mrsearch_jax.workdir import lease
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.models import Model
@@ -65,15 +64,10 @@ def refused(cause):
         raise AssertionError(f"not refused: {cause}")
 
 
-def demonstrations(index_home):
-    """One update's rows in a warm start."""
-    task = make_task(config())
-    with task.opened(index_home):
-        questions = task.training_questions()
-        lessons = [(question, seed) for seed, question in enumerate(questions[:7])]
-        model = Model("tiny", task.config, task.vocabulary())
-        teach = warm_start.teaching(task, model, questions)
-        return np.array(warm_start.demonstrations(task.config, model, teach, lessons))
+def warm_started():
+    """The weights after three supervised updates."""
+    with Trainer(config("warm_start.steps=3", "warm_start.batch_size=7", "mesh.data=0")) as trainer:
+        return multihost_utils.process_allgather(trainer._compiled_step.models["policy"].layers.down[...], tiled=True)
 
 
 def slow_then_faulty(folder):
@@ -115,7 +109,7 @@ def refusals_evaluation_and_a_save(folder):
         with refused("host 1 does not see the files of host 0"), Workdir(folder / f"own-{HOST}").claim():
             pass
 
-        np.save(folder / f"demonstrations-{HOST}.npy", demonstrations(folder))
+        np.save(folder / f"warm-{HOST}.npy", warm_started())
         scoring._WAVES = 1
         scoring.evaluate(config("engine.slots=4"), f"{IN_BUCKET}/checkpoints/0", "gs://runs/out", limit=21)
 
@@ -141,7 +135,7 @@ def alone_to_the_end(folder):
     command = train_command(IN_BUCKET, "data.eval=", "mesh.data=1", "keep_checkpoints=1")
     assert main(command) == 0
     assert main(["export", IN_BUCKET, str(folder / "exported")]) == 0
-    trainer.Model = None  # a finished run needs no model
+    opening.Model = None  # a finished run needs no model
     return main(command)
 
 

@@ -11,6 +11,7 @@ from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.search import Hit
 from mrsearch_jax.step.compiled_step import CompiledStep
+from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.workdir.models import Model
 
@@ -59,7 +60,8 @@ def make_sampler(config, model, stops=()):
 
 def make_trainer(config):
     model = Model(config.model, config)
-    trainer = CompiledStep(make_sampler(config, model), model.abstract, config.episodes * config.agent.max_turns)
+    parts = TracedParts(config, config.episodes * config.agent.max_turns)
+    trainer = CompiledStep(make_sampler(config, model), model.abstract, parts)
     trainer.start_from(model.load())
     return trainer, model
 

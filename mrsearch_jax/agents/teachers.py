@@ -24,14 +24,21 @@ class Mistake(str):
 
 
 def demonstrate(spec: RolloutSpec, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
-    """Returns the calls to learn from. There are none if the teacher ends on a mistake."""
+    """Returns the calls to learn from. There are none if the teacher ends on a mistake, or if a turn is too long."""
     is_lesson: list[bool] = []
 
-    def write(play: Play, request: Generate) -> Call:
+    def write(play: Play, request: Generate) -> Call | None:
         text = teacher.run(teacher.value, play, request.actions, rng)
         teacher.require(isinstance(text, str) and text, "a teacher must return the text of the next call", text)
-        is_lesson.append(not isinstance(text, Mistake))
-        return Call.of(request, spec.calls.taught(spec.calls.write(text))[: request.max_tokens])
+        ids = spec.calls.taught(spec.calls.write(text))
+        if len(ids) <= request.max_tokens:
+            is_lesson.append(not isinstance(text, Mistake))
+            return Call.of(request, ids)
+        # A turn that is cut would teach the model to leave its tag open. If the context is full, what came before
+        # still holds. If the turn is too long in itself, the model could not follow this demonstration.
+        if len(request.context) + request.max_tokens < spec.settings.context_tokens:
+            is_lesson.clear()
+        return None
 
     calls = list(itertools.compress(scripted(spec, question, write).turns(), is_lesson))
     return calls if calls and is_lesson[-1] else []

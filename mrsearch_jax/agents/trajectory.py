@@ -79,10 +79,6 @@ class Trajectory:
         question = Question(**stored["question"] | {"golden_answers": tuple(stored["question"]["golden_answers"])})
         return dataclasses.replace(path(stored), branches=list(map(path, stored.get("branches", ()))))
 
-    def __reduce__(self) -> tuple:
-        """Among hosts it travels without its contexts, which are a thousand times its size."""
-        return Trajectory.from_json, (self.to_json(),)
-
 
 def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from mrsearch_jax import __version__
 from mrsearch_jax.cli import data, experiments, plan, report, runs, search
 from mrsearch_jax.errors import Outage, UserError
 
@@ -17,6 +18,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mrsearch", description="Train and run search agents that learn from their own earlier attempts."
     )
+    parser.add_argument("--version", action="version", version=f"mrsearch-jax {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (runs, plan, experiments, report, search, data):
         module.register(commands)

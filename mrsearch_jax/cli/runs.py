@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mrsearch_jax.runtime.environment import may_have_other_hosts, prepare_jax
 from mrsearch_jax.runtime.paths import Scratch, expand_home, write_atomically
-from mrsearch_jax.runtime.threads import stopping_on_signals
+from mrsearch_jax.runtime.stopping import stopping_on_signals
 
 _FIELDS = "Any config field is set as --config.NAME=VALUE."
 _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder, a hub id, or a hosted http(s)://HOST/v1#NAME"
@@ -45,7 +45,9 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--config", help=_CONFIG + "; by default, the workdir's own")
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints and logs, local or gs://")
     parser.add_argument("--tuned", type=expand_home, metavar="FILE", help="take the flags that check has written there")
-    parser.add_argument("--continue-from", default="", metavar="WORKDIR", help="begin a new workdir as a copy of that")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--continue-from", default="", metavar="WORKDIR", help="begin a new workdir as a copy of that")
+    start.add_argument("--fork-from", metavar="CHECKPOINT", help="go on from RUN/checkpoints/STEP, with your changes")
     parser.add_argument("--profile", metavar="FOLDER", type=_local_folder, help=_PROFILE)
 
     parser = command("eval", "score a model on the config's data.eval", _evaluate)
@@ -93,23 +95,30 @@ def _local_folder(name: str) -> Path:
 def _train(args: argparse.Namespace) -> None:
     from mrsearch_jax.config import load_config
     from mrsearch_jax.config.checks import check_trainable
+    from mrsearch_jax.config.fields import freeze
 
     if args.tuned:
         args.overrides = [*args.tuned.read_text(errors="replace").split(), *args.overrides]
-    if args.config:
-        config = load_config(args.config, args.overrides)
-    else:
+    config = load_config(args.config, args.overrides) if args.config else None
+    if not (config or args.fork_from):
         from mrsearch_jax.workdir.folder import Workdir
 
         config = Workdir(args.continue_from or args.workdir).config(args.overrides, args.trust)
-    check_trainable(config)
+    if config:
+        check_trainable(freeze(config))
     from mrsearch_jax.cli.display import print_conclusion
     from mrsearch_jax.perf.profiling import trace_folder, tracing
     from mrsearch_jax.runtime import multihost
-    from mrsearch_jax.train.command import train  # slow, so only once the config has passed
+    from mrsearch_jax.train.command import train, train_to_the_end  # slow, so only once the config has passed
+    from mrsearch_jax.train.trainer import Trainer
 
     first_step = tracing(trace_folder(args.profile)) if args.profile else None
-    rows, evaluated = train(config, args.workdir, args.continue_from, first_step)
+    if args.fork_from:
+        options = {"config": config, "verbose": True, "trust": args.trust}
+        trainer = Trainer.fork_from(args.fork_from, args.overrides, args.workdir, **options)
+        rows, evaluated = train_to_the_end(trainer, first_step)
+    else:
+        rows, evaluated = train(config, args.workdir, args.continue_from, first_step)
     if multihost.is_first():
         print_conclusion(args.workdir, rows, evaluated)
 

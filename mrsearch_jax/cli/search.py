@@ -12,7 +12,7 @@ from typing import Any
 from mrsearch_jax.cli.runs import TRUST
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.environment import prepare_jax
-from mrsearch_jax.runtime.threads import stopping_on_signals
+from mrsearch_jax.runtime.stopping import stopping_on_signals
 from mrsearch_jax.search import Retriever, SearchOptions, build_index, open_retriever
 from mrsearch_jax.search.spec import FORMS
 

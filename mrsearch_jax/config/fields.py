@@ -129,7 +129,10 @@ class Config(Section):
         300.0, "The seconds that one call of your own code may take. 0 is no limit.", affects=SPEED
     )
     allow_code_change: bool = field(
-        False, "Resume although your own code, or a value that it reads, has changed.", affects=LOGGING
+        False, "Resume, or reuse in a sweep, a run whose code has changed.", affects=LOGGING
+    )
+    file: str = field(
+        "", "Your config's own file, which `load_config` notes here.", file=True, recorded=True, affects=LOGGING
     )
 
     data: sections.DataOptions = sections.DataOptions()
@@ -193,7 +196,7 @@ def freeze(config: AnyConfig) -> Config:
 
 
 def listed(specs: Any) -> list[Any]:
-    """Of a field that takes several parts: as a list, or with commas between."""
+    """Returns the items of a field that takes several, as a list or with commas between."""
     if isinstance(specs, str):
         return [spec.strip() for spec in specs.split(",") if spec.strip()]
     return list(specs) if isinstance(specs, list | tuple) else [specs]

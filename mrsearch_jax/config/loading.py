@@ -24,7 +24,7 @@ Overrides = Sequence[str] | Mapping[str, Any]  # flags such as "--config.gamma=0
 
 
 def load_config(name_or_path: str | os.PathLike[str], overrides: Overrides = ()) -> ConfigDict:
-    """A shipped config or a Python file with `get_config()`, after `overrides`.
+    """Returns a shipped config, or that of a Python file with `get_config()`, after `overrides`.
 
     Either may be followed by a variant, as in "demo:search_r1". Overrides come after that.
     """
@@ -45,7 +45,8 @@ def load_config(name_or_path: str | os.PathLike[str], overrides: Overrides = ())
     if not isinstance(config, ConfigDict):
         raise UserError(rule)
     remember_inline(path, config)
-    return make_config(config.to_dict(), overrides)
+    own_file = {} if name_or_path in names else {"file": str(path.absolute())}
+    return make_config(config.to_dict() | own_file, overrides)
 
 
 def make_config(fields: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:

@@ -1,7 +1,8 @@
 """A config as a run stores it, and as it is read back."""
 
+import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -9,7 +10,6 @@ from ml_collections import ConfigDict
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.config import resolver
 from mrsearch_jax.config.fields import SPECS, AnyConfig, Config, flatten, is_own_retriever, is_traces, listed
-from mrsearch_jax.config.fingerprint import fingerprint
 from mrsearch_jax.config.loading import Overrides, changed, make_config
 from mrsearch_jax.data.layouts import absolute_source
 from mrsearch_jax.envs.options import EnvOptions
@@ -22,13 +22,14 @@ TINY = "tiny"
 def with_absolute_paths(config: AnyConfig) -> Config:
     """Returns a checked and frozen copy, which means the same from any folder."""
     config = changed(config)
-    values = {}
+    values: dict[str, Any] = {}
     for name, spec in SPECS.items():
         if spec.file or spec.parts is not None:
             items = [_absolute(name, item) for item in (listed(config[name]) if spec.several else [config[name]])]
-            values[name] = (
-                ",".join(items) if all(isinstance(item, str) for item in items) else items if spec.several else items[0]
-            )
+            if all(isinstance(item, str) for item in items):
+                values[name] = ",".join(items)
+            else:
+                values[name] = items if spec.several else items[0]
     return config.with_values(values)
 
 
@@ -59,10 +60,15 @@ def _absolute(name: str, value: Any) -> Any:
     return str(path.absolute()) if path.exists() or is_index or is_best else value
 
 
-def as_json(
-    config: AnyConfig, digest: Callable[[Any], str] = lambda value: fingerprint(value).digest
-) -> dict[str, Any]:
-    """Returns nested dicts. A part is replaced by its name, and an object among the options by its `digest`."""
+def is_plain(value: Any) -> bool:
+    """Returns whether JSON can hold the value of an option."""
+    if isinstance(value, list | tuple | Mapping):
+        return all(map(is_plain, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str | int | float | None)
+
+
+def as_json(config: AnyConfig) -> dict[str, Any]:
+    """Returns nested dicts. A part is replaced by its name, and an object among the options by that of its type."""
 
     def name_of(part: Any) -> str:
         return part if isinstance(part, str) else resolver.saved_name(part)
@@ -72,7 +78,7 @@ def as_json(
             return [plain(item) for item in value]
         if isinstance(value, Mapping):
             return {str(key): plain(item) for key, item in value.items()}
-        return value if isinstance(value, str | int | float | None) else f"{type(value).__name__} {digest(value)}"
+        return value if is_plain(value) else f"{resolver.OBJECT}:{type(value).__name__}"
 
     names = {
         name: ",".join(map(name_of, listed(config[name]) if spec.several else [config[name]]))
@@ -83,9 +89,9 @@ def as_json(
 
 
 def lost_option(config: AnyConfig) -> str | None:
-    """Returns the name of an option of which `as_json` could keep only a digest, if there is one."""
+    """Returns the name of an option of which `as_json` could keep only the type, if there is one."""
     options = flatten(config.options.to_dict(), "options.")
-    return next((name for name, value in options if re.search(r"'\w+ [0-9a-f]{16}'", repr(value))), None)
+    return next((name for name, value in options if f"'{resolver.OBJECT}:" in repr(value)), None)
 
 
 def from_json(saved: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:
@@ -93,9 +99,11 @@ def from_json(saved: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict
     fields = dict(flatten(saved))
     if fields.get("engine.cache_kernel") == "two_cores":  # format 2 could name this form of the paged kernel
         fields["engine.cache_kernel"] = "paged"
-    # In format 1 an unknown placeholder was plain text, and so it stays.
     for field, text in fields.items():
         section, _, name = field.partition(".")
+        if section == "options" and "file" not in saved:  # up to format 4, a digest followed an object's type
+            fields[field] = json.loads(re.sub(r'"(\w+) [0-9a-f]{16}"', rf'"{resolver.OBJECT}:\1"', json.dumps(text)))
+        # In format 1 an unknown placeholder was plain text, and so it stays.
         if section == "prompts" or field.startswith("env.prompt_"):
             fields[field] = escape_unknown(str(text), (EnvOptions if section == "env" else Prompts).placeholders(name))
     return make_config(fields, overrides)

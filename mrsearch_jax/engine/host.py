@@ -1,7 +1,7 @@
 """Calls from the compiled program to the host, once per data shard."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,27 +10,19 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from mrsearch_jax.engine.messages import Orders, Report
-from mrsearch_jax.engine.scheduler import Scheduler
 from mrsearch_jax.runtime.environment import check_platforms
 from mrsearch_jax.runtime.threads import stop_forced
 
 Tree = TypeVar("Tree")
 
 
-class HostState(Protocol):
-    """All that the callbacks read and change during one run of a program."""
-
-    schedulers: dict[int, Scheduler]  # of this host's data shards
-    signals_seen: set[str]  # the names of the signals that any call has had
-
-    def exchange(self, shard: int, report: Report) -> Orders: ...
-
-
 class Host:
-    """An exception that escapes a callback hangs every process. So it is kept here, and the device gets a flag."""
+    """The host, as traced code sees it.
 
-    state: HostState  # only while the program runs, because it serves one trainer after another
+    An exception that escapes a callback hangs every process. So it is kept in `error`, and the device gets a flag.
+    """
+
+    state: Any  # what the callbacks work on. It is set only while the program runs, which serves many trainers
 
     def __init__(self, mesh: Mesh) -> None:
         check_platforms(jax.config.values["jax_platforms"])
@@ -74,7 +66,7 @@ class Host:
         return reply, failed.any()
 
     def per_shard(self, tree: Tree) -> Tree:
-        """The same message for every shard."""
+        """Returns the same message for every shard."""
         shards = self.mesh.shape["data"]
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (shards, *jnp.shape(leaf))), tree)
 

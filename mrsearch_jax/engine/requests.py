@@ -82,6 +82,7 @@ class Call:
     rescored: Sequence[float] = field(default=(), repr=False, compare=False)  # the trainer's log-probabilities
     values: Sequence[float] = field(default=(), repr=False, compare=False)  # these two under a critic only
     token_advantages: Sequence[float] = field(default=(), repr=False, compare=False)
+    origin: Any = field(default=None, repr=False, compare=False)  # set by `Trainer.rollout`; see train/replay.py
 
     @classmethod
     def of(cls, request: Generate, ids: Tokens = (), log_probs: tuple[float, ...] = ()) -> "Call":

@@ -3,11 +3,8 @@
 import abc
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import jax
 
 from mrsearch_jax.agents.spec import RolloutSpec
 from mrsearch_jax.agents.trajectory import Trajectory
@@ -17,11 +14,12 @@ from mrsearch_jax.endpoints.options import is_hosted
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.runtime.threads import shielded
-from mrsearch_jax.step.sampler import Groups, Sampler, all_results
+from mrsearch_jax.runtime.stopping import protected
+from mrsearch_jax.step.rollouts import Groups
+from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.tasks.task import Task
 from mrsearch_jax.workdir.models import Model
-from mrsearch_jax.workdir.without_base import checksums
+from mrsearch_jax.workdir.without_base import weights_digest
 
 
 class EvalModel(abc.ABC):
@@ -31,15 +29,15 @@ class EvalModel(abc.ABC):
 
     @abc.abstractmethod
     def load(self, questions: Sequence[Question] = ()) -> None:
-        """Before the first `run`. `questions` are those to come, if they are known."""
+        """Gets ready for the first `run`. `questions` are those to come, if they are known."""
 
     @abc.abstractmethod
     def run(self, groups: Groups, on_finish: Callable[[], None], first: int) -> list[Trajectory]:
-        """From all hosts. The rollouts are numbered from `first`."""
+        """Returns the trajectories of all hosts. The rollouts are numbered from `first`."""
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Its part of what a score depends on."""
+        """Returns its part of what a score depends on."""
 
 
 def make_eval_model(task: Task, model: str) -> EvalModel:
@@ -48,7 +46,8 @@ def make_eval_model(task: Task, model: str) -> EvalModel:
 
 class _InEngine(EvalModel):
     def __init__(self, task: Task, model: str) -> None:
-        self._task, self._model = task, Model(model, task.config, task.vocabulary(), task.index_numbers())
+        self._task = task
+        self._model = Model(model, task.config, task.vocabulary(), task.index_numbers())
         self.spec = task.rollout_spec(self._model.chat, "evaluation")
         self._sampler = Sampler.for_agent(self._model.config, self._model.mesh, self.spec)
         self.at_once = self._sampler.layout.slots * self._sampler.mesh.shape["data"]
@@ -56,18 +55,17 @@ class _InEngine(EvalModel):
         self._models: dict[str, Decoder] = {}
 
     def load(self, questions: Sequence[Question] = ()) -> None:
-        """The policy and, if the agent or the reward scores with one, the reference that it was trained beside."""
+        """Loads the policy and, if the agent or the reward scores with one, the reference of its training."""
         self._task.check_room(self._model.chat, questions, most_too_long=1)
         self._models["policy"] = self._model.load(merged=self._model.abstract.dtype == "float32")
         if "reference" in self.spec.scores:
             self._models["reference"] = self._model.load_reference()
 
     def run(self, groups: Groups, on_finish: Callable[[], None], first: int) -> list[Trajectory]:
-        return all_results(self._sampler.run(self._models, groups, on_finish, first))
+        return protected(lambda: self._sampler.run(self._models, groups, on_finish, first)).all_results()
 
     def settings(self) -> dict[str, Any]:
-        sums = jax.device_get(checksums(jax.tree.leaves(self._models["policy"])))
-        return {"weights": hashlib.sha256(sums.tobytes()).hexdigest()[:16], "dtype": self._model.abstract.dtype}
+        return {"weights": weights_digest(self._models["policy"]), "dtype": self._model.abstract.dtype}
 
 
 class _Hosted(EvalModel):
@@ -85,7 +83,7 @@ class _Hosted(EvalModel):
         self._model.questions = len(questions)
 
     def run(self, groups: Groups, on_finish: Callable[[], None], first: int) -> list[Trajectory]:
-        return shielded(functools.partial(self._model.run, [agent for group in groups for agent in group], on_finish))
+        return protected(functools.partial(self._model.run, [agent for group in groups for agent in group], on_finish))
 
     def settings(self) -> dict[str, Any]:
         return {"weights": "hosted", "dtype": "unknown"}

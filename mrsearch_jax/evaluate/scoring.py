@@ -1,6 +1,7 @@
 """Evaluation: the training step's engine and agents, without the update."""
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +13,9 @@ from etils import epath
 from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.spec import RolloutSpec
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.config.code import Code, users_values
 from mrsearch_jax.config.contents import json_digest
 from mrsearch_jax.config.fields import AnyConfig, Config, flatten, spec_of
-from mrsearch_jax.config.fingerprint import ignoring_own_changes
 from mrsearch_jax.config.loading import changed
 from mrsearch_jax.config.saving import as_json, from_json
 from mrsearch_jax.data import Question
@@ -27,11 +28,11 @@ from mrsearch_jax.evaluate import results_folder
 from mrsearch_jax.evaluate.eval_model import EvalModel, make_eval_model
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runtime import multihost, progress
-from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.paths import PathLike, index_home, reachable, write_atomically
 from mrsearch_jax.schema import EVALUATION, SPEED, WEIGHTS
 from mrsearch_jax.search.building import is_index_of
-from mrsearch_jax.step.sampler import Groups, Sampler, all_results
+from mrsearch_jax.step.rollouts import Groups
+from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.tasks.task import Task
 from mrsearch_jax.tasks.world import CORPUS
@@ -62,7 +63,7 @@ def check_same_job(config: Config, held_out: Mapping[str, Sequence[Question]]) -
 
 
 def as_questions(given: Any) -> list[Question]:
-    """Of one or several, each a `Question` or its text."""
+    """Returns a list of the one or several questions that are given, each as a `Question` or as its text."""
     questions = []
     for each in [given] if isinstance(given, str | Question) else given:
         if not isinstance(each, str | Question):
@@ -74,7 +75,7 @@ def as_questions(given: Any) -> list[Question]:
 
 
 def find_run(model: str) -> tuple[Workdir, int] | None:
-    """The workdir and the step that `model` names, if it does. A malformed address of a hosted model is refused."""
+    """Returns the workdir and the step that `model` names, if it does. It refuses a malformed hosted model."""
     if is_hosted(model):
         parse_address(model)
         return None
@@ -82,11 +83,13 @@ def find_run(model: str) -> tuple[Workdir, int] | None:
 
 
 def own_index(config: Config, model: str) -> tuple[Config, Path | None]:
-    """If the model's run has indexed the config's corpus already: the config without it, and that index's home."""
+    """Returns the config without its corpus, and the home of the index, if the model's run has indexed it already."""
     if config.search or not (checkpoint := find_run(model)):
         return config, None
-    trained, home = from_json(checkpoint[0].read()["config"]), index_home(checkpoint[0].path)
-    corpus, place = config.data.corpus, split_source(config.data.corpus)[0]
+    trained = from_json(checkpoint[0].read()["config"])
+    home = index_home(checkpoint[0].path)
+    corpus = config.data.corpus
+    place = split_source(corpus)[0]
     if not (home / "index").exists() or config.search_options.encoder not in ("", trained.search_options.encoder):
         return config, None
     if corpus == CORPUS:
@@ -126,13 +129,15 @@ def held_out_metrics(
     models: Mapping[str, Decoder],
     datasets: Mapping[str, Sequence[Question]],
 ) -> tuple[dict[str, float], list[Trajectory]]:
-    """During training. `eval/em` and the like are means over data sets, as in the paper's tables."""
-    values, trajectories = defaultdict[str, list[float]](list), []
+    """Returns a training run's scores and their trajectories. `eval/em` and the like are means over data sets."""
+    values = defaultdict[str, list[float]](list)
+    trajectories = []
     for name, questions in datasets.items():
         total = len(questions) * task.config.eval_samples
         with progress.bar(f"evaluating {name}", total, stride=multihost.count()) as advance:
             groups = _rollouts(spec, questions, task.config.eval_samples)
-            trajectories += (played := all_results(sampler.run(models, groups, advance)))
+            played = sampler.run(models, groups, advance).all_results()
+        trajectories += played
         scores = _scores(task, spec, played, intervals=False)
         figures = {key: value for key, value in scores.items() if key.partition("/")[0] in _FOLLOWED}
         figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
@@ -149,11 +154,13 @@ def evaluate(
     It keeps its finished parts until the end, and takes them up again if nothing that they depend on has changed. With
     `reuse`, the same goes for a finished evaluation. Scores are also broken down by each column of metadata in `by`.
     """
-    out, corpus = reachable(folder), config.data.corpus
+    out = reachable(folder)
+    corpus = config.data.corpus
     config, home = own_index(changed(config), model)
     if home and (checkpoint := Workdir.find_checkpoint(model)):
         corpus = corpus or checkpoint[0].read()["config"]["data"]["corpus"]
     task = make_task(config)
+    code = _code_of(task)
     if not (datasets := task.held_out(limit)):
         raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
     check_same_job(config, datasets)
@@ -165,15 +172,16 @@ def evaluate(
         if config.reward == JUDGE and not task.reports_reward():
             progress.note("The judge is not asked: to report it beside EM, add --config.eval_reward=true.")
         eval_model.load([question for questions in datasets.values() for question in questions])
-        settings = _settings(task, eval_model, model) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
+        settings = _settings(task, eval_model, model, code) | {"retrieval": retrieval, "corpus": corpus, "limit": limit}
         made_from = multihost.on_first(lambda: _made_from(task, settings, datasets))
         if earlier:
-            if reuse and earlier.get("made_from") == made_from:
+            if reuse and earlier.get("made_from") == made_from and not code.differences(_code_in(earlier)):
                 return earlier
             results_folder.check_same_model(earlier["settings"], settings, out)
         parts = out / f"unfinished-{made_from}"
-        with ignoring_own_changes(part.value for part in _users_parts(task, eval_model.spec).values()):
-            trajectories = dict(_play_in_parts(eval_model, config.eval_samples, datasets, parts))
+        if not config.allow_code_change:
+            multihost.on_first(lambda: _drop_parts_of_other_code(parts, code))
+        trajectories = dict(_play_in_parts(eval_model, config.eval_samples, datasets, parts, code))
     scores = {name: _scores(task, eval_model.spec, played, intervals=True) for name, played in trajectories.items()}
     results = {"format": RESULTS_FORMAT, "datasets": scores, "mean": mean_over_datasets(scores)}
     if by:
@@ -181,7 +189,8 @@ def evaluate(
             field: {name: _by_value(task, eval_model.spec, played, value_of) for name, played in trajectories.items()}
             for field, value_of in groupings.items()
         }
-    results |= {"settings": settings, "made_from": made_from}
+    record = code.with_late_imports().record()
+    results |= {"settings": settings, "made_from": made_from} | {key: record[key] for key in ("software", "code_files")}
 
     def write() -> None:
         results_folder.write(out, results, trajectories)
@@ -201,7 +210,7 @@ def _by_value(
 
 
 def _made_from(task: Task, settings: Mapping[str, Any], datasets: Mapping[str, Sequence[Question]]) -> str:
-    """A digest of all that the scores depend on: the weights, the config, the code, the questions and the index."""
+    """Returns a digest of the weights, the config, the parts, the questions and the index that the scores came from."""
     fields = {name: value for name, value in flatten(as_json(task.config)) if spec_of(name).affects & EVALUATION}
     found = {name: settings[name] for name in ("weights", "dtype", "code", "episodes", "retrieval", "deterministic")}
     found |= {"hosted": is_hosted(settings["model"]) and settings["model"], "reward": task.reports_reward()}
@@ -210,7 +219,7 @@ def _made_from(task: Task, settings: Mapping[str, Any], datasets: Mapping[str, S
 
 
 def _play_in_parts(
-    eval_model: EvalModel, samples: int, datasets: Mapping[str, Sequence[Question]], folder: epath.Path
+    eval_model: EvalModel, samples: int, datasets: Mapping[str, Sequence[Question]], folder: epath.Path, code: Code
 ) -> Iterator[tuple[str, list[Trajectory]]]:
     size = -(-_WAVES * eval_model.at_once // samples)
     for number, (name, questions) in enumerate(datasets.items()):
@@ -221,27 +230,39 @@ def _play_in_parts(
                 groups = _rollouts(eval_model.spec, questions[first : first + size], samples)
                 played = eval_model.run(groups, advance, first * samples)
                 if multihost.is_first():
+                    write_atomically(folder / "code.json", json.dumps(code.with_late_imports().record()))
                     write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))
                 done += played
         yield name, done
 
 
 def _read_parts(folder: epath.Path, dataset: int) -> list[Trajectory]:
-    """A part is named after its data set's number and its first trajectory's."""
+    """Returns the trajectories so far. A part is named after its data set's number and its first trajectory's."""
     done: list[Trajectory] = []
     while (part := folder / f"{dataset}-{len(done)}.jsonl").exists():
         done += [trajectory for _, trajectory in read_trajectories(part)]
     return done
 
 
-def _users_parts(task: Task, spec: RolloutSpec) -> dict[str, Part]:
-    parts = {"agent": spec.agent, "reward": spec.reward} | {name: tool.part for name, tool in spec.tools.items()}
-    parts |= task.environment_parts()
-    return {name: part for name, part in parts.items() if part and not part.built_in}
+def _drop_parts_of_other_code(folder: epath.Path, code: Code) -> None:
+    file = folder / "code.json"
+    if file.exists() and (differences := code.differences(json.loads(file.read_bytes()))):
+        progress.warn(f"the unfinished evaluation begins again, because this has changed: {'; '.join(differences)}")
+        folder.rmtree()
+
+
+def _code_of(task: Task) -> Code:
+    """Returns the code that an evaluation runs. A reward that it does not call need not even load."""
+    config = task.config if task.reports_reward() else task.config.with_values({"reward": "em"})
+    return Code.of(config, users_values(config, EVALUATION))
+
+
+def _code_in(results: Mapping[str, Any]) -> dict[str, Any]:
+    return {**results, "code": results["settings"].get("code", {})}
 
 
 def _training_settings(model: str) -> dict[str, Any]:
-    """The fields that made a run's weights, each part of the user's with its digest. Other models have none."""
+    """Returns the fields that made a run's weights, each part of the user's with its digest. Other models have none."""
     run = checkpoint[0].read() if (checkpoint := find_run(model)) else {"config": {}}
     fields = flatten(as_json(from_json(run["config"]))) if checkpoint else ()
     return {name: value for name, value in fields if spec_of(name).affects & WEIGHTS} | {
@@ -249,9 +270,10 @@ def _training_settings(model: str) -> dict[str, Any]:
     }
 
 
-def _settings(task: Task, eval_model: EvalModel, name: str) -> dict[str, Any]:
-    """The `settings` of results.json, as docs/evaluation.md lays them out."""
-    config, spec = as_json(task.config), eval_model.spec
+def _settings(task: Task, eval_model: EvalModel, name: str, code: Code) -> dict[str, Any]:
+    """Returns the `settings` of results.json, as docs/evaluation.md lays them out."""
+    config = as_json(task.config)
+    spec = eval_model.spec
     return task.settings() | {
         "model": name,
         "checkpoint": eval_model.step,
@@ -261,7 +283,7 @@ def _settings(task: Task, eval_model: EvalModel, name: str) -> dict[str, Any]:
         "samples": config["eval_samples"],
         "agreement": config["eval_agreement"],
         "decoding": config["eval_sampling"],
-        "code": {name: part.digest for name, part in _users_parts(task, spec).items()},
+        "code": code.record()["code"],
         "training": _training_settings(name),
         **{
             name: config[name]

@@ -11,14 +11,15 @@ from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Executor, Thread
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
-from mrsearch_jax.config import load_config
+from mrsearch_jax.config import load_config, pickling, resolver
+from mrsearch_jax.config.copies import Copies
 from mrsearch_jax.config.fields import SPECS, flatten, listed
 from mrsearch_jax.config.resolver import saved_name
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.experiments.results import Fields, Run
 from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.environment import has_tpu, prepare_jax
-from mrsearch_jax.runtime.threads import stopping_on_signals
+from mrsearch_jax.runtime.stopping import stopping_on_signals
 
 
 class Crash(UserError):
@@ -32,6 +33,7 @@ class Job:
     own_changes: Fields  # after those of the run
     folder: str  # the workdir, or the evaluation's
     source: str = ""  # the model to evaluate, or a shorter run to continue
+    copies: Copies = Copies()  # of the user's parts, as they were when the sweep was called
 
     @property
     def config(self) -> str:
@@ -40,11 +42,6 @@ class Job:
     @property
     def changes(self) -> Fields:
         return {**self.run.changes, **self.own_changes}
-
-    @property
-    def last_file(self) -> str:
-        """It exists once the job has finished."""
-        return f"{self.folder}/{'curve.png' if self.command == 'train' else 'results.json'}"
 
     @property
     def arguments(self) -> list[str]:
@@ -57,7 +54,7 @@ class Job:
 
 
 def flags_of(changes: Fields) -> Iterator[str]:
-    """Options go as JSON, which keeps their types. An object goes by the name under which it can be imported."""
+    """Yields the flags. Options go as JSON, which keeps their types. An object goes by its import path."""
     options = {}
     for name, value in flatten(changes):
         if name.startswith("options."):
@@ -94,12 +91,26 @@ def _here(job: Job, verbose: bool) -> None:
     from mrsearch_jax.evaluate.scoring import evaluate
     from mrsearch_jax.train.command import train
 
-    config = load_config(job.config, job.changes)
-    with progress.hidden(unless=verbose):
+    with _fresh_parts(job) as parts, progress.hidden(unless=verbose):
+        config = load_config(job.config, {**job.changes, **parts})
         if job.command == "train":
             train(config, job.folder, job.source)
         else:
             evaluate(config, job.source, job.folder)
+
+
+@contextmanager
+def _fresh_parts(job: Job) -> Iterator[Fields]:
+    """Yields changes that give the job parts of its own. The user's modules that it imports are forgotten after it."""
+    resolver.forget_files()
+    known = set(pickling.users_modules())
+    try:
+        with job.copies.loaded() as parts:
+            yield parts
+    finally:
+        for name in pickling.users_modules().keys() - known:
+            if not name.startswith(resolver.PLUGIN):
+                del sys.modules[name]
 
 
 def _in_the_pool(job: Job, pool: Executor) -> None:

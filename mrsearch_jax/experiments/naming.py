@@ -1,7 +1,7 @@
-"""The name of a run's folder in a sweep: a digest of all that can change its result, and of nothing else.
+"""The name of a run's folder in a sweep: a digest of the fields that can change its result, and of no others.
 
-Files count by their content and code by its digest, so either may move. Settings that change results only by rounding,
-those of `engine` and `mesh`, do not count.
+Files count by their content, so they may move. Settings that change results only by rounding, those of `engine` and
+`mesh`, do not count. Nor does the user's code, which the sweep's folder records and compares by itself.
 """
 
 import re
@@ -11,7 +11,6 @@ from typing import Any
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.contents import source_digest
 from mrsearch_jax.config.fields import SPECS, AnyConfig, Config, flatten, is_own_retriever, listed, spec_of
-from mrsearch_jax.config.fingerprint import fingerprint
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import as_json, is_code, users_parts
 from mrsearch_jax.data import dataset_name
@@ -20,6 +19,8 @@ from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.spec import parse_spec
 
 START = MODEL | WARM_START  # what makes the weights that RL starts from
+_TRACED = ("credit.estimator", "ppo.loss", "optimizer.name", "optimizer.schedule")
+_YOURS = "yours"  # stands for a part of the user's
 
 
 def run_fields(config: Config) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def warm_start_fields(config: Config) -> dict[str, Any]:
 
 def may_read_steps(config: Config) -> bool:
     """Returns whether the compiled step may depend on `config.steps`. The user's parts in it get the whole config."""
-    traced = [(name, resolve(name, spec, {})) for name, spec in users_parts(config) if SPECS[name].static]
+    traced = [(name, resolve(name, spec, {})) for name, spec in users_parts(config) if name in _TRACED]
     return config.schedule_spans_steps or any(
         "config" in part.parameters or not name.startswith("optimizer.") for name, part in traced
     )
@@ -49,7 +50,9 @@ def may_read_steps(config: Config) -> bool:
 def identity(config: Config, affects: Affects = RESULTS) -> dict[str, Any]:
     """Returns the fields with these effects, without defaults, so that a later release's field renames nothing."""
     fields = {k: v for k, v in changes(config, Config()).items() if spec_of(k).affects & affects}
-    fields = {name: value for name, value in fields.items() if not name.startswith("search")}
+    if not is_own_retriever(config.search):
+        fields.pop("search", None)  # it counts by what it holds, as `_retriever` says
+    fields = {name: value for name, value in fields.items() if name.partition(".")[0] != "search_options"}
     for name in fields:
         if (spec := spec_of(name)).file or spec.parts is not None:
             fields[name] = [_digest(name, item) for item in (listed(config[name]) if spec.several else [config[name]])]
@@ -60,14 +63,6 @@ def identity(config: Config, affects: Affects = RESULTS) -> dict[str, Any]:
     return fields | _retriever(config)
 
 
-def opaque_parts(config: Config) -> dict[str, tuple[str, ...]]:
-    """Returns, by field, the kinds of object in the user's code whose values no digest can cover."""
-    values = [(name, resolve(name, spec, {}).value) for name, spec in users_parts(config)]
-    options = flatten(config.options.to_dict(), "options.")
-    found = ((name, fingerprint(value).opaque) for name, value in [*values, *options])
-    return {name: opaque for name, opaque in found if opaque}
-
-
 def changes(config: AnyConfig, base: AnyConfig) -> dict[str, Any]:
     """Returns the fields in which `config` differs from `base`, as JSON."""
     before = dict(flatten(as_json(base)))
@@ -75,7 +70,7 @@ def changes(config: AnyConfig, base: AnyConfig) -> dict[str, Any]:
 
 
 def label(name: str, config: Config, affects: Affects) -> str:
-    """For people: the config's name, as --config takes it, and what the run changes in it that has these effects."""
+    """Returns a name for people: that of the config, and what the run changes in it that has these effects."""
     base = re.sub(r":\w+$", "", name)
     shown = {k: v for k, v in changes(config, load_config(base)).items() if spec_of(k).affects & affects}
     words = [f"{field.rpartition('.')[2]}={value}" for field, value in shown.items() if field != "steps"]
@@ -84,14 +79,15 @@ def label(name: str, config: Config, affects: Affects) -> str:
 
 def _digest(name: str, value: Any) -> str:
     if is_code(name, value):
-        return resolve(name, value, {}).digest
+        return _YOURS
     return value if value in (SPECS[name].parts or ("",)) else source_digest(value)
 
 
 def _retriever(config: Config) -> dict[str, Any]:
     if is_own_retriever(config.search):
-        return {"retriever code": _digest("search", config.search)}
-    encoder, place = config.search_options.encoder, parse_spec(config.search) if config.search else None
+        return {}
+    encoder = config.search_options.encoder
+    place = parse_spec(config.search) if config.search else None
     found: dict[str, Any] = {"encoder": encoder and source_digest(encoder), "shards": config.search_options.shards - 1}
     found |= {name: value for name, value in changes(config, Config()).items() if _is_other_ranking_option(name)}
     if config.search_name or not isinstance(place, Path):
@@ -105,4 +101,6 @@ def _retriever(config: Config) -> dict[str, Any]:
 
 
 def _is_other_ranking_option(name: str) -> bool:
-    return name.startswith("search_options.") and bool(SPECS[name].affects & RESULTS) and not SPECS[name].file
+    return (
+        name.startswith("search_options.") and bool(SPECS[name].affects & RESULTS) and name != "search_options.encoder"
+    )

@@ -22,10 +22,11 @@ from mrsearch_jax.model.shapes import forward_operations, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.perf.profiling import TimedSampler, peak_operations_per_second, trace_folder, tracing
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.runtime.threads import shielded
+from mrsearch_jax.runtime.stopping import protected
 from mrsearch_jax.sizing.choice import Hardware, sized
 from mrsearch_jax.step.compiled_step import CompiledStep
-from mrsearch_jax.step.sampler import Groups
+from mrsearch_jax.step.parts import TracedParts
+from mrsearch_jax.step.rollouts import Groups
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.workdir.models import Model, random_weights
 
@@ -58,7 +59,7 @@ def bench(
         config, mesh, abstract, load = model.config, model.mesh, model.abstract, functools.partial(model.load)
     known = abstract.architecture.known_tokens
     sampler = TimedSampler(config, mesh, (), stop_table([" "] * known, (), ()))  # nothing ends a turn early
-    trainer = CompiledStep(sampler, abstract, config.agent.max_turns)
+    trainer = CompiledStep(sampler, abstract, TracedParts(config, config.agent.max_turns))
     trainer.start_from(load())
     agents = _agents(groups, known, delay, config.seed)
 
@@ -67,7 +68,7 @@ def bench(
     compile_seconds = time.perf_counter() - start
     with tracing(profile):
         times = [time.perf_counter()]
-        rollouts, metrics = shielded(lambda: trainer(1, agents, lambda: times.append(time.perf_counter())))
+        rollouts, metrics = protected(lambda: trainer(1, agents, lambda: times.append(time.perf_counter())))
         end = time.perf_counter()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = {"step": end - times[0], "compile": compile_seconds, "sample": times[-1] - times[0]}

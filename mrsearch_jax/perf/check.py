@@ -17,9 +17,9 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from mrsearch_jax.config.engine import EngineOptions
 from mrsearch_jax.config.fields import AnyConfig, Config
 from mrsearch_jax.config.loading import changed
-from mrsearch_jax.config.engine import EngineOptions
 from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
@@ -38,6 +38,7 @@ from mrsearch_jax.runtime.paths import Scratch, reachable
 from mrsearch_jax.runtime.threads import in_background
 from mrsearch_jax.sizing.choice import Hardware, check_fits, sized
 from mrsearch_jax.step.compiled_step import CompiledStep
+from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.workdir.folder import Workdir
@@ -220,7 +221,9 @@ class Trial:
 
         config = self._config
         stepper = CompiledStep(
-            Sampler(config, self._mesh, (), stop_table([" "] * _VOCABULARY, (), ())), self._abstract, 2
+            Sampler(config, self._mesh, (), stop_table([" "] * _VOCABULARY, (), ())),
+            self._abstract,
+            TracedParts(config, 2),
         )
         stepper.start_from(self._weights())
         groups = [[agent(q, g) for g in range(config.group_size)] for q in range(config.questions_per_step)]

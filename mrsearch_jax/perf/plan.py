@@ -91,7 +91,7 @@ def abstract_step(
     config = sized_for(config, architecture, tpu)
     mesh = make_mesh(**config.mesh, devices=devices or tpu.devices)
     task, reference = make_task(config), None
-    parts = TracedParts(config, task.agent.needs.branches)
+    parts = TracedParts(config, task.max_calls(config.episodes), task.agent.needs.branches)
     scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
     search = config.search_options
     index = abstract_index(index_shape(config), search.device_dtype, mesh) if search.on_devices else None
@@ -99,7 +99,7 @@ def abstract_step(
     policy = abstract_decoder(architecture, mesh, config)
     if config.reference_model and needs_reference(config, parts, scores):
         reference = abstract_decoder(architecture_of(config, "reference_model"), mesh, config)
-    return CompiledStep(sampler, policy, task.max_calls(config.episodes), parts, reference)
+    return CompiledStep(sampler, policy, parts, reference)
 
 
 def measure(config: Config, architecture: Architecture, tpu: Slice, quick: bool = False) -> Plan:

@@ -16,7 +16,7 @@ from mrsearch_jax.engine.scheduler import Scheduler
 from mrsearch_jax.model.attention import BLOCK_TOKENS
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.rl.gradients import HEAD_TOKENS
-from mrsearch_jax.rl.mini_batches import assign_mini_batches
+from mrsearch_jax.rl.update import assign_mini_batches
 from mrsearch_jax.sizing.memory import row_tokens
 
 PROMPT, TURN, PASSAGES, REFLECTION = 190, 150, 450, 80  # the assumed mean lengths, in tokens

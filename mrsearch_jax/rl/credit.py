@@ -29,7 +29,7 @@ class Records(NamedTuple):
     paths: jax.Array  # bit b is set if it lies on the rollout's path b
 
 
-class Credit(Protocol):
+class CreditSettings(Protocol):
     """What GiGPO reads of the config's `credit` section."""
 
     @property
@@ -45,7 +45,7 @@ class Credit(Protocol):
 
 
 def turn_advantages(rewards: ArrayLike, gamma: ArrayLike, explore_episodes: int = 0) -> jax.Array:
-    """Turn-level RLOO (MR-Search, equations 7 and 8), for rewards of shape [questions, G, N].
+    """Returns turn-level RLOO advantages (MR-Search, equations 7 and 8), for rewards of shape [questions, G, N].
 
     c[i, n] = r[i, n] - mean over j != i of r[j, n]
     A[i, n] = sum over k >= n of gamma^(k - n) m[k] c[i, k],   m[k] = 0 in the first `explore_episodes`, else 1
@@ -58,7 +58,7 @@ def turn_advantages(rewards: ArrayLike, gamma: ArrayLike, explore_episodes: int 
 
 
 def grpo_advantages(rewards: ArrayLike) -> jax.Array:
-    """GRPO (Shao et al. 2024) on the outcome, for rewards of shape [questions, G, N].
+    """Returns the advantages of GRPO (Shao et al. 2024) on the outcome, for rewards of shape [questions, G, N].
 
     z[i, n] = (r[i, n] - mean over j of r[j, n]) / (their standard deviation + 1e-6)
     A[i, n] = z[i, N - 1]
@@ -68,7 +68,7 @@ def grpo_advantages(rewards: ArrayLike) -> jax.Array:
 
 
 def mt_grpo_advantages(rewards: ArrayLike, outcome_weight: ArrayLike = 1.0) -> jax.Array:
-    """MT-GRPO (Zeng et al. 2025), with z as in `grpo_advantages`.
+    """Returns the advantages of MT-GRPO (Zeng et al. 2025), with z as in `grpo_advantages`.
 
     A[i, n] = z[i, n] + outcome_weight * z[i, N - 1]   before the last episode, and z[i, N - 1] in it
     """
@@ -98,7 +98,7 @@ def sum_by_episode(values_QGC: jax.Array, records: Records, episodes: int) -> ja
 def episode_advantages(
     records: Records, episodes: int, invalid_penalty: ArrayLike, estimate: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
-    """Every call gets its episode's advantage, which `estimate` finds from rewards of shape [Q, G, N].
+    """Gives every call its episode's advantage, which `estimate` finds from rewards of shape [Q, G, N].
 
     An episode skipped after a win repeats the winning reward.
     """
@@ -107,3 +107,34 @@ def episode_advantages(
     skipped_QGN = won_QGN.cumsum(axis=2) > won_QGN
     rewards_QGN = jnp.where(skipped_QGN, (won_QGN * rewards_QGN).sum(axis=2, keepdims=True), rewards_QGN)
     return jnp.where(records.tokens > 0, jnp.take_along_axis(estimate(rewards_QGN), records.episode, axis=2), 0)
+
+
+def path_shares(records: Records) -> jax.Array:
+    """Returns the share of its rollout's paths that each call lies on.
+
+    A rollout's return is the mean over its paths. So each of B continuations counts for 1 / B in the gradient.
+    """
+    return jax.lax.population_count(records.paths) / _path_counts(records)
+
+
+def over_paths(estimate: Callable[[Records], jax.Array], records: Records, branches: int) -> jax.Array:
+    """Returns advantages for rollouts that branch, from an estimator that knows only straight ones.
+
+    It compares the b-th paths of a group's rollouts, for each b, and a rollout with fewer paths than another lends the
+    ones that it has again. So no baseline comes from a sibling, which shares the luck of the calls before it. A call
+    gets the mean over all its rollout's paths, in which those that it does not lie on count as 0.
+    """
+    count_QG1 = _path_counts(records)
+
+    def of_path(number: jax.Array) -> jax.Array:
+        on_path_QGC = (records.paths >> number % count_QG1) & 1
+        order_QGC = jnp.argsort(-on_path_QGC, axis=2, stable=True)  # its calls first, as if there were no others
+        alone = jax.tree.map(lambda x: jnp.take_along_axis(x * on_path_QGC, order_QGC, axis=2), records)
+        advantages_QGC = jnp.take_along_axis(estimate(alone), jnp.argsort(order_QGC, axis=2), axis=2)
+        return advantages_QGC * on_path_QGC * (number < count_QG1)
+
+    return jax.lax.map(of_path, jnp.arange(branches)).sum(axis=0) / count_QG1
+
+
+def _path_counts(records: Records) -> jax.Array:
+    return records.branch.max(axis=2, keepdims=True) + 1

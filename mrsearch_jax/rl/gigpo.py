@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from mrsearch_jax.rl.credit import EPSILON, Credit, Records, sum_by_episode
+from mrsearch_jax.rl.credit import EPSILON, CreditSettings, Records, sum_by_episode
 
 
 def cross_episode_returns(records: Records, gamma: ArrayLike, step_gamma: ArrayLike, form: str) -> jax.Array:
-    """The return of each call. With g(n, t) the return within episode n, of T turns, discounted by `step_gamma`:
+    """Returns G for each call. With g(n, t) the return within episode n, of T turns, discounted by `step_gamma`:
 
     "paper":  G(n, t) = g(n, t) + gamma G(n + 1, 0)
     "code":   G(n, t) = g(n, t) + gamma G(n + 1, 0) step_gamma^(T - 1 - t)
@@ -32,7 +32,7 @@ def cross_episode_returns(records: Records, gamma: ArrayLike, step_gamma: ArrayL
     return jnp.moveaxis(returns_CQG, 0, 2)
 
 
-def gigpo_advantages(records: Records, episodes: int, gamma: ArrayLike, credit: Credit) -> jax.Array:
+def gigpo_advantages(records: Records, episodes: int, gamma: ArrayLike, credit: CreditSettings) -> jax.Array:
     """A = (S - mean of S over the group's calls) + step_weight (G - mean of G over those with the same anchor)
 
     S is the reward of the call's own episode (0 for a reflection), less the penalty if the call did not parse.

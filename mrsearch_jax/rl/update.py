@@ -1,4 +1,4 @@
-"""Adding gradients up, and the optimiser's update."""
+"""Mini-batches, gradient accumulation and the optimiser's update."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,6 +15,26 @@ from mrsearch_jax.rl.gradients import Sums
 class Learner(NamedTuple):
     weights: Decoder
     optimizer: optax.OptState  # empty for a frozen model
+
+
+def assign_mini_batches(tokens_QGC: jax.Array, mini_batches: int, mini_batch_calls: int) -> jax.Array:
+    """Returns the mini-batch of each call. It is fixed before any row is dropped or packed, so neither changes it.
+
+    Question q goes to mini-batch q mod M, so that groups stay whole and every data shard has a part of each. With
+    `mini_batch_calls`, single calls are dealt out in the same way, to as many mini-batches as they fill.
+    """
+    if not mini_batch_calls:
+        return jnp.broadcast_to(jnp.arange(len(tokens_QGC))[:, None, None] % mini_batches, tokens_QGC.shape)
+    calls_so_far = (tokens_QGC > 0).cumsum()
+    count = jnp.maximum(-(-calls_so_far[-1] // mini_batch_calls), 1)
+    return ((calls_so_far - 1) % count).reshape(tokens_QGC.shape)
+
+
+def token_weights(tokens_QGC: jax.Array, member_QGC: jax.Array, average: str) -> jax.Array:
+    """Returns the weight of each token of a call in its mini-batch's loss. Those of all its tokens add up to 1."""
+    tokens_QG1 = jnp.where(member_QGC, tokens_QGC, 0).sum(axis=2, keepdims=True)
+    denominator = tokens_QG1.sum() if average == "token" else tokens_QG1 * (tokens_QG1 > 0).sum()
+    return member_QGC / jnp.maximum(denominator, 1)
 
 
 @jax.named_scope("micro_batches")
@@ -38,7 +58,7 @@ def accumulate(
 def apply_gradients(
     learner: Learner, grads: Trainable, optimizer: optax.GradientTransformation, allowed: jax.Array
 ) -> tuple[Learner, jax.Array]:
-    """Returns the gradient's norm too. If that is not finite, weights and optimiser stay exactly as they were."""
+    """Returns the learner after one update, and the gradient's norm. If that is not finite, nothing changes."""
     norm = optax.tree.norm(grads)
     before = (learner.weights.trainable, learner.optimizer)
     updates, state = optimizer.update(grads, learner.optimizer, before[0])

@@ -12,8 +12,8 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -21,7 +21,8 @@ from jax.experimental import multihost_utils
 
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.runtime import progress
-from mrsearch_jax.runtime.threads import stop_requested, stopping_on_signals
+from mrsearch_jax.runtime.stopping import is_protected, stopping_on_signals
+from mrsearch_jax.runtime.threads import stop_requested
 
 JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 60  # JAX aborts every process when one has been silent for so long
@@ -30,8 +31,8 @@ _GRACE_SECONDS = 3  # for the command to end by itself, and tidy up, once anothe
 _LEAVE_SECONDS = 10  # for the other hosts to hear of the end, before the coordinator goes
 
 _VARIABLES = ("MRSEARCH_COORDINATOR", "MRSEARCH_HOSTS", "MRSEARCH_HOST")
-_STOP, _END = "mrsearch/stop", "mrsearch/end"
-_unsaved: list[None] = []  # an entry for each `stopping_gracefully` that is open
+_STOP = "mrsearch/stop"
+_END = "mrsearch/end"
 
 
 class _End(NamedTuple):
@@ -57,16 +58,6 @@ def host_number() -> int:
     return _cluster().process_id if jax.distributed.is_initialized() else 0
 
 
-@contextmanager
-def stopping_gracefully() -> Iterator[None]:
-    """For work that is not saved yet: a signal to any host asks all to stop. Elsewhere it ends the job at once."""
-    _unsaved.append(None)
-    try:
-        yield
-    finally:
-        _unsaved.pop()
-
-
 def run(command: Callable[[], None], find_hosts: bool) -> None:
     """Where this process is a host of a job, any failure ends the process from here."""
     named = _named_job()
@@ -75,7 +66,8 @@ def run(command: Callable[[], None], find_hosts: bool) -> None:
             return command()
     _cluster()
     signals: list[int] = []
-    joined, outcome = threading.Event(), []
+    joined = threading.Event()
+    outcome = []
 
     def take_signals() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -92,7 +84,8 @@ def run(command: Callable[[], None], find_hosts: bool) -> None:
     take_signals()
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
-    store, heard = _Store(joined), None
+    store = _Store(joined)
+    heard = None
     while worker.is_alive() and heard is None:
         worker.join(_POLL_SECONDS)
         take_signals()  # again, since a device's runtime may install handlers of its own as it loads
@@ -180,7 +173,7 @@ def _watch(store: _Store, signals: int) -> _End | None:
         store.put(_STOP, _end_of(KeyboardInterrupt()))
     news = store.read()
     if _STOP in news and _END not in news:
-        if graceful := bool(_unsaved):
+        if graceful := is_protected():
             stop_requested.set()
         if signals > 1 or not graceful:
             store.put(_END, news[_STOP])

@@ -25,7 +25,7 @@ class Requirements:
     reference: bool = False  # loss: `batch.reference_log_probs`
     entropy: bool = False  # loss: `batch.entropy`
     call_sums: bool = False  # loss: `batch.sum_over_call`
-    all_rows: bool = False  # loss: it is not 0 where the advantage is
+    all_rows: bool = True  # loss: it may have a gradient where the advantage is 0
 
 
 def declare(**needs: Any) -> Callable[[Declared], Declared]:

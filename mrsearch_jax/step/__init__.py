@@ -1,1 +1,1 @@
-"""The compiled training step (train_step.py), and the host code that answers its callbacks."""
+"""The training step: sample, assign credit and update, in one compiled program. Start reading at train_step.py."""

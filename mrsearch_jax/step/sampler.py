@@ -1,13 +1,13 @@
-"""The engine, set up for one model and config."""
+"""The engine, set up for one model and config. `SamplingLoop` is its traced half, and `Sampler` the host's."""
 
 import contextlib
 import dataclasses
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -23,24 +23,35 @@ from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.lookup import DeviceIndex, abstract_index, load_index
 from mrsearch_jax.engine.machine import Totals, sample_rollouts
 from mrsearch_jax.engine.messages import Layout, Orders, Report
-from mrsearch_jax.engine.requests import Agent, Rollout
+from mrsearch_jax.engine.packing import Row, Segment, segments_of
+from mrsearch_jax.engine.requests import Call, Generate, Rollout, Score
 from mrsearch_jax.engine.sampling import Sampling
 from mrsearch_jax.engine.scheduler import OnGroup, Scheduler
 from mrsearch_jax.engine.stops import stop_table
+from mrsearch_jax.model.attention import whole_blocks
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import with_shardings
+from mrsearch_jax.rl.gradients import target_log_probs
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.runtime.threads import Workers, shielded
-from mrsearch_jax.step.programs import Numbers, shared_program, split, unless_off
-from mrsearch_jax.step.scoring import Scoring
-
-Groups = Sequence[Sequence[Agent]]  # for each question, its rollouts' agents
+from mrsearch_jax.runtime.threads import Workers
+from mrsearch_jax.step.handle import Rows
+from mrsearch_jax.step.programs import Program, shared_program, unless_off
+from mrsearch_jax.step.rollouts import Groups, Rollouts
 
 _TOOL_THREADS = 32
 _SPARE_ROWS = 13  # that a lookup gives beyond the top k, because the devices' scores are rounded
 
 # Training, its evaluations and its forks share one copy.
 _indexes = weakref.WeakValueDictionary[tuple[str, str, Mesh], DeviceIndex]()
+
+
+class SamplingInputs(NamedTuple):
+    """The arguments of a program that sampling needs besides the weights."""
+
+    seed: Any
+    step: Any
+    stop_table: Any
+    search_index: DeviceIndex | None  # with search on the devices
 
 
 @dataclass(frozen=True)
@@ -51,27 +62,43 @@ class SamplingLoop:
     scores: tuple[str, ...]  # the models that agents may ask to score
 
     def __call__(
-        self,
-        host: Host,
-        section: SamplingOptions,
-        models: Mapping[str, Decoder],
-        seed_and_step: jax.Array,
-        stop_table: jax.Array,
-        index: DeviceIndex | None,
+        self, host: Host, section: SamplingOptions, models: Mapping[str, Decoder], inputs: SamplingInputs
     ) -> tuple[Totals, jax.Array]:
-        """`section` is the config's `sampling` or `eval_sampling`."""
-        passes = Scoring(host, {name: models[name] for name in self.scores}, self.layout.context_tokens)
+        """Returns the totals of all that was sampled, and a fault flag. `section` is `sampling` or `eval_sampling`."""
+
+        def answer_scores(fault: jax.Array) -> jax.Array:
+            for name in self.scores:
+                fault |= self._answer_scores(host, name, models[name], fault)
+            return fault
+
         return sample_rollouts(
             models["policy"],
-            jax.random.fold_in(jax.random.key(seed_and_step[0]), seed_and_step[1]),
-            stop_table,
-            index,
+            jax.random.fold_in(jax.random.key(inputs.seed), inputs.step),
+            inputs.stop_table,
+            inputs.search_index,
             host=host,
             exchange=lambda shard, report: host.state.exchange(shard, report),
             layout=self.layout,
             sampling=Sampling(unless_off(section.temperature), unless_off(section.top_p), section.top_k),
-            after_round=passes.trace,
+            after_round=answer_scores,
         )
+
+    @jax.named_scope("score")
+    def _answer_scores(self, host: Host, name: str, model: Decoder, fault: jax.Array) -> jax.Array:
+        """Answers the `Score` requests for one model, between two rounds of sampling. Returns a fault flag."""
+        is_first = name == self.scores[0]
+
+        def select(shard: int, _: np.ndarray) -> list[Segment]:
+            return host.state.sequences_to_score(shard, name, take_new=is_first)
+
+        def log_probs(row: Row) -> jax.Array:
+            return target_log_probs(model, row.tokens, row.positions, row.targets, row.records >= 0, 1.0)
+
+        def receive(shard: int, record: int, _: Call, numbers: np.ndarray) -> None:
+            host.state.answer_score(shard, record, numbers)
+
+        rows = Rows(host, whole_blocks(self.layout.context_tokens), model.backend)
+        return rows.score(select, host.per_shard(fault), log_probs, receive)
 
 
 def layout_of(config: Config, stops: tuple[str, ...]) -> Layout:
@@ -80,27 +107,23 @@ def layout_of(config: Config, stops: tuple[str, ...]) -> Layout:
     return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens)
 
 
-def all_results(rollouts: Iterable[Rollout]) -> list[Any]:
-    """The results of every host's rollouts, in the order of the batch."""
-    shares = multihost.gather({rollout.index: rollout.result for rollout in rollouts})
-    return [result for _, result in sorted(pair for share in shares for pair in share.items())]
-
-
 @functools.lru_cache(maxsize=4)
 def _stop_table(chat: Chat, stops: tuple[str, ...]) -> np.ndarray:
     return stop_table(chat.token_texts(), stops, chat.end_tokens)
 
 
 def _on_devices(search: OnDevices, dtype: str, mesh: Mesh) -> DeviceIndex:
-    key, passages = (search.index.contents, dtype, mesh), search.index
-    _indexes[key] = index = _indexes.get(key) or load_index(
-        passages.vectors, abstract_index(passages.shape, dtype, mesh)
-    )
+    passages = search.index
+    key = (passages.contents, dtype, mesh)
+    index = _indexes.get(key) or load_index(passages.vectors, abstract_index(passages.shape, dtype, mesh))
+    _indexes[key] = index
     return index
 
 
 class Sampler:
-    """The host's half of sampling: it deals rollouts out to a scheduler for each data shard."""
+    """The host's half of sampling. It gives each data shard a scheduler, and is the state that callbacks work on."""
+
+    rollouts: Rollouts  # of the program that is running
 
     @classmethod
     def for_agent(cls, config: Config, mesh: Mesh, spec: RolloutSpec) -> Self:
@@ -119,57 +142,89 @@ class Sampler:
         index: DeviceIndex | None = None,
     ) -> None:
         multihost.check_mesh(mesh)
-        self.config, self.mesh, self.stop_table, self.layout = config, mesh, stop_table, layout_of(config, stops)
+        self.config = config
+        self.mesh = mesh
+        self.stop_table = stop_table
         self.index = index
+        self.layout = layout_of(config, stops)
         if index:
-            width, candidates = index.vectors.shape[2], config.search_depth + _SPARE_ROWS
-            self.layout = dataclasses.replace(self.layout, vector_width=width, candidates=candidates)
+            candidates = config.search_depth + _SPARE_ROWS
+            self.layout = dataclasses.replace(self.layout, vector_width=index.vectors.shape[2], candidates=candidates)
         self.loop = SamplingLoop(dataclasses.replace(self.layout, stops=()), tuple(scores))
         self.schedulers: dict[int, Scheduler] = {}  # of this host's data shards
-        self.signals_seen: set[str] = set()
+        self.signals_seen: set[str] = set()  # the names of the signals that any call has had
+        self._being_scored: dict[int, list[tuple[Rollout, Score]]] = {}  # by shard
+
+    def inputs(self, step: int) -> SamplingInputs:
+        return SamplingInputs(np.int32(self.config.seed), np.int32(step), self._device_stop_table, self.index)
 
     @property
-    def abstract_arguments(self) -> tuple[Any, ...]:
-        """Like `arguments`."""
-        shapes = (jax.ShapeDtypeStruct((2,), np.int32), jax.ShapeDtypeStruct(self.stop_table.shape, np.int32))
-        index = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), self.index
-        )
-        return *with_shardings(shapes, self.mesh), index
-
-    def arguments(self, step: int) -> tuple[np.ndarray, jax.Array, DeviceIndex | None]:
-        return np.array([self.config.seed, step], np.int32), self._device_stop_table, self.index
+    def abstract_inputs(self) -> SamplingInputs:
+        """The shapes and shardings of `inputs`."""
+        number = jax.ShapeDtypeStruct((), np.int32)
+        table = jax.ShapeDtypeStruct(self.stop_table.shape, np.int32)
+        index = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self.index)
+        return with_shardings(SamplingInputs(number, number, table, None), self.mesh)._replace(search_index=index)
 
     @functools.cached_property
     def _device_stop_table(self) -> jax.Array:
         table = self.stop_table
         return jax.make_array_from_callback(table.shape, NamedSharding(self.mesh, P()), table.__getitem__)
 
+    @contextlib.contextmanager
+    def scheduling(
+        self, rollouts: Rollouts, on_finish: Callable[[], None], on_group: OnGroup = lambda _: None
+    ) -> Iterator[None]:
+        """Makes `rollouts` those that the next run of a program works on."""
+        self.rollouts = rollouts
+        with contextlib.closing(Workers(_TOOL_THREADS)) as workers:
+            self.schedulers = {
+                shard: Scheduler(
+                    self.layout,
+                    [] if rollouts.is_played else share,
+                    workers,
+                    self.config.deterministic,
+                    on_finish,
+                    on_group,
+                )
+                for shard, share in rollouts.by_shard.items()
+            }
+            yield
+        for scheduler in self.schedulers.values():
+            rollouts.counts.update(scheduler.counts)
+
     def exchange(self, shard: int, report: Report) -> Orders:
         return self.schedulers[shard].exchange(report)
 
-    @contextlib.contextmanager
-    def scheduling(
-        self, groups: Groups, on_finish: Callable[[], None], on_group: OnGroup = lambda _: None, first: int = 0
-    ) -> Iterator[None]:
-        """Deals the groups out to the data shards, for one run of a program. Rollouts are numbered from `first`.
+    def sequences_to_score(self, shard: int, model: str, take_new: bool) -> list[Segment]:
+        """Returns a sequence for each waiting `Score` request that is meant for `model`."""
+        if take_new:
+            self._being_scored[shard] = self.schedulers[shard].take_scores()
+        segments = []
+        for record, (_, request) in enumerate(self._being_scored[shard]):
+            if request.model == model:
+                segments += segments_of([(record, Call.of(Generate(request.context, 0), request.ids))])
+                self.schedulers[shard].counts.update(scored_tokens=len(request.ids))
+        return segments
 
-        An agent does nothing until it is started, so each host reads and searches for its own share alone.
-        """
-        per_shard = -(-len(groups) // self.mesh.shape["data"])
-        pairs = ((group, agent) for group, agents in enumerate(groups) for agent in agents)
-        rollouts = [Rollout(index, group, agent) for index, (group, agent) in enumerate(pairs, first)]
-        workers, in_order, self.schedulers = Workers(_TOOL_THREADS), self.config.deterministic, {}
-        for shard in multihost.local_shards(self.mesh):
-            share = [rollout for rollout in rollouts if rollout.group // per_shard == shard]
-            self.schedulers[shard] = Scheduler(self.layout, share, workers, in_order, on_finish, on_group)
-        with contextlib.closing(workers):
-            yield
+    def answer_score(self, shard: int, record: int, log_probs: np.ndarray) -> None:
+        rollout, _ = self._being_scored[shard][record]
+        self.schedulers[shard].answer(rollout, log_probs)
 
-    @property
-    def rollouts(self) -> list[Rollout]:
-        """This host's rollouts in the last run."""
-        return [rollout for scheduler in self.schedulers.values() for rollout in scheduler.rollouts]
+    def program(self, models: Mapping[str, Decoder]) -> Program:
+        """Returns the program that samples without training, under `config.eval_sampling`."""
+        loop = self.loop
+
+        def sample(host: Host, section: Any, models: dict[str, Decoder], inputs: SamplingInputs) -> jax.Array:
+            with models["policy"].precision():
+                return loop(host, section, models, inputs)[1]
+
+        like = (with_shardings(self._needed(models), self.mesh), self.abstract_inputs)
+        options = models["policy"].backend.compiler_options
+        return shared_program(loop, sample, self.mesh, self.config.eval_sampling, like, compiler_options=options)
+
+    def _needed(self, models: Mapping[str, Decoder]) -> dict[str, Decoder]:
+        return {name: models[name] for name in ("policy", *self.loop.scores)}
 
     def run(
         self,
@@ -177,33 +232,20 @@ class Sampler:
         groups: Groups,
         on_finish: Callable[[], None] = lambda: None,
         first: int = 0,
-    ) -> list[Rollout]:
-        """Samples without training, under `config.eval_sampling`.
-
-        Its draws are those of step 0, which never trains, and its rollouts are numbered from `first`.
-        """
-        models = {name: models[name] for name in ("policy", *self.loop.scores)}
-        loop, section = self.loop, self.config.eval_sampling
-        static, numbers = split(section)
-        like = (*with_shardings((numbers, models), self.mesh), *self.abstract_arguments)
-
-        options: dict[str, Any] = {"compiler_options": models["policy"].backend.compiler_options}
-
-        def sample(host: Host, numbers: Numbers, models: dict[str, Decoder], *arguments: Any) -> jax.Array:
-            with models["policy"].precision():
-                return loop(host, section.with_values(numbers), models, *arguments)[1]
-
-        def work() -> list[Rollout]:
-            program = shared_program((loop, *static.items()), sample, self.mesh, like, **options)
-            with self.scheduling(groups, on_finish, first=first):
-                fault, error = program.run(self, numbers, models, *self.arguments(0))
-            if fault:
-                multihost.raise_together(error)
-            return self.rollouts
-
-        return shielded(work)
+    ) -> Rollouts:
+        """Samples with `program`. It has the draws of step 0, which never trains, and numbers rollouts from `first`."""
+        program = self.program(models)
+        rollouts = Rollouts.of_agents(groups, self.mesh, first)
+        with self.scheduling(rollouts, on_finish):
+            fault, error = program.run(self, self.config.eval_sampling, self._needed(models), self.inputs(step=0))
+        if fault:
+            multihost.raise_together(error)
+        return rollouts
 
     def counts(self) -> dict[str, int]:
-        counts = sum(multihost.gather(sum((each.counts for each in self.schedulers.values()), Counter())), Counter())
+        """Returns the work that all hosts did in the last run."""
+        counts = sum(multihost.gather(self.rollouts.counts), Counter())
         names = ["prefilled_tokens", "reused_tokens", "trained_rows", "trained_row_tokens"]
-        return {name: counts[name] for name in names + ["scored_tokens"] * bool(self.loop.scores)}
+        if self.loop.scores:
+            names.append("scored_tokens")
+        return {name: counts[name] for name in names}

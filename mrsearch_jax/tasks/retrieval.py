@@ -28,25 +28,30 @@ _lock = threading.RLock()
 
 
 @contextmanager
-def open_search(config: Config, home: Path, corpus: str | Iterable[Passage]) -> Iterator[Retriever]:
+def open_search(
+    config: Config, home: Path, corpus: str | Iterable[Passage], options: ConfigDict | None = None
+) -> Iterator[Retriever]:
     """Indexes `corpus` first if need be. Without `config.search`, the index lives in `home`."""
     if is_own_retriever(config.search):
-        yield _OwnRetriever(resolve("search", config.search, {}, config.code_timeout), config.options)
+        yield _OwnRetriever(
+            resolve("search", config.search, {}, config.code_timeout), config.options if options is None else options
+        )
         return
-    key = spec, options = config.search or str(home / "index"), config.search_options
+    spec = config.search or str(home / "index")
+    key = (spec, config.search_options)
     if spec.startswith(("http://", "https://")):
         pass  # a /retrieve server has an index of its own
     elif not isinstance(corpus, str):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "generated.jsonl")
             file.write_text("".join(json.dumps(vars(passage)) + "\n" for passage in corpus))
-            ensure_index(str(file), spec, options)
+            ensure_index(str(file), spec, config.search_options)
     elif corpus:
-        ensure_index(corpus, spec, options)
+        ensure_index(corpus, spec, config.search_options)
     elif not config.search and not Path(spec).exists():
         raise UserError("there is nothing to search: set --config.data.corpus=FILE, or --config.search to an index")
     with _lock:
-        _open[key] = retriever = _open.get(key) or open_retriever(spec, options)
+        _open[key] = retriever = _open.get(key) or open_retriever(spec, config.search_options)
         _users[key] += 1
     try:
         yield retriever

@@ -78,7 +78,7 @@ class SearchTask(Task):
     @functools.cached_property
     def world(self) -> World:
         part = self._resolve("world", _WORLDS)
-        world = part.trace(self.config.options) if callable(part.value) else part.value
+        world = part.trace(self.options) if callable(part.value) else part.value
         part.require(isinstance(world, World), "a world must be a mrsearch_jax.World", world)
         return world
 
@@ -93,7 +93,7 @@ class SearchTask(Task):
             yield "unknown"
         else:
             corpus = self.world.passages if self.config.data.corpus == CORPUS else self.config.data.corpus
-            with open_search(self.config, home, corpus) as self.retriever:
+            with open_search(self.config, home, corpus, self.options) as self.retriever:
                 yield self.retriever.kind
 
     @functools.cached_property

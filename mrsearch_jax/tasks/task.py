@@ -16,6 +16,7 @@ from mrsearch_jax.agents.spec import RolloutSpec, Settings
 from mrsearch_jax.agents.thinking import Thinking
 from mrsearch_jax.config.contents import source_digest
 from mrsearch_jax.config.fields import AnyConfig, freeze, is_own_retriever
+from mrsearch_jax.config.options import WatchedOptions
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import is_code
 from mrsearch_jax.data import Question
@@ -38,6 +39,7 @@ class Task(abc.ABC):
 
     def __init__(self, config: AnyConfig) -> None:
         self.config = freeze(config)
+        self.options = WatchedOptions(self.config.options)  # what the user's parts get
 
     @abc.abstractmethod
     def training_questions(self) -> Mixture: ...
@@ -64,6 +66,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def parts(self) -> dict[str, Part]:
         """By config field, those that RL runs on the host."""
+
+    def check_parts(self) -> None:
+        """Loads the parts that RL runs on the host, so that a mistake in one shows before the model is loaded."""
+        self.parts()
 
     @abc.abstractmethod
     def vocabulary(self) -> list[str]:
@@ -135,7 +141,7 @@ class Task(abc.ABC):
             calls=calls,
             thinking=Thinking(calls.chat, settings.kept_thinking, settings.calls == "native"),
             settings=settings,
-            options=config.options,
+            options=self.options,
             actions=actions,
             tags=tags,
             max_calls=self.max_calls(settings.episodes),

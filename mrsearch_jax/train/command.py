@@ -4,12 +4,15 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.config.fields import AnyConfig
+from mrsearch_jax.config.fields import AnyConfig, Config
 from mrsearch_jax.config.saving import with_absolute_paths
+from mrsearch_jax.data.layouts import split_source
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime import multihost, progress
-from mrsearch_jax.runtime.paths import PathLike, reachable, write_atomically
+from mrsearch_jax.runtime.paths import PathLike, as_path, index_home, reachable, write_atomically
+from mrsearch_jax.runtime.stopping import protected
 from mrsearch_jax.train.inputs import read_inputs
+from mrsearch_jax.train.opening import retrieval_inputs
 from mrsearch_jax.train.trainer import Trainer
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import Row
@@ -21,21 +24,25 @@ def train(
 ) -> tuple[list[Row], list[Trajectory]]:
     """Returns the metrics, and the last evaluation's trajectories. A new workdir begins as a copy of `source`."""
     if source and not multihost.on_first((reachable(workdir) / "run.json").exists):
-        trainer = _continue(config, source, workdir)
-    elif (rows := _finished_rows(config, workdir)) is not None:
+        return train_to_the_end(_continue(config, source, workdir), first_step)
+    if (rows := _finished_rows(config, workdir)) is not None:
         return rows, []
-    else:
-        trainer = Trainer(config, workdir, verbose=True)
+    return train_to_the_end(Trainer(config, workdir, verbose=True), first_step)
+
+
+def train_to_the_end(trainer: Trainer, first_step: AbstractContextManager | None) -> tuple[list[Row], list[Trajectory]]:
+    """Takes the first step within the context `first_step`, and closes the trainer after the last."""
     with trainer:
-        if first_step and trainer.steps_done < config.steps:
-            trainer.train(until=trainer.steps_done)  # the evaluation and the compiler stay outside
+        trainer.train(until=trainer.steps_done)  # which evaluates and compiles
+        if first_step and trainer.steps_done < trainer.config.steps:
             with first_step:
                 trainer.step()
-        return trainer.train(), trainer.evaluated
+        # As a whole, so that a signal to a job between two steps loses nothing either.
+        return protected(trainer.train), trainer.evaluated
 
 
 def _finished_rows(config: AnyConfig, workdir: PathLike) -> list[Row] | None:
-    """The metrics of a run that has nothing left to do, found without its model or its retriever."""
+    """Returns the metrics of a run that has nothing left to do, without loading its model."""
     if (done := multihost.on_first(Workdir(workdir).latest_step)) is None or done < config.steps:
         return None
     config = with_absolute_paths(config)
@@ -46,9 +53,22 @@ def _finished_rows(config: AnyConfig, workdir: PathLike) -> list[Row] | None:
             return None
         if inputs.held_out and journal.evaluation_is_due(journal.saved):
             return None
+        stored = multihost.on_first(Workdir(workdir).read)
+        found = {}
+        if _may_search_otherwise(config, stored["config"]):
+            found = retrieval_inputs(inputs.task, stack.enter_context(inputs.task.opened(index_home(workdir))))
+        journal.check_finished(found)
         progress.note(f"The run has finished its {journal.saved} steps.")
-        journal.plot()
+        journal.finish(journal.saved)
         return journal.rows
+
+
+def _may_search_otherwise(config: Config, stored: dict[str, Any]) -> bool:
+    """Returns whether a finished run must open its retriever. The server that it used need not be up any more."""
+    if (config.search, config.data.corpus) != (stored["search"], stored["data"]["corpus"]):
+        return True
+    place = split_source(config.data.corpus)[0]
+    return "://" not in config.search + place and bool(place) and as_path(place).exists()
 
 
 def _continue(config: AnyConfig, source: str, workdir: PathLike) -> Trainer:
@@ -65,7 +85,8 @@ def _continue(config: AnyConfig, source: str, workdir: PathLike) -> Trainer:
 
 
 def _copy_run(source: str, workdir: PathLike) -> None:
-    old, new = reachable(source), reachable(workdir)
+    old = reachable(source)
+    new = reachable(workdir)
     if not (old / "run.json").exists():
         raise UserError(f"there is no run in {source} to continue")
 
@@ -80,7 +101,8 @@ def _copy_run(source: str, workdir: PathLike) -> None:
     if new.exists() and any(new.iterdir()) and not (new / ".copying").exists():
         raise UserError(f"{new} holds no run but is not empty: choose another workdir")
     write_atomically(new / ".copying", "")
+    code = [path.name for path in old.glob("code*")]
     # The last one makes it a run, so a copy that was cut short is made again.
-    for name in ("model", "checkpoints", "trajectories", "outcomes", "tensorboard", "metrics.jsonl", "run.json"):
+    for name in ("model", "checkpoints", "trajectories", "outcomes", "tensorboard", *code, "metrics.jsonl", "run.json"):
         copy(old / name, new / name)
     (new / ".copying").unlink()

@@ -1,15 +1,16 @@
 """What a config's files and import paths hold, read once for a run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mrsearch_jax.config.fields import Config
-from mrsearch_jax.config.fingerprint import fingerprint
+from mrsearch_jax.config.code import Code, users_values
+from mrsearch_jax.config.contents import source_digest
+from mrsearch_jax.config.fields import Config, is_traces
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.data import Question
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.evaluate.scoring import check_same_job
-from mrsearch_jax.runtime import multihost
+from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.tasks import make_task
@@ -21,6 +22,7 @@ from mrsearch_jax.workdir.identity import Identity
 class Inputs(NamedTuple):
     task: Task
     traced_parts: TracedParts
+    users_values: dict[str, list[Any]]
     questions: Mixture
     curriculum: Part | None
     held_out: dict[str, list[Question]]
@@ -29,24 +31,55 @@ class Inputs(NamedTuple):
 
 def read_inputs(config: Config) -> Inputs:
     """Reads the questions and loads the user's parts, and checks that every host has found the same."""
+    values = users_values(config)
+    code = Code.of(config, values)  # before any part has run
     task = make_task(config)
-    traced_parts = TracedParts(config, task.agent.needs.branches)
+    traced_parts = TracedParts(config, task.max_calls(config.episodes), task.agent.needs.branches)
     curriculum = resolve("data.curriculum", config.data.curriculum, {}) if config.data.curriculum else None
-    questions, held_out = task.training_questions(), task.held_out(config.data.eval_limit)
-    parts = {field: part for field, part in (task.parts() | traced_parts.by_field).items() if not part.built_in}
-    parts |= {"data.curriculum": curriculum} if curriculum else {}
-    inputs = {"training questions": questions_digest(questions)}
-    if len(questions.pools) > 1:
-        if curriculum:
-            raise UserError("config.data.curriculum chooses the questions, so their sources cannot have a #weight")
-        inputs["training questions"] += ", mixed as " + ", ".join(
-            f"{share} from {len(p)}" for p, share in questions.pools
-        )
-    if parts and any(question.metadata for question in questions):  # only the user's code can read it
-        inputs["their metadata"] = metadata_digest(questions)
-    identity = Identity(config, inputs, parts, {name: questions_digest(each) for name, each in held_out.items()})
+    questions = task.training_questions()
+    held_out = task.held_out(config.data.eval_limit)
+    task.check_parts()
+    if curriculum and len(questions.pools) > 1:
+        raise UserError("config.data.curriculum chooses the questions, so their sources cannot have a #weight")
+    if not config.env.name:
+        _warn_of_overlap(questions, held_out)
+
+    digests = _digests(config, questions, has_users_code=bool(values))
+    identity = Identity(config, digests, code, {name: questions_digest(each) for name, each in held_out.items()})
     check_same_job(config, held_out)
     if multihost.count() > 1:
-        code = {f"the code of {field}": fingerprint(part.value, values=False).digest for field, part in parts.items()}
-        multihost.check_same(inputs | code)
-    return Inputs(task, traced_parts, questions, curriculum, held_out, identity)
+        # A part's values may differ among hosts, as the address of a local server does.
+        files = {f"the code of {name}": file.record()["syntax"] for name, file in code.files.items() if values}
+        multihost.check_same(digests | files)
+    return Inputs(task, traced_parts, values, questions, curriculum, held_out, identity)
+
+
+def _digests(config: Config, questions: Mixture, has_users_code: bool) -> dict[str, str]:
+    """Returns what a resume must find unchanged in the files that the config names."""
+    digests = {"training questions": questions_digest(questions)}
+    if len(questions.pools) > 1:
+        shares = (f"{share} from {len(pool)}" for pool, share in questions.pools)
+        digests["training questions"] += ", mixed as " + ", ".join(shares)
+    if has_users_code and any(question.metadata for question in questions):
+        digests["their metadata"] = metadata_digest(questions)
+    teacher = config.warm_start.teacher
+    # A source that is gone is its own digest. A run that is past its warm start can do without its traces.
+    if config.warm_start.steps and is_traces(teacher) and (traces := source_digest(teacher)) != teacher:
+        digests["the warm start's traces"] = traces
+    return digests
+
+
+def _warn_of_overlap(questions: Mixture, held_out: dict[str, list[Question]]) -> None:
+    texts = {name: {_key(question) for question in each} for name, each in held_out.items()}
+    tested = set().union(*texts.values())
+    trained = tested.intersection(map(_key, questions)) if tested else set()
+    for name, each in held_out.items():
+        if both := [question for question in each if _key(question) in trained]:
+            progress.warn(
+                f"{len(both)} of the {len(each)} held-out questions of {name} are also training questions, such as "
+                f"{both[0].question!r:.80}, so its score is not a held-out one"
+            )
+
+
+def _key(question: Question) -> str:
+    return question.question.casefold().strip(" ?")

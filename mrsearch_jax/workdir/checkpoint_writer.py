@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,6 @@ from mrsearch_jax.workdir import checksums
 _STAGED = ".orbax-checkpoint-tmp"  # what Orbax adds to the name of a local folder until it is complete
 
 
-class _Keep:
-    """A preservation policy of Orbax's."""
-
-    def __init__(self, steps: Collection[int]) -> None:
-        self._steps = steps
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step in self._steps for checkpoint in checkpoints]
-
-
 class Save:
     """Every host makes one. It returns once the arrays have left the devices, which may then overwrite them."""
 
@@ -35,15 +25,18 @@ class Save:
         path: epath.Path,
         arrays: dict[str, Any],
         base: dict[str, Any] | None,
-        kept: Collection[int],
+        parts: str,
+        retention: ocp.checkpoint_managers.PreservationPolicy,
         before_commit: Callable[[], None],
     ) -> None:
-        """`base` goes into the manifest. Of the other checkpoints, only those in `kept` outlast this one's commit."""
-        self._path, self._base, self._before_commit = path, base, before_commit
+        """`base` and `parts` go into the manifest. `retention` says which others outlast this one's commit."""
+        self._path = path
+        self._manifest = {"base": base} | ({"parts": parts} if parts else {})
+        self._before_commit = before_commit
         for name in ("absl", "asyncio"):
             logging.getLogger(name).addFilter(_is_news)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_Keep(kept),
+            preservation_policy=retention,
             async_options=ocp.AsyncOptions(timeout_secs=3600, post_finalization_callback=self._seal),
             save_root_metadata=False,
             lightweight_initialize=True,
@@ -59,7 +52,7 @@ class Save:
         if None in files.values():
             raise UserError(f"cannot read back what was just written to {staged}")
         self._before_commit()
-        write_atomically(staged / checksums.MANIFEST, checksums.sealed({"files": files, "base": self._base}))
+        write_atomically(staged / checksums.MANIFEST, checksums.sealed({"files": files} | self._manifest))
         for file in [] if is_remote(staged) else [*Path(staged).rglob("*"), staged]:
             _sync(file)  # the older ones are about to go, so this one must outlast a power cut
 

@@ -1,7 +1,7 @@
 """A run's checkpoints: written whole or not at all, verified before they are read, and pruned with care.
 
 STEP/default is Orbax's. STEP/checksums.json has the checksum of each of its `files`, and may name a `base`: an earlier
-checkpoint that holds the arrays which LoRA never changes.
+checkpoint that holds the arrays which LoRA never changes. It also has the state of the user's `parts`, if any.
 """
 
 import itertools
@@ -9,11 +9,13 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint import checkpoint_managers as policies
 
 from mrsearch_jax.errors import NoRoom, UserError
 from mrsearch_jax.model.sharding import leaf_name
@@ -32,12 +34,13 @@ class Checkpoints:
     """Every host of a job calls `save`, `wait`, `restore` and `resume`. `steps` and `prune` are for one alone."""
 
     def __init__(self, workdir: epath.Path) -> None:
-        self._workdir, self._folder = workdir, workdir / "checkpoints"
+        self._workdir = workdir
+        self._folder = workdir / "checkpoints"
         self._verdicts: dict[int, str | None] = {}  # an export restores one weight at a time
         self._saving: Save | None = None
 
     def steps(self) -> list[int]:
-        """Of the checkpoints that were written to the end, oldest first."""
+        """Returns the steps of the checkpoints that were written to the end, oldest first."""
         numbers = (int(path.name) for path in self._entries() if re.fullmatch("0|[1-9][0-9]*", path.name))
         return sorted(filter(self.has, numbers))
 
@@ -46,15 +49,26 @@ class Checkpoints:
         path = self._path(step)
         return any((path / name).exists() for name in (_MARKER, MANIFEST)) if is_remote(path) else path.is_dir()
 
-    def save(self, step: int, state: Any, newest: int, also: Iterable[int], check_claim: Callable[[], None]) -> None:
-        """Starts a save, which `wait` ends. Once it is complete, the others are pruned as `prune` says."""
+    def save(
+        self,
+        step: int,
+        state: Any,
+        newest: int,
+        also: Iterable[int] = (),
+        check_claim: Callable[[], None] = lambda: None,
+        parts: str = "",
+    ) -> None:
+        """Starts a save, which `wait` ends. `parts` is the state of the user's parts, if they have any.
+
+        Once it is complete, only the first checkpoint, the `newest` so many and those in `also` are kept.
+        """
         self.wait()
-        arrays, steps = _by_name(state), multihost.on_first(self._tidied_steps)
+        arrays = _by_name(state)
+        steps = multihost.on_first(self._tidied_steps)
         base = self._base_for(_frozen(arrays), steps)
         changing = {name: array for name, array in arrays.items() if not base or name not in base["arrays"]}
-        kept = multihost.on_first(
-            lambda: self._kept([*steps, step], newest, [*also, *([base["step"]] if base else [])])
-        )
+        needed = [*also, base["step"]] if base else also
+        retention = multihost.on_first(lambda: self._retention([*steps, step], newest, needed))
 
         def before_commit() -> None:
             check_claim()
@@ -62,7 +76,11 @@ class Checkpoints:
             if base and checksums.of_files(self._path(base["step"]), list(files)) != files:
                 self._verdicts.pop(base["step"], None)  # so that the next save looks into it
 
-        self._saving = Save(self._path(step), changing, base, kept, before_commit)
+        self._saving = Save(self._path(step), changing, base, parts, retention, before_commit)
+
+    def parts(self, step: int) -> str:
+        """Returns the state of the user's parts, as `save` was given it."""
+        return (self._shared_manifest(step) or {}).get("parts", "")
 
     def wait(self, only_if_ended: bool = False) -> None:
         """Waits for the save that is under way, if any, and raises if it has failed."""
@@ -78,7 +96,7 @@ class Checkpoints:
                 raise
 
     def _base_for(self, frozen: list[str], steps: list[int]) -> dict[str, Any] | None:
-        """That of the last checkpoint, or else the last itself, if it is whole."""
+        """Returns the checkpoint that holds LoRA's frozen weights, unless it is corrupt."""
         if not frozen or not steps or not (last := self._shared_manifest(steps[-1])):
             return None
         base: dict[str, Any] = last["base"] or {"step": steps[-1], "seal": last["seal"]}
@@ -90,7 +108,7 @@ class Checkpoints:
         return None if damage else base
 
     def restore(self, step: int, like: Any) -> Any:
-        """The checkpoint, or the part of it that `like` has, with the shardings of `like`."""
+        """Returns the checkpoint, or the part of it that `like` has, with the shardings of `like`."""
         wanted = _by_name(like)
         if damage := self._damage(step, wanted):
             whole = next((n for n in reversed(multihost.on_first(self.steps)) if not self._damage(n, wanted)), None)
@@ -102,17 +120,18 @@ class Checkpoints:
         arrays |= self._read(base["step"], {name: leaf for name, leaf in wanted.items() if name in base["arrays"]})
         return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
-    def holds(self, step: int, model: str) -> bool:
-        """Returns whether the checkpoint, or its base, has the weights of `model`, such as "reference"."""
+    def holds(self, step: int, name: str) -> bool:
+        """Returns whether the checkpoint, or its base, has the array or the model of this name, such as "reference"."""
         with ocp.PyTreeCheckpointer() as checkpointer:
             names = list(checkpointer.metadata(self._path(step) / "default").item_metadata)
         names += ((self._shared_manifest(step) or {}).get("base") or {}).get("arrays", [])
-        return any(name.startswith(f"{model}.") for name in names)
+        return any(each.partition(".")[0] == name for each in names)
 
     def _read(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         if not wanted:
             return {}
-        folder, restore_args = self._path(step), ocp.checkpoint_utils.construct_restore_args(wanted)
+        folder = self._path(step)
+        restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
         try:
             with ocp.PyTreeCheckpointer() as checkpointer:
                 args = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
@@ -126,9 +145,11 @@ class Checkpoints:
             raise UserError(f"cannot read {folder}; {advice}. {error!r:.300}") from error
         return {name: arrays[name] for name in wanted}
 
-    def resume(self) -> int | None:
-        """The newest whole checkpoint, once those after it are set aside. None means that the run must begin."""
-        steps, damaged, whole = multihost.on_first(self.steps), {}, None
+    def resume(self, on_damage: Callable[[], None] = lambda: None) -> int | None:
+        """Returns the newest whole checkpoint, and sets aside those after it. None means that the run must begin."""
+        steps = multihost.on_first(self.steps)
+        damaged = {}
+        whole = None
         bases: dict[int, dict[str, Any]] = {}  # as later ones knew them: another run's may be whole in itself
         for step in reversed(steps):
             if not (damage := self._base_damage(bases[step]) if step in bases else self._damage(step)):
@@ -142,8 +163,8 @@ class Checkpoints:
             multihost.raise_together(UserError(f"{damaged[steps[-1]]}. {advice}"))
 
         def set_aside() -> None:
-            if damaged and (picture := self._workdir / "curve.png").exists():
-                picture.unlink()  # a sweep takes it for the sign of a finished run
+            if damaged:
+                on_damage()
             if damaged and whole is None:  # else they would pass for those of a run whose checkpoints were deleted
                 write_atomically(self._workdir / "metrics.jsonl", "")
             for step, message in damaged.items():
@@ -158,7 +179,7 @@ class Checkpoints:
         return whole
 
     def _damage(self, step: int, wanted: Collection[str] | None = None) -> str | None:
-        """What is wrong with it, or with its base if that has any of the `wanted` arrays."""
+        """Returns what is wrong with it, or with its base if that has any of the `wanted` arrays."""
         if damage := self._own_damage(step):
             return damage
         base = (self._shared_manifest(step) or {}).get("base")
@@ -179,20 +200,26 @@ class Checkpoints:
                 name = next((name for name in files if found[name] != files[name]), None)
                 verdict = name and f"{name} {'does not match its checksum' if found[name] else 'is missing'}"
             else:
-                is_due = multihost.on_first(lambda: step >= read_run(self._workdir)["checksums_from"])
+                is_run = (self._workdir / "run.json").exists()  # and not a warm start under way
+                is_due = not is_run or multihost.on_first(lambda: step >= read_run(self._workdir)["checksums_from"])
                 verdict = f"{MANIFEST} is missing or has changed" if is_due else None
             self._verdicts[step] = verdict
         return self._verdicts[step]
 
     def prune(self, newest: int, also: Iterable[int]) -> None:
-        """Between saves. Keeps the first, against which the run is measured, the `newest` so many, and `also`."""
+        """Between two saves, deletes the checkpoints that `save` would."""
         steps = self.steps()
-        for step in set(steps) - self._kept(steps, newest, also):
-            self._path(step).rmtree()
+        infos: Any = [SimpleNamespace(step=step) for step in steps]
+        kept = self._retention(steps, newest, also).should_preserve(infos, context=policies.PreservationContext())
+        for step, is_kept in zip(steps, kept, strict=True):
+            if not is_kept:
+                self._path(step).rmtree()
 
-    def _kept(self, steps: list[int], newest: int, also: Iterable[int]) -> set[int]:
-        kept = {*steps[:1], *steps[-newest:], *also}
-        return kept | {base["step"] for step in kept if (base := (self._manifest(step) or {}).get("base"))}
+    def _retention(self, steps: list[int], newest: int, also: Iterable[int]) -> policies.PreservationPolicy:
+        """The first checkpoint stays because the run is measured against it, and a base while any other needs it."""
+        bases = [base["step"] for step in steps if (base := (self._manifest(step) or {}).get("base"))]
+        always = policies.CustomSteps([*steps[:1], *also, *bases])
+        return policies.AnyPreservationPolicy([policies.LatestN(newest), always])
 
     def _tidied_steps(self) -> list[int]:
         """Removes what saves that were cut short have left, and returns `steps`."""
@@ -226,14 +253,14 @@ def _warn(message: str) -> None:
 
 
 def _frozen(names: Collection[str]) -> list[str]:
-    """Under LoRA, the reference and all of the policy but its adapters. Any other checkpoint stands alone."""
+    """Returns the arrays that never change under LoRA: the reference, and all of the policy but its adapters."""
     adapters = {name for name in names if name.startswith("policy.weights.adapters.")}
     prefixes = ("reference.", "policy.weights.") if adapters else ()
     return [name for name in names if name.startswith(prefixes) and name not in adapters]
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
-    """Flat, as "policy.weights.layers.query", so that checkpoints do not depend on any library's classes."""
+    """Returns the leaves by names like "policy.weights.layers.query", which depend on no library's classes."""
     named: dict[str, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = leaf_name(path).replace("/", ".")

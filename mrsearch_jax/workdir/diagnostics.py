@@ -1,66 +1,112 @@
 """A training step's figures, from its trajectories. docs/training.md defines every name."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from mrsearch_jax.agents.trajectory import Trajectory
+from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.rewards import normalize_answer
-from mrsearch_jax.workdir.scores import behaviour, count_uses, episode_scores, final_scores, padded
+from mrsearch_jax.workdir.scores import count_uses, episode_scores, final_scores, padded
 
 
 def training_scores(groups: Sequence[Sequence[Trajectory]], episodes: int, tools: Iterable[str]) -> dict[str, float]:
-    """Each path of a rollout that branches counts as a rollout of its own, apart from in the signals."""
+    """Returns means over rollouts. A rollout that branches counts as the mean of its paths."""
     rollouts = [trajectory for group in groups for trajectory in group]
-    groups = [[path for trajectory in group for path in trajectory.paths()] for group in groups]
-    trajectories = [path for group in groups for path in group]
-    calls = [call for trajectory in trajectories for call in trajectory.turns()]
-    rewards_N = np.mean([[episode.reward for episode in padded(t, episodes)] for t in trajectories], axis=0)
-    right = [np.array([[episode_scores(t, e)[0] for e in padded(t, episodes)] for t in group]) for group in groups]
-    first, final = np.concatenate(right)[:, 0], np.array([final_scores(t)[0] for t in trajectories])
+    paths = _Paths(rollouts)
+    is_game = rollouts[0].is_game
+
+    def right(path: Trajectory) -> list[float]:
+        return [episode_scores(path, episode)[0] for episode in padded(path, episodes)]
+
+    def gain(path: Trajectory) -> float:
+        return final_scores(path)[0] - right(path)[0]
+
+    rewards_N = paths.mean(lambda path: [episode.reward for episode in padded(path, episodes)])
+    right_by_group = [np.array([right(path) for each in group for path in each.paths()]) for group in groups]
     scores = {
         "reward": rewards_N.mean(),
         **{f"reward_episode_{n}": reward for n, reward in enumerate(rewards_N, 1)},
-        "success" if trajectories[0].is_game else "em": final.mean(),
-        **behaviour(trajectories),
-        "cut_share": _share(call.cut for call in calls),
-        "all_right_share": _share(right_GN.all() for right_GN in right),
-        "all_wrong_share": 1 - _share(right_GN.any() for right_GN in right),
-        "fixed_share": (final > first).mean(),
-        "broken_share": (final < first).mean(),
+        "success" if is_game else "em": paths.mean(lambda path: final_scores(path)[0]),
+        "searches": paths.mean(lambda path: count_uses(path.turns(), "search")),
+        "tokens": paths.mean(lambda path: sum(call.tokens for call in path.turns())),
+        "episodes": paths.mean(lambda path: sum(bool(episode.turns) for episode in path.episodes)),
+        "invalid_share": paths.share(lambda path: [call.action == "invalid" for call in path.turns()]),
+        "overflow_share": paths.mean(lambda path: path.overflowed),
+        "cut_share": paths.share(lambda path: [call.cut for call in path.turns()]),
+        "all_right_share": np.mean([each.all() for each in right_by_group]),
+        "all_wrong_share": 1 - np.mean([each.any() for each in right_by_group]),
+        "fixed_share": paths.mean(lambda path: gain(path) > 0),
+        "broken_share": paths.mean(lambda path: gain(path) < 0),
     }
+    tokens_N = paths.mean(lambda path: [sum(call.tokens for call in calls) for calls in _by_episode(path, episodes)])
+    searches_N = paths.mean(lambda path: [count_uses(calls, "search") for calls in _by_episode(path, episodes)])
     for n in range(episodes):
-        own = [call for t in trajectories for episode in t.episodes[n : n + 1] for call in episode.turns]
-        scores[f"tokens_episode_{n + 1}"] = sum(call.tokens for call in own) / len(trajectories)
-        if not trajectories[0].is_game:
-            scores[f"searches_episode_{n + 1}"] = count_uses(own, "search") / len(trajectories)
-    if not trajectories[0].is_game:
-        scores |= _search_scores(trajectories)
-    scores |= {f"calls/{tool}": count_uses(calls, tool) / len(trajectories) for tool in tools}
-    scores |= {"paths": len(trajectories) / len(rollouts)} if len(trajectories) > len(rollouts) else {}
+        scores[f"tokens_episode_{n + 1}"] = tokens_N[n]
+        if not is_game:
+            scores[f"searches_episode_{n + 1}"] = searches_N[n]
+    if not is_game:
+        scores |= _search_scores(paths)
+    for tool in tools:
+        scores[f"calls/{tool}"] = paths.mean(lambda path, tool=tool: count_uses(path.turns(), tool))  # type: ignore[misc]
+    if any(trajectory.branches for trajectory in rollouts):
+        scores["paths"] = np.mean([len(trajectory.paths()) for trajectory in rollouts])
     return {name: float(value) for name, value in scores.items()} | signal_means(rollouts)
 
 
+class _Paths:
+    """The paths of some rollouts, each weighed by its share of its rollout."""
+
+    def __init__(self, rollouts: Iterable[Trajectory]) -> None:
+        self.weighted = [(path, 1 / len(each.paths())) for each in rollouts for path in each.paths()]
+
+    def mean(self, of_path: Callable[[Trajectory], Any]) -> Any:
+        values = np.array([of_path(path) for path, _ in self.weighted], float)
+        return np.average(values, axis=0, weights=[weight for _, weight in self.weighted])
+
+    def share(self, flags_of_path: Callable[[Trajectory], Sequence[Any]]) -> float:
+        """Returns the share of true flags, or 0 if there are no flags."""
+        return self.ratio(lambda path: (sum(flags := flags_of_path(path)), len(flags)))
+
+    def ratio(self, of_path: Callable[[Trajectory], tuple[float, float]]) -> float:
+        part, whole = self.mean(of_path)
+        return part / whole if whole else 0.0
+
+
+def _by_episode(path: Trajectory, episodes: int) -> list[list[Call]]:
+    return [episode.turns for episode in path.episodes] + [[]] * (episodes - len(path.episodes))
+
+
 def signal_means(trajectories: Iterable[Trajectory]) -> dict[str, float]:
-    values = defaultdict(list)
-    for call in (call for trajectory in trajectories for call in trajectory.distinct_calls()):
-        for name, value in call.signals.items():
-            values[f"signal/{name}"].append(value)
-    return {name: float(np.mean(each)) for name, each in sorted(values.items())}
+    """Returns each signal's mean over the calls that have it. A call counts by its share of its rollout's paths."""
+    pairs = defaultdict(list)
+    for path, weight in _Paths(trajectories).weighted:
+        for call in path.turns():
+            for name, value in call.signals.items():
+                pairs[f"signal/{name}"].append((value, weight))
+    columns = {name: np.array(each).T for name, each in sorted(pairs.items())}
+    return {name: float(np.average(values, weights=weights)) for name, (values, weights) in columns.items()}
 
 
-def _search_scores(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    searches = [[call for call in t.turns() if count_uses([call], "search")] for t in trajectories]
-    queries = [[text for call in calls for name, text in call.actions if name == "search"] for calls in searches]
-    count, hits = sum(map(len, queries)), sum(len(call.hits) for calls in searches for call in calls)
-    distinct = sum(len(set(map(normalize_answer, each))) for each in queries)
+def _search_scores(paths: _Paths) -> dict[str, float]:
+    def searches(path: Trajectory) -> list[Call]:
+        return [call for call in path.turns() if count_uses([call], "search")]
+
+    def repeats(path: Trajectory) -> tuple[int, int]:
+        queries = [text for call in path.turns() for name, text in call.actions if name == "search"]
+        return len(queries) - len(set(map(normalize_answer, queries))), len(queries)
+
+    def shortened(path: Trajectory) -> tuple[int, int]:
+        return sum(call.cut_hits for call in searches(path)), sum(len(call.hits) for call in searches(path))
+
     return {
-        "unanswered_share": _share(episode.answer is None for t in trajectories for episode in t.episodes),
-        "recall": _share(map(_saw_an_answer, trajectories)),
-        "repeated_share": (count - distinct) / max(count, 1),
-        "no_hits_share": _share(not call.hits for calls in searches for call in calls),
-        "shortened_share": sum(call.cut_hits for calls in searches for call in calls) / max(hits, 1),
+        "unanswered_share": paths.share(lambda path: [episode.answer is None for episode in path.episodes]),
+        "recall": paths.mean(_saw_an_answer),
+        "repeated_share": paths.ratio(repeats),
+        "no_hits_share": paths.share(lambda path: [not call.hits for call in searches(path)]),
+        "shortened_share": paths.ratio(shortened),
     }
 
 
@@ -70,7 +116,3 @@ def _saw_an_answer(trajectory: Trajectory) -> bool:
     read += [call.observation for call in trajectory.turns() if count_uses([call], "open")]
     texts = (f" {normalize_answer(text)} " for text in read)
     return any(answer in text for text in texts for answer in answers)
-
-
-def _share(flags: Iterable[bool | np.bool_]) -> float:
-    return float(np.mean([bool(flag) for flag in flags] or [False]))

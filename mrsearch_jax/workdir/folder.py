@@ -3,13 +3,15 @@
 import json
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
+from mrsearch_jax.config.code import File
 from mrsearch_jax.config.loading import Overrides
 from mrsearch_jax.config.saving import from_json, lost_option
 from mrsearch_jax.errors import UserError
@@ -17,12 +19,14 @@ from mrsearch_jax.model import hugging_face
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import PathLike, local_copy, reachable, write_atomically, writing
 from mrsearch_jax.runtime.signing import sign
-from mrsearch_jax.workdir import lease
+from mrsearch_jax.workdir import code_copies, lease
 from mrsearch_jax.workdir.best import best_step
 from mrsearch_jax.workdir.checkpoints import Checkpoints
 from mrsearch_jax.workdir.formats import RUN_FORMAT, read_metrics, read_run
 from mrsearch_jax.workdir.identity import Identity
 from mrsearch_jax.workdir.trust import check_trusted
+
+WARM_START = "warm-start"  # the folder of a warm start that is under way
 
 
 class Workdir:
@@ -36,7 +40,7 @@ class Workdir:
 
     @staticmethod
     def find_checkpoint(model: str) -> "tuple[Workdir, int] | None":
-        """If `model` names a workdir, or a folder in its checkpoints/, that workdir and the step meant."""
+        """Returns the workdir and the step that `model` names, if it is a workdir or one of its checkpoints."""
         path = reachable(model)
         if path.parent.name == "checkpoints" and (path.parent.parent / "run.json").is_file():
             workdir = Workdir(path.parent.parent)
@@ -61,6 +65,11 @@ class Workdir:
     def read(self) -> dict[str, Any]:
         return read_run(self.path)
 
+    def update(self, fields: Mapping[str, Any]) -> None:
+        """Sets some keys of run.json."""
+        self.check_claim()
+        write_atomically(self._run, json.dumps(self.read() | dict(fields), indent=2))
+
     def config(self, overrides: Overrides = (), trust: bool = False) -> ConfigDict:
         """Returns the stored config, for a command that will act on it. Somebody else's may need `trust`."""
         if not self._run.is_file():
@@ -68,7 +77,7 @@ class Workdir:
         run = self.read()
         if not trust:
             multihost.on_first(lambda: check_trusted(run, overrides, self.path))
-        config = from_json(run["config"], overrides)
+        config = from_json(code_copies.config_on_copies(self.path, run) if trust else run["config"], overrides)
         if name := lost_option(config):
             raise UserError(
                 f"config.{name} was an object that only its own program has: set it again, or give --config"
@@ -97,7 +106,7 @@ class Workdir:
     def _check_nothing_is_lost(self) -> None:
         metrics = self.path / "metrics.jsonl"
         if not self._run.exists():
-            for name in ("model", "checkpoints", "metrics.jsonl", "trajectories", "tensorboard"):
+            for name in ("model", "checkpoints", "metrics.jsonl", "trajectories", "tensorboard", "code", WARM_START):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds no run but has a {name!r}: choose another workdir")
         elif self.latest_step() is None and metrics.exists() and metrics.stat().length:
@@ -105,26 +114,44 @@ class Workdir:
 
     def begin(self, identity: Identity, resumed_after: int | None = None) -> None:
         """Records a new run, or one that has the same meaning as the one that it resumes."""
-        if stored := None if resumed_after is None else self.read():
+        stored = {} if resumed_after is None else self.read()
+        if stored:
             identity.check(stored, self.path)
-        first_new, before = 0 if resumed_after is None else resumed_after + 1, stored or {}
+        first_new = 0 if resumed_after is None else resumed_after + 1
         fields = identity.record(stored, resumed_after) | {
             "format": RUN_FORMAT,
-            "id": before.get("id") or uuid.uuid4().hex,
-            "checksums_from": min(before.get("checksums_from", 0), first_new),
+            "id": stored.get("id") or uuid.uuid4().hex,
+            "checksums_from": min(stored.get("checksums_from", 0), first_new),
+            "finished": resumed_after if stored.get("finished") == resumed_after else None,
         }
         fields["signature"] = sign(fields["config"])
-        write_atomically(self._run, json.dumps(fields, indent=2))
+        write_atomically(self._run, json.dumps(fields, indent=2))  # first, because it makes the folder a run's
+        code_copies.write(self.path, identity.code.files, resumed_after)
+
+    def record_files(self, files: Mapping[str, File], step: int) -> None:
+        """Adds files of the user's that have been imported since the run began."""
+        code_copies.write(self.path, files, step)
+        self.update({"code_files": self.read()["code_files"] | {name: file.record() for name, file in files.items()}})
+
+    def is_fork_of(self, checkpoint: epath.Path) -> bool:
+        """Returns whether this holds a run that was forked from `checkpoint`, which may be gone by now."""
+        parent = multihost.on_first(lambda: None if self.latest_step() is None else self.read().get("parent"))
+        if not parent:
+            return False
+        endings = (f"/checkpoints/{parent['step']}", "/checkpoints/best", "")
+        return any(str(checkpoint) == f"{parent['workdir']}{ending}" for ending in endings)
 
     def latest_step(self) -> int | None:
-        """It has not been verified."""
+        """Returns the step of the newest checkpoint, without verifying it."""
         return max(self.checkpoints.steps(), default=None)
 
-    def save(self, step: int, state: Any, keep: int, also: Iterable[int] = (), background: bool = False) -> None:
-        """Keeps the first checkpoint, the last `keep` and `also`. After `background`, call `checkpoints.wait`."""
+    def save(
+        self, step: int, state: Any, keep: int, also: Iterable[int] = (), parts: str = "", background: bool = False
+    ) -> None:
+        """Saves as `Checkpoints.save` says. A save in the `background` ends with `checkpoints.wait`."""
         self.checkpoints.wait()
         self.check_claim()
-        self.checkpoints.save(step, state, keep, also, self.check_claim)
+        self.checkpoints.save(step, state, keep, also, self.check_claim, parts)
         if not background:
             self.checkpoints.wait()
 

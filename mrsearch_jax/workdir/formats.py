@@ -14,7 +14,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.paths import PathLike, as_path, reachable
 from mrsearch_jax.workdir.scores import final_scores
 
-RUN_FORMAT = 4  # of run.json and the workdir around it
+RUN_FORMAT = 5  # of run.json and the workdir around it
 RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
 
 Row = dict[str, Any]  # one step's metrics

@@ -33,7 +33,8 @@ class Model:
         self, name: str, config: Config, words: Iterable[str] = (), index_numbers: int = 0, training: bool = False
     ) -> None:
         """The tiny model's tokenizer keeps `words` whole. The last two arguments say what else takes memory."""
-        self._words, self._base = list(words), dict[str, jax.Array]()  # see `restore`
+        self._words = list(words)
+        self._base: dict[str, jax.Array] = {}  # see `restore`
         self.checkpoint = Workdir.find_checkpoint(name)
         # A Hugging Face folder in a bucket is downloaded. A run's checkpoints are read where they are.
         self.name = str(local_copy(name)) if is_remote(name) and not self.checkpoint else name
@@ -49,7 +50,8 @@ class Model:
 
     def _place(self, config: Config, index_numbers: int, training: bool) -> None:
         """From here on, `self.config` has all the sizes that `config` leaves open."""
-        architecture, hardware = self.card.architecture, Hardware.found()
+        architecture = self.card.architecture
+        hardware = Hardware.found()
         self.config = sized(config, architecture, hardware, index_numbers, training)
         self.mesh = make_mesh(**self.config.mesh)
         self.abstract = abstract_decoder(architecture, self.mesh, self.config)
@@ -82,7 +84,8 @@ class Model:
 
     def load(self, merged: bool = True) -> Decoder:
         """A checkpoint's LoRA adapters come `merged` into its weights, or else as training had them."""
-        like, shardings = self.abstract, shardings_of(self.abstract)
+        like = self.abstract
+        shardings = shardings_of(like)
         if self.checkpoint:
             policy = self._restore(self._stored)
             return jax.jit(Decoder.merged, out_shardings=shardings)(policy) if self._lora.rank and merged else policy
@@ -91,7 +94,7 @@ class Model:
         return hugging_face.read_weights(hugging_face.find_folder(self.name, weights=True), like)
 
     def load_weight(self, name: str) -> jax.Array:
-        """One weight of a checkpoint, such as "layers/query", as `load` would give it."""
+        """Returns one weight of a checkpoint, such as "layers/query", as `load` would give it."""
         names = [name, *(name.replace("layers/", f"adapters/{side}/") for side in ("left", "right"))]
         stored = without_base.by_name(self._stored)
         arrays = self._restore({name: stored[name] for name in names if name in stored})
@@ -102,7 +105,8 @@ class Model:
     @functools.cached_property
     def _stored(self) -> Decoder:
         """The shapes of a checkpoint's policy, with its adapters if it has any."""
-        rank, alpha = self._lora.rank, self._lora.alpha
+        rank = self._lora.rank
+        alpha = self._lora.alpha
         if not rank:
             return self.abstract
         shapes = jax.eval_shape(lambda plain: plain.with_adapters(rank, alpha, nnx.Rngs(0)), self.abstract)
@@ -111,11 +115,18 @@ class Model:
     def _restore(self, like: Any) -> Any:
         return self.restore({"policy": {"weights": like}})["policy"]["weights"]
 
+    def lacks_base(self, step: int | None = None) -> bool:
+        """Returns whether the checkpoint, or that of another `step` of its run, leaves out LoRA's frozen weights."""
+        assert self.checkpoint
+        workdir, own_step = self.checkpoint
+        step = own_step if step is None else step
+        return not self._lora.store_base and workdir.checkpoints.holds(step, without_base.CHECKSUMS)
+
     def restore(self, like: Any, step: int | None = None) -> Any:
         """Returns any part of the checkpoint's state, or of that of another `step` of its run."""
         assert self.checkpoint
         restore = functools.partial(self.checkpoint[0].restore, self.checkpoint[1] if step is None else step)
-        if self._lora.store_base:
+        if not self.lacks_base(step):
             return restore(like)
         source = self._trained.model
         if Path(source).is_absolute() and not Path(source).exists():  # it has moved, so `config.model` must say where

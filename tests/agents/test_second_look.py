@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 
-import numpy as np
 import pytest
 from toys import SMOL, Shelf, make_config_for
 
@@ -13,7 +12,7 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.tasks.search import SearchTask
-from mrsearch_jax.train.warm_start import demonstrations, teaching
+from mrsearch_jax.train.warm_start import teaching
 from mrsearch_jax.workdir.models import Model
 
 QUESTION = Question("q", "Who found radium in Central Europe?", ("Marie Curie",))
@@ -27,9 +26,9 @@ def model():
     return Model(SMOL, make_config_for(SMOL, context_tokens=512))
 
 
-def make_task(*passages, episodes=2, max_turns=2):
+def make_task(*passages, episodes=2, max_turns=2, teacher="second_look"):
     agent = {"max_turns": max_turns, "turn_tokens": 50, "top_k": 1, "observation_tokens": 99, "unseen_passages": True}
-    fields = {"episodes": episodes, "context_tokens": 512, "agent": agent, "warm_start": {"teacher": "second_look"}}
+    fields = {"episodes": episodes, "context_tokens": 512, "agent": agent, "warm_start": {"teacher": teacher}}
     return SearchTask(make_config(fields | {"search": Shelf("Radium", *passages)}))
 
 
@@ -42,12 +41,22 @@ def lessons(model, task, seeds):
 def test_a_wrong_first_answer_is_in_the_context_but_is_not_learnt(model):
     task = make_task(WITHOUT, WITH)
     with task.opened(None):
-        teach = teaching(task, model, Mixture([[QUESTION]]))
-        (row,) = demonstrations(model.config, model, teach, [(QUESTION, 0.5)])
+        calls = teaching(task, model, Mixture([[QUESTION]]))[0](QUESTION, 0.5)
     search = "<search>Who found radium in Central Europe</search>"
-    assert model.chat.decode(row.targets[row.records >= 0].tolist()) == f"{search}{search}<answer>Marie Curie</answer>"
+    assert [model.chat.decode(call.ids) for call in calls] == [search, search, "<answer>Marie Curie</answer>"]
     # It is no number, it is not in the question, and it has as many words as the right one.
-    assert "<answer>Niels Bohr</answer>" in model.chat.decode(np.ravel(row.tokens).tolist())
+    assert "<answer>Niels Bohr</answer>" in model.chat.decode(calls[-1].context)
+
+
+@pytest.mark.parametrize("teacher", ["second_look", "search_once"])
+def test_a_question_whose_search_would_be_cut_gives_way_to_another(model, teacher):
+    task = make_task(WITH, WITH, teacher=teacher)
+    long = Question("long", "Who, " + "as many have asked, " * 20 + "found radium?", ("Marie Curie",))
+    with task.opened(None):
+        calls = teaching(task, model, Mixture([[QUESTION]]))[0](long, 0.5)
+        assert (calls[0].argument, calls[-1].argument) == ("Who found radium in Central Europe", "Marie Curie")
+        with pytest.raises(UserError, match=r"turns fit config\.agent\.turn_tokens, 50"):
+            teaching(task, model, Mixture([[long]]))[0](long, 0.5)
 
 
 def test_a_third_of_first_answers_are_misread_and_none_of_the_last(model):
@@ -68,7 +77,7 @@ def test_a_single_episode_makes_all_its_searches_and_is_never_misread(model):
 def test_a_question_that_the_passages_do_not_answer_gives_way_to_another(model):
     task = make_task(WITHOUT, WITH)
     with task.opened(None):
-        teach = teaching(task, model, Mixture([[UNANSWERABLE] * 3 + [QUESTION]]))
+        teach, _ = teaching(task, model, Mixture([[UNANSWERABLE] * 3 + [QUESTION]]))
         assert {teach(UNANSWERABLE, seed / 10)[-1].argument for seed in range(10)} == {"Marie Curie"}
-        with pytest.raises(UserError, match="no right answer to 1000 questions in a row"):
-            teaching(task, model, Mixture([[UNANSWERABLE]]))(UNANSWERABLE, 0.5)
+        with pytest.raises(UserError, match="nothing to show for 1000 questions in a row"):
+            teaching(task, model, Mixture([[UNANSWERABLE]]))[0](UNANSWERABLE, 0.5)

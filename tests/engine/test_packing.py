@@ -6,7 +6,7 @@ import pytest
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.packing import fill_row, pack, segments_of
 from mrsearch_jax.engine.requests import Call, Generate
-from mrsearch_jax.step.rows import row_lengths
+from mrsearch_jax.step.train_step import row_lengths
 
 
 @pytest.mark.parametrize("share", [False, True])

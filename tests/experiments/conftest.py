@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 from mrsearch_jax import UserError, load_config
+from mrsearch_jax.config.code import Code, users_values
+from mrsearch_jax.config.fields import freeze
+from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.experiments import jobs
 
 
@@ -21,8 +24,14 @@ class Mrsearch:
         names = ["world"] if config.model.startswith(("tiny", "/")) else config.data.eval.split(",")
         score = {"em": 0.1 + 0.5 * config.gamma + 0.02 * config.seed}
         datasets = {name.removeprefix("tfds:mrsearch_").removesuffix(":test"): score for name in names}
-        (file := Path(job.last_file)).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"format": 1, "datasets": datasets, "settings": {"retrieval": "bm25"}}))
+        (folder := Path(job.folder)).mkdir(parents=True, exist_ok=True)
+        if job.command == "train":
+            run = {"format": 5, "config": as_json(config), "inputs": {}, "finished": config.steps}
+            frozen = freeze(config)
+            (folder / "run.json").write_text(json.dumps(run | Code.of(frozen, users_values(frozen)).record()))
+        else:
+            results = {"format": 1, "datasets": datasets, "settings": {"retrieval": "bm25"}}
+            (folder / "results.json").write_text(json.dumps(results))
 
 
 @pytest.fixture

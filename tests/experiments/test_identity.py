@@ -13,6 +13,7 @@ import optax
 import pytest
 
 from mrsearch_jax import UserError, load_config
+from mrsearch_jax.config.code import software
 from mrsearch_jax.experiments import Run, jobs, plot_sweep, run_all, scores_frame, sweep
 from mrsearch_jax.runtime.threads import in_background
 from mrsearch_jax.search.server import RetrieveServer
@@ -93,7 +94,7 @@ def test_a_stored_sweep_of_format_1_is_migrated_and_opens_until_its_data_is_edit
     assert len(result.rollouts(1)) == 1
 
     monkeypatch.setattr(
-        "mrsearch_jax.experiments.migration.is_run_of", None
+        "mrsearch_jax.experiments.migration._is_run_of", None
     )  # it has run once, and is not needed again
     assert Path(run()[0].workdir).name == stored.name
     Path("questions.jsonl").write_text(Path("questions.jsonl").read_text() * 2)
@@ -111,6 +112,8 @@ def priced(prediction, golden_answers, weights=None):
     "grid",
     [
         {"reward": [functools.partial(priced, weights={"call": price}) for price in (1, 2)]},
+        {"reward": [functools.update_wrapper(functools.partial(priced, weights=w), priced) for w in (1, 2)]},
+        {"reward": [lambda *_: 1, lambda *_: 2]},
         {"optimizer.schedule": [optax.piecewise_constant_schedule(3e-4, {1: scale}) for scale in (0.1, 0.5)]},
     ],
 )
@@ -125,11 +128,11 @@ def test_a_global_that_changes_between_sweeps_makes_a_new_run(mrsearch, tmp_path
     assert workdirs(tmp_path, {}, reward=priced) != before
 
 
-def test_a_part_that_cannot_be_fingerprinted_is_a_new_run_and_says_so(mrsearch, tmp_path, capsys):
+def test_a_part_that_cannot_be_pickled_is_a_new_run_and_says_so(mrsearch, tmp_path, capsys):
     with socket.socket() as connection:
         reward = functools.partial(priced, weights=connection)
         assert workdirs(tmp_path, {}, reward=reward) != workdirs(tmp_path, {}, reward=reward)
-    assert "config.reward holds what cannot be fingerprinted (socket)" in capsys.readouterr().err
+    assert "config.reward holds what cannot be pickled (socket)" in capsys.readouterr().err
 
 
 def test_a_schedule_that_may_read_the_steps_continues_no_shorter_run(mrsearch, tmp_path):
@@ -140,11 +143,60 @@ def test_a_schedule_that_may_read_the_steps_continues_no_shorter_run(mrsearch, t
 def test_an_edit_during_a_sweep_is_not_stored_under_the_old_name(mrsearch, tmp_path, monkeypatch):
     def editing(job, verbose):
         mrsearch(job, verbose)
-        monkeypatch.setattr(ARGS, "price", 2)
+        file.write_text(REWARD.format(7))
 
+    (file := tmp_path / "reward.py").write_text(REWARD.format(0))
     monkeypatch.setattr(jobs, "_here", editing)
     with pytest.raises(UserError, match="has changed during the sweep"):
-        workdirs(tmp_path, {}, reward=priced)
+        workdirs(tmp_path / "runs", {}, reward=f"{file}:reward")
+
+
+def test_after_an_edit_of_the_package_a_sweep_trains_anew_and_says_so(mrsearch, tmp_path, monkeypatch, capsys):
+    before = workdirs(tmp_path, {})
+    monkeypatch.setitem(software(), "source", "with the loss negated")
+    mrsearch.calls.clear()
+    after = workdirs(tmp_path, {})
+    assert after != before and [job.command for job in mrsearch.calls] == ["train", "train", "eval"]
+    assert "trained anew, because this has changed: the source of mrsearch-jax" in capsys.readouterr().err
+    monkeypatch.undo()
+    assert workdirs(tmp_path, {}) == before
+
+
+def test_an_allowed_edit_reuses_each_arms_own_run_once_and_for_all(mrsearch, tmp_path, monkeypatch):
+    grid = {"reward": [functools.partial(priced, weights=weights) for weights in (1, 2)]}
+    before = workdirs(tmp_path, grid)
+    monkeypatch.setattr(ARGS, "price", 2)
+    assert workdirs(tmp_path, {"reward": grid["reward"][::-1]}, allow_code_change=True) == before[::-1]
+    mrsearch.calls.clear()
+    assert (workdirs(tmp_path, grid), mrsearch.calls) == (before, [])
+
+
+def test_a_finished_run_needs_no_picture_and_a_picture_finishes_no_run(mrsearch, tmp_path):
+    (workdir,) = map(Path, workdirs(tmp_path, {}))
+    mrsearch.calls.clear()
+    assert not (workdir / "curve.png").exists() and workdirs(tmp_path, {}) and not mrsearch.calls
+    (workdir / "curve.png").touch()
+    (workdir / "run.json").write_text(json.dumps(json.loads((workdir / "run.json").read_text()) | {"finished": None}))
+    assert workdirs(tmp_path, {}) and [job.folder for job in mrsearch.calls] == [str(workdir)]
+
+
+def test_a_seed_in_the_grid_or_the_changes_is_the_runs_seed(mrsearch, tmp_path):
+    assert [result.run.changes["seed"] for result in sweep("desk", {"seed": [10, 11]}, tmp_path)] == [10, 11]
+    assert [result.run.changes["seed"] for result in sweep("desk", {}, tmp_path, changes={"seed": 7})] == [7]
+    with pytest.raises(UserError, match="named twice"):
+        sweep("desk", {"seed": [10]}, tmp_path, seeds=[0])
+
+
+def test_an_earlier_sweep_of_a_users_code_is_reused_once_that_is_allowed(mrsearch, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "format-4", tmp_path / "copy"))
+    run = shutil.copytree("run", Path("sweep/config-0123456789-1").absolute())
+    (run / "run.json").touch()
+    record = {"format": 2, "runs": {"0123456789-1": run.name}, "servers": {}, "contents": {}, "from_format_1": []}
+    Path("sweep/sweep.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="once with allow_code_change=true"):
+        sweep("config.py", {}, "sweep", seeds=[0])
+    for changes in ({"allow_code_change": True}, {}):
+        assert sweep("config.py", {}, "sweep", seeds=[0], changes=changes)[0].workdir == str(run)
 
 
 OPTIONS = {"none": None, "endless": float("inf"), "text": "1", "table": {"a": [1, "2"]}}

@@ -11,8 +11,8 @@ from mrsearch_jax.rl import grpo_advantages, mt_grpo_advantages, turn_advantages
 from mrsearch_jax.rl.credit import Records
 from mrsearch_jax.rl.gae import generalized_advantages
 from mrsearch_jax.rl.gigpo import cross_episode_returns, gigpo_advantages
-from mrsearch_jax.rl.mini_batches import assign_mini_batches, token_weights
-from mrsearch_jax.step.built_ins import rloo
+from mrsearch_jax.rl.update import assign_mini_batches, token_weights
+from mrsearch_jax.step.parts import rloo
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden/mr_search_advantages.json").read_text())
 LAMER = json.loads((Path(__file__).parents[1] / "golden/lamer_returns.json").read_text())

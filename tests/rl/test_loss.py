@@ -12,7 +12,7 @@ from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.rl.gradients import MicroBatch, gradients, on_shortest_rows
 from mrsearch_jax.rl.loss import Objective, clipped_surrogate, kl_estimate
 from mrsearch_jax.rl.update import Learner, apply_gradients
-from mrsearch_jax.step.built_ins import ppo
+from mrsearch_jax.step.parts import ppo
 
 PPO = Objective(lambda batch, log_probs: ppo(batch, log_probs, make_config({})))
 

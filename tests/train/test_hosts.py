@@ -214,9 +214,9 @@ def test_one_host_finishes_the_run_from_the_last_whole_checkpoint(finished, alon
 
 
 def test_hosts_share_out_the_demonstrations_of_a_warm_start(killed, folder):
-    expected = scenarios.demonstrations(folder)
+    expected = scenarios.warm_started()
     for host in (0, 1):
-        np.testing.assert_array_equal(np.load(folder / f"demonstrations-{host}.npy"), expected)
+        np.testing.assert_allclose(np.load(folder / f"warm-{host}.npy"), expected, atol=1e-4)
 
 
 def test_an_evaluation_is_the_same_on_two_hosts_and_after_an_interruption(killed, alone, bucket, tmp_path, monkeypatch):

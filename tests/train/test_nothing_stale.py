@@ -39,7 +39,7 @@ def test_a_traced_part_sees_the_values_of_now(warm_config, monkeypatch, tmp_path
         assert trainer.fork({"gamma": 0.5})._compiled_step.program is trainer._compiled_step.program
         monkeypatch.setattr(ARGS, "scale", 100.0)
         assert advantages(trainer.fork()) == {100}
-        (tmp_path / "factor").write_text("2")  # which no fingerprint can see
+        (tmp_path / "factor").write_text("2")  # which no pickle of it holds
         assert trainer.fork()._compiled_step.program.digest() != trainer._compiled_step.program.digest()
         monkeypatch.setattr(ARGS, "scale", 1.0)
         assert trainer.fork()._compiled_step.program is not trainer._compiled_step.program
@@ -55,7 +55,7 @@ def test_a_resume_refuses_other_values_in_a_part(warm_config, tmp_path):
 
     Trainer(config(1), tmp_path).close()
     Trainer(config(1), tmp_path).close()
-    with pytest.raises(UserError, match=r"the code of reward .* or a value that it reads, has changed"):
+    with pytest.raises(UserError, match=r"config\.reward, or a value that it holds"):
         Trainer(config(2), tmp_path)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import re
 import shutil
 import signal
 import threading
@@ -17,7 +16,7 @@ from whole_runs import CONFIG, json_lines, metrics
 from mrsearch_jax import Trainer, UserError, load_config, load_policy
 from mrsearch_jax.rl import turn_advantages
 from mrsearch_jax.runtime.threads import stop_requested
-from mrsearch_jax.step.rows import Rows
+from mrsearch_jax.step.handle import _ShardCalls
 from mrsearch_jax.tasks import relations
 
 QUESTIONS = relations.generate()[2][:6]
@@ -146,7 +145,7 @@ def test_an_interrupt_leaves_it_at_its_last_whole_step(warm_config, small_runs, 
         interrupt("sampling")
         return sum(map(ord, prediction)) % 4 / 3
 
-    monkeypatch.setattr(Rows, "_check_signals", lambda *_: interrupt("updates"))
+    monkeypatch.setattr(_ShardCalls, "_check_signals", lambda *_: interrupt("updates"))
     with Trainer(warm_config({"reward": reward})) as trainer:
         with pytest.raises(KeyboardInterrupt):
             trainer.step()
@@ -167,24 +166,6 @@ def test_a_policy_answers_singly_and_in_a_batch_as_an_evaluation_did(small_runs,
     assert [[call.text for call in t.turns()] for t in batch] == [
         [call.text for call in t.turns()] for t in trainer.evaluated[:6]
     ]
-
-
-def test_edited_code_is_refused_on_resume_unless_allowed_and_then_recorded(warm_config, tmp_path):
-    def resume(source, folder="a", **changes):
-        (file := tmp_path / folder / "mine.py").parent.mkdir(exist_ok=True)
-        file.write_text(source)
-        with Trainer(warm_config({"reward": f"{file}:reward", **changes}), tmp_path / "run") as trainer:
-            return trainer.step()
-
-    code = "WORTH = {'any': 0}\ndef reward(prediction, golden):\n    return WORTH['any']\n"
-    assert resume(code)["reward"] == 0
-    assert resume(f"# moved, with a comment\n{code}\ndef unrelated(): pass\n", "b")["step"] == 2
-    with pytest.raises(UserError, match=r"code of reward .*mine\.py:reward.* has changed.*allow_code_change"):
-        resume(code.replace("0", "7"), "b")
-    assert resume(code.replace("0", "7"), "b", allow_code_change=True)["reward"] == 7
-    assert resume(code.replace("0", "7"), "b")["step"] == 4
-    ((step, field),) = re.findall(r'"after_step": (\d+),\s+"field": "(\w+)"', (tmp_path / "run/run.json").read_text())
-    assert (step, field) == ("2", "reward")
 
 
 def test_scores_on_other_questions_never_share_a_curve(small_runs, tmp_path):

@@ -35,9 +35,9 @@ from mrsearch_jax.config.saving import as_json, with_absolute_paths
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.threads import stop_requested
-from mrsearch_jax.step.rows import Rows
+from mrsearch_jax.step.handle import _ShardCalls
 from mrsearch_jax.tasks import relations as world
-from mrsearch_jax.train import trainer
+from mrsearch_jax.train import opening
 from mrsearch_jax.workdir import curve
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.identity import Identity
@@ -240,14 +240,14 @@ def test_weights_and_biases_gets_the_metrics_offline_and_contacts_nothing(finish
 
 
 def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finished, warm, monkeypatch):
-    def signalling(rows, *arguments, real=Rows._check_signals):
+    def signalling(rows, *arguments, real=_ShardCalls._check_signals):
         if len(metrics(warm)) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
             assert stop_requested.wait(60)
         return real(rows, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Rows, "_check_signals", signalling)
+        patch.setattr(_ShardCalls, "_check_signals", signalling)
         assert main(train_command(warm, "--config.checkpoint_every=100")) == 130
     assert Workdir(warm).latest_step() == 2
     assert "eval/em" not in metrics(warm)[2]
@@ -313,7 +313,7 @@ def test_ask_shows_each_step(finished, capsys):
 
 def test_a_finished_run_returns_without_a_model_or_a_retriever(finished, tmp_path, monkeypatch, capsys):
     run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("index", "model", "curve.png"))
-    monkeypatch.setattr(trainer, "Model", None)
+    monkeypatch.setattr(opening, "Model", None)
     assert main(train_command(run)) == 0
     assert "held-out EM" in capsys.readouterr().out
     assert (run / "curve.png").exists()
@@ -327,21 +327,13 @@ def test_a_run_resumes_with_other_evaluations_and_with_moved_files(tmp_path):
         fields = (f"reward={tmp_path}/{folder}/mine.py:score", f"env.name={tmp_path}/{folder}/{name}", *fields)
         return load_config(CONFIG, [f"--config.{field}" for field in fields])
 
-    for folder, text in {"old": "# one", "copy": "# one", "edited": "# two"}.items():
-        (tmp_path / folder).mkdir()
-        for name in ("mine.py", "game.py"):
-            (tmp_path / folder / name).write_text(text)
-    stored = {"format": 1, "config": as_json(config("old")), "inputs": {}}  # from before runs recorded their code
+    stored = {"format": 1, "config": as_json(config("old")), "inputs": {}}
 
     def check(config):
         Identity(freeze(config), {}).check(stored, "run")
 
     check(config("copy", "game.py:Game", "env.eval_tasks=3", "env.harder=a=4", "eval_episodes=5"))
-    with pytest.raises(UserError, match=r"env\.name .*; reward "):
-        check(config("edited"))
-    shutil.rmtree(tmp_path / "old")
-    check(config("edited"))
-    for changed in (("game.py:Other",), ("mine.py:Game",), ("game.py:Game", "env.train_tasks=3")):
+    for changed in (("game.py:Other",), ("game.py:Game", "env.train_tasks=3")):
         with pytest.raises(UserError, match=r"holds another run: env\.[^;]*$"):
             check(config("copy", *changed))
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -52,7 +51,7 @@ def test_a_format_1_run_and_its_index_resume(run, config):
     assert json.loads((run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
     with closing(open_retriever("run/index")) as retriever:
         assert [hit.text for hit in retriever.search(["rival"], 3)[0]] == ["The rival of Dirak is Lonok."]
-    assert json.loads((run / "run.json").read_text())["format"] == 4
+    assert json.loads((run / "run.json").read_text())["format"] == 5
     damage(run / "checkpoints/2")
     assert Workdir(run).checkpoints.resume() == 1
 
@@ -69,7 +68,8 @@ def test_a_format_2_checkpoint_opens_whole(lora_run):
 
 def test_a_format_2_run_resumes_and_its_adapters_alone_give_a_policy(lora_run):
     before = (lora_run / "metrics.jsonl").read_text()
-    assert main(["train", "--config=config.py", f"--workdir={lora_run}", "--config.steps=2"]) == 0
+    flags = ["--config.steps=2", "--config.allow_code_change=true"]
+    assert main(["train", "--config=config.py", f"--workdir={lora_run}", *flags]) == 0
     assert json.loads((lora_run / "metrics.jsonl").read_text().removeprefix(before))["step"] == 2
     first, last = checkpoint(lora_run, 0), checkpoint(lora_run, 2)
     assert last["policy.optimizer.count"] == 4
@@ -105,8 +105,10 @@ def test_a_format_4_run_opens_whole_and_resumes(tmp_path, monkeypatch):
     run = Path("run").absolute()
     (_, trajectory), *_ = read_trajectories(run / "trajectories/000001.jsonl")
     assert len(trajectory.paths()) == 2 and trajectory.question.metadata.keys() == {"level"}
-    allowed = f"--config.allow_code_change={sys.version_info[:2] != (3, 11)}"  # a fingerprint covers the bytecode
-    assert main(["train", "--config=config.py", "--workdir=run", "--config.steps=2", allowed]) == 0
+    command = ["train", "--config=config.py", "--workdir=run", "--config.steps=2"]
+    assert main(command) == 1  # that release did not record the user's files
+    assert main([*command, "--config.allow_code_change=true"]) == 0
+    assert main(command) == 0
     chosen = [{outcome.position for outcome in step} for step in read_outcomes(run, 2)]
     assert chosen == [{0, 1}, {2, 3}]  # the curriculum takes those that have been tried least
 
@@ -125,6 +127,6 @@ def test_without_a_config_there_must_be_a_run(tmp_path, capsys):
 
 
 def test_a_later_format_is_refused(run, capsys):
-    (run / "run.json").write_text(json.dumps({"format": 5}))
+    (run / "run.json").write_text(json.dumps({"format": 6}))
     assert main(["export", str(run), "out"]) == 1
-    assert "has format 5" in capsys.readouterr().err
+    assert "has format 6" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Noticing that a run cannot learn."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from mrsearch_jax.errors import UserError
@@ -8,18 +9,30 @@ from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.workdir.formats import Row
 
 _PATIENCE = 3  # steps before a warning that chance alone could cause
-
 _LONG_WAIT = 10  # seconds
 
 
-def check_futility(rows: Sequence[Row], most: int) -> None:
-    """Warns once for each streak of futile steps, and ends the run with the `most`th."""
-    streak = len(list(takewhile(_cause, reversed(rows))))
+def futile_streak(rows: Sequence[Row]) -> int:
+    """Returns how many of the last steps in a row cannot have taught anything."""
+    return len(list(takewhile(_cause, reversed(rows))))
+
+
+def check_futility(rows: Sequence[Row], most: int, rewind_to: Callable[[], str | None] = lambda: None) -> None:
+    """Warns once for each streak of futile steps, and ends the run with the `most`th.
+
+    `rewind_to` gives the path of the last checkpoint from before the streak, if there is one.
+    """
+    if not (streak := futile_streak(rows)):
+        return
     message = f"the last {streak} steps" if streak > 1 else "the last step"
-    message += f" cannot have taught anything: {streak and _cause(rows[-1])}"
+    message += f" cannot have taught anything: {_cause(rows[-1])}"
     if 0 < most <= streak:
-        multihost.raise_together(UserError(f"{message}. To train on regardless, set config.max_futile_steps=0"))
-    if streak == (_PATIENCE if streak and rows[-1]["grad_norm"] == 0 and not _is_broken(rows[-1]) else 1):
+        message += ". To train on regardless, set config.max_futile_steps=0"
+        if checkpoint := rewind_to():
+            command = shlex.join(["mrsearch", "train", f"--fork-from={checkpoint}", "--workdir=NEW"])
+            message += f". To rewind, run this with your changes, such as a lower learning rate:\n  {command}"
+        multihost.raise_together(UserError(message))
+    if streak == (_PATIENCE if rows[-1]["grad_norm"] == 0 and not _is_broken(rows[-1]) else 1):
         progress.warn(message + (f". The run stops after {most} such steps in a row." if most else ""))
 
 
@@ -32,7 +45,7 @@ def _is_broken(row: Row) -> str:
 
 
 def _cause(row: Row) -> str:
-    """A policy that has settled, and gets some questions right, has no gradient either. That is no fault."""
+    """Returns why a step was futile, or "". A policy that has settled on some right answers is not at fault."""
     if broken := _is_broken(row):
         return broken
     if row.get("grad_norm") == 0 and row.get("all_wrong_share") == 1:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from jax.experimental import multihost_utils
 
 from mrsearch_jax import Trainer
 from mrsearch_jax.cli import main

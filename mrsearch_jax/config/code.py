@@ -129,7 +129,7 @@ class Code:
     def with_recorded_files(self, stored: Mapping[str, Any]) -> "Code":
         """Adds the files of an earlier record that this process has not imported, as they are now."""
         imported = _imported_files()
-        folders = [*(file.path.parent for name, file in self.files.items() if name not in imported), *sys.path]
+        folders = [*(str(file.path.parent) for name, file in self.files.items() if name not in imported), *sys.path]
         files = {}
         for name, recorded in stored.get("code_files", {}).items():
             places = [*(Path(folder, name) for folder in folders), Path(recorded["path"])]

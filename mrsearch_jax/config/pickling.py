@@ -31,14 +31,13 @@ def is_users(file: str) -> bool:
 
 def users_modules() -> dict[str, ModuleType]:
     """Returns the user's modules that have been imported, without the main script."""
-    files = ((name, module, _file_of(module)) for name, module in list(sys.modules.items()))
     main = sys.modules.get("__main__")
-    return {name: module for name, module, file in files if module is not main and file and is_users(file)}
+    return {name: each for name, each in list(sys.modules.items()) if each is not main and _is_users_module(each)}
 
 
-def _file_of(module: Any) -> str:
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None  # `getattr` wakes lazy modules
-    return file if isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute() else ""
+def _is_users_module(value: Any) -> bool:
+    file = vars(value).get("__file__") if isinstance(value, ModuleType) else None  # `getattr` wakes lazy modules
+    return isinstance(file, str) and file.endswith(".py") and is_users(file) and Path(file).is_absolute()
 
 
 class Digest(NamedTuple):
@@ -94,7 +93,7 @@ class _StablePickler(pickle.Pickler):
         if isinstance(value, FunctionType):
             return self._function_contents(value)
         if isinstance(value, type):
-            is_own = value.__module__ == "__main__" or value.__module__ in users_modules()
+            is_own = value.__module__ == "__main__" or _is_users_module(sys.modules.get(value.__module__))
             members = {name: member for name, member in vars(value).items() if name not in _DERIVED}
             return [value.__qualname__, value.__bases__, members] if is_own and self._with_code else value.__qualname__
         if isinstance(value, ModuleType):
@@ -130,7 +129,7 @@ class _StablePickler(pickle.Pickler):
             return [bound, _bytecode(code) if code.co_name == "<lambda>" else ""]  # a lambda has no other name
         names = list(dict.fromkeys(_names(code)))
         values = [*map(function.__globals__.get, names), *cells]
-        own = [vars(value) for value in values if (file := _file_of(value)) and is_users(file)]  # the user's modules
+        own = [vars(value) for value in values if _is_users_module(value)]
         named = [{name: scope[name] for name in names if name in scope} for scope in (function.__globals__, *own)]
         for scope in named:
             scope.pop("__file__", None)

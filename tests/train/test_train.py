@@ -166,7 +166,7 @@ def test_a_full_disk_gives_one_message_and_loses_nothing_that_was_saved(finished
 @pytest.mark.parametrize(("metric", "best"), [("eval/em", 3), ("-eval/em", 1)])
 def test_the_best_checkpoint_is_kept_and_has_a_name(metric, best, finished, warm, monkeypatch):
     scores = iter([0.9, 0.1, 0.5, 0.95, 0.95, 0.1])
-    monkeypatch.setattr(trainer, "held_out_metrics", lambda *_: ({"eval/em": next(scores)}, []))
+    monkeypatch.setattr("mrsearch_jax.train.trainer.held_out_metrics", lambda *_: ({"eval/em": next(scores)}, []))
     (warm / "metrics.jsonl").write_text("")
     fields = {"keep_best": metric, "keep_checkpoints": 1, "eval_every": 1}
     for until in (3, 5):  # it outlasts a resumption

@@ -20,15 +20,21 @@ from mrsearch_jax.search.given_vectors import faiss, read_vectors
 from mrsearch_jax.search.ranking import SPARE, best, contenders
 from mrsearch_jax.search.store import Stamp, Writer, serialise
 
-VECTORS, PASSAGES, OFFSETS = "vectors.faiss", "passages.jsonl", "offsets.int64"
+VECTORS = "vectors.faiss"
+PASSAGES = "passages.jsonl"
+OFFSETS = "offsets.int64"  # where each passage's line begins, and where the last one ends
 # FAISS writes an index only from memory. A flat one is this header and then its vectors, so it can be appended to:
 # tag, width, vectors, two unused numbers, is trained, metric, floats.
 FLAT_HEADER = struct.Struct("<4siqqq?iQ")
 
 
 class _Writer:
+    """Appends passages and their vectors to an index's files."""
+
     def __init__(self, folder: Folder, stamp: Stamp, files: dict[str, BinaryIO]) -> None:
-        self.folder, self.files, self.width = folder, files, len(stamp.probe)
+        self.folder = folder
+        self.files = files
+        self.width = len(stamp.probe)
         # Cut off whatever was written after the last commit.
         files[OFFSETS].seek(8 * stamp.count)
         sizes = {
@@ -52,7 +58,8 @@ class _Writer:
 
     def commit(self, stamp: Stamp) -> None:
         if VECTORS in self.files:
-            file, floats = self.files[VECTORS], stamp.count * self.width
+            file = self.files[VECTORS]
+            floats = stamp.count * self.width
             file.seek(0)
             file.write(FLAT_HEADER.pack(b"IxFI", self.width, stamp.count, 1 << 20, 1 << 20, True, 0, floats))
             file.seek(0, os.SEEK_END)
@@ -64,6 +71,7 @@ class _Writer:
 
 @contextmanager
 def dense_writer(folder: Folder, stamp: Stamp) -> Iterator[Writer]:
+    """Yields a writer that goes on after the passages that `stamp` counts."""
     names = (PASSAGES, OFFSETS) if folder.given_vectors else (PASSAGES, OFFSETS, VECTORS)
     with ExitStack() as stack:
         paths = {name: folder.data / name for name in names}
@@ -75,35 +83,42 @@ def dense_writer(folder: Folder, stamp: Stamp) -> Iterator[Writer]:
 
 
 class DenseRetriever:
+    """Searches with FAISS. With an exact index, the devices can take over the scan: see `best_of`."""
+
     def __init__(self, folder: Folder, stamp: Stamp, encoder: Encoder, nprobe: int = 0) -> None:
-        self._name, self._encoder, self._lock = folder.name, encoder, threading.Lock()
+        self._name = folder.name
+        self._encoder = encoder
+        self._scanning = threading.Lock()  # one scan already uses every core
         self._index = read_vectors(folder.given_vectors or folder.data / VECTORS, nprobe)
-        self._exact = isinstance(self._index, faiss.IndexFlat)
-        self.kind = "dense-exact" if self._exact else "dense-approximate"
-        self.contents, self.shape = stamp.contents, (stamp.count, len(stamp.probe))
+        self._is_exact = isinstance(self._index, faiss.IndexFlat)
+        self.kind = "dense-exact" if self._is_exact else "dense-approximate"
+        self.contents = stamp.contents
+        self.shape = (stamp.count, len(stamp.probe))
         try:
             self._offsets = np.memmap(folder.data / OFFSETS, "<i8", "r", shape=stamp.count + 1)
             self._text = np.memmap(folder.data / PASSAGES, np.uint8, "r", shape=int(self._offsets[-1]))
-            intact = (self._index.ntotal, self._index.d) == (stamp.count, len(stamp.probe))
+            is_intact = (self._index.ntotal, self._index.d) == self.shape
         except ValueError:  # a file is cut short
-            intact = False
-        if not intact:
+            is_intact = False
+        if not is_intact:
             raise SearchError(f"the index at {folder.name} has changed: rebuild it with `mrsearch index --overwrite`")
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
-        vectors = self._encoder.queries(queries)
+        return self._scan(self.encode(queries), top_k)
+
+    def _scan(self, queries: np.ndarray, top_k: int) -> list[list[Hit]]:
+        """Returns the best hits of each encoded query. It asks FAISS for more rows until it sees where the ties end."""
         results: dict[int, list[Hit]] = {}
         limit = top_k + SPARE
         while unsettled := [place for place in range(len(queries)) if place not in results]:
-            with self._lock:  # one scan already uses every core
-                scores, rows = self._index.search(vectors[unsettled], limit)
+            with self._scanning:
+                all_scores, all_rows = self._index.search(queries[unsettled], limit)
             if self._index.metric_type == faiss.METRIC_L2:
-                scores = 1 - scores / 2  # the cosine, for unit vectors
-            for place, row_scores, found in zip(unsettled, scores, rows, strict=True):
-                # FAISS pads a short answer with row -1.
-                if (count := contenders(row_scores[found >= 0].tolist(), top_k)) < limit:
-                    hits = (self._hit(int(found[i]), float(row_scores[i]), vectors[place]) for i in range(count))
-                    results[place] = best(hits, top_k)
+                all_scores = 1 - all_scores / 2  # the cosine, for unit vectors
+            for place, scores, rows in zip(unsettled, all_scores, all_rows, strict=True):
+                count = contenders(scores[rows >= 0].tolist(), top_k)  # FAISS pads a short answer with row -1
+                if count < limit:
+                    results[place] = self._best_hits(rows[:count], scores[:count], queries[place], top_k)
             limit *= 8
         return [results[place] for place in range(len(queries))]
 
@@ -114,12 +129,10 @@ class DenseRetriever:
 
     @functools.cached_property
     def _rows_by_id(self) -> tuple[np.ndarray, np.ndarray]:
-        """The hashes of all ids, sorted, and the row of each. The first fetch reads every passage to make them."""
+        """Returns the hashes of all ids, sorted, and the row of each. The first fetch reads every passage for this."""
         hashes = np.fromiter((hash(self._passage(row).id) for row in range(self.shape[0])), np.int64)
         rows = hashes.argsort()
         return hashes[rows], rows
-
-    # An exact index in three steps, of which the devices can take over the second.
 
     def encode(self, queries: Sequence[str]) -> np.ndarray:
         return self._encoder.queries(queries)
@@ -127,14 +140,30 @@ class DenseRetriever:
     def vectors(self, start: int, stop: int) -> np.ndarray:
         return self._index.reconstruct_n(start, stop - start)
 
-    def best_of(self, rows: Sequence[int], query: np.ndarray, top_k: int) -> list[Hit]:
-        """Returns the best of these rows, scored as `search` scores them."""
-        return best((self._hit(row, 0, query) for row in rows), top_k)
+    def best_of(self, found: Sequence[int], query: np.ndarray, top_k: int) -> list[Hit]:
+        """Returns the hits that `search` would, from what the devices have `found` (see `engine.lookup.best_rows`).
 
-    def _hit(self, row: int, score: float, query: np.ndarray) -> Hit:
-        if self._exact:
-            score = math.fsum((self._index.reconstruct(row).astype(np.float64) * query).tolist())
-        return self._passage(row, score)
+        That is some candidate rows, and then a ceiling on the scores of all other rows. If the top k do not clear the
+        ceiling, as among many near-duplicates, a better row may be missing. FAISS then scans the whole index.
+        """
+        if not found:  # the query is blank, so the devices were not asked
+            return []
+        rows = np.array(found[:-1], np.int64)
+        ceiling = float(np.int32(found[-1]).view(np.float32))
+        scores = (self._index.reconstruct_batch(rows) * query).sum(axis=1)
+        order = np.argsort(-scores)
+        order = order[: contenders(scores[order].tolist(), top_k)]
+        hits = self._best_hits(rows[order], scores[order], query, top_k)
+        if len(hits) == top_k and hits[-1].score > ceiling:
+            return hits
+        return self._scan(query[None], top_k)[0]
+
+    def _best_hits(self, rows: np.ndarray, scores: np.ndarray, query: np.ndarray, top_k: int) -> list[Hit]:
+        """Returns the best of these rows. An exact index replaces `scores` with ones that no batch size can change."""
+        if self._is_exact:
+            products = self._index.reconstruct_batch(rows).astype(np.float64) * query
+            scores = np.array([math.fsum(terms) for terms in products.tolist()])
+        return best(map(self._passage, rows.tolist(), scores.tolist()), top_k)
 
     def _passage(self, row: int, score: float = 0) -> Hit:
         id_, title, text = json.loads(self._text[self._offsets[row] : self._offsets[row + 1]].tobytes())

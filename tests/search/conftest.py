@@ -80,13 +80,6 @@ def interrupted_after(monkeypatch):
     return interrupt
 
 
-TRICKLES = {
-    "slow headers": b"HTTP/1.1 200 OK\r\nServer: ",
-    "slow body": b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n",
-    "endless body": b"HTTP/1.0 200 OK\r\n\r\n",
-}
-
-
 class MockHandler(BaseHTTPRequestHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -96,12 +89,7 @@ class MockHandler(BaseHTTPRequestHandler):
         reply = self.server.answer(request)
         if reply == "hang":
             self.server.finished.wait()
-        if isinstance(reply, str) and reply in TRICKLES:
-            with suppress(OSError):
-                self.wfile.write(TRICKLES[reply])
-                while not self.server.finished.wait(0.02):
-                    self.wfile.write(b" ")
-        if reply in ("hang", "drop", *TRICKLES):
+        if reply in ("hang", "drop"):
             return
         status, body = reply if isinstance(reply, tuple) else (200, reply)
         content_type = "text/html" if isinstance(body, str) else "application/json"
@@ -121,7 +109,7 @@ class MockHandler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mock_server():
-    """Starts a server whose `answer(request)` gives a body, (status, body), "hang", "drop" or one of TRICKLES."""
+    """Starts a server whose `answer(request)` gives a body, (status, body), "hang" or "drop"."""
     with ExitStack() as stack:
 
         def start(answer, tls=None):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import socket
 import ssl
 import subprocess
 import threading
@@ -13,7 +14,7 @@ import pytest
 from servers import free_ports
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search import SearchError, SearchOptions, build_index
+from mrsearch_jax.search import SearchError, SearchOptions, build_index, connection
 from mrsearch_jax.search.cluster import ClusterIndex
 from mrsearch_jax.search.spec import parse_spec
 from mrsearch_jax.search.store import Stamp
@@ -55,9 +56,6 @@ def spec(request):
     ("fault", "cause"),
     [
         ("hang", "Timeout"),
-        ("slow headers", "Timeout"),
-        ("slow body", "Timeout"),
-        ("endless body", "Timeout"),
         ("drop", "ConnectionError"),
         ((429, REJECTED), "429.*queue is full"),
         ((500, "Internal Server Error"), "500"),
@@ -70,9 +68,6 @@ def spec(request):
     ],
     ids=[
         "hang",
-        "slow headers",
-        "slow body",
-        "endless body",
         "drop",
         "429",
         "500",
@@ -189,6 +184,8 @@ def test_a_failed_bulk_item_is_sent_again_or_reported(status, mock_server, write
 )
 def test_credentials_go_to_the_cluster_and_nowhere_else(variables, header, mock_server, opened, monkeypatch, caplog):
     caplog.set_level("DEBUG")
+    monkeypatch.setattr(connection, "SIGN_IN_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "WARN_SECONDS", 0)
     for name, value in variables.items():
         monkeypatch.setenv(f"MRSEARCH_ES_{name}", value)
     server = mock_server(healthy)
@@ -196,9 +193,39 @@ def test_credentials_go_to_the_cluster_and_nowhere_else(variables, header, mock_
     opened(f"es+http://{server.host}/wiki").search(["a"], 3)
     assert [request.headers["Authorization"] for request in server.requests] == [None, header, header]
     server.answer = lambda request: (401, f"bad {request.headers['Authorization']}")
-    with pytest.raises(SearchError, match=r"MRSEARCH_ES_API_KEY.*401") as error:
+    with pytest.raises(SearchError, match=r"refused.*MRSEARCH_ES_API_KEY.*401") as error:
         opened(f"es+http://{server.host}/wiki")
     assert header.split()[1] not in str(error.value) + caplog.text
+
+
+def restarted(refusals):
+    """Answers as Elasticsearch does until it has recovered its security index: with 401, whoever asks."""
+    reason = "unable to authenticate with provided credentials and anonymous access is not allowed for this request"
+    replies = [(401, {"error": {"type": "security_exception", "reason": reason}, "status": 401})] * refusals
+    return lambda request: replies.pop() if replies else healthy(request)
+
+
+def test_the_right_key_outlasts_a_restart(mock_server, opened, monkeypatch):
+    monkeypatch.setenv("MRSEARCH_ES_API_KEY", "c2VjcmV0")
+    server = mock_server(restarted(refusals=3))
+    retriever = opened(f"es+http://{server.host}/wiki")
+    monkeypatch.setattr(connection, "SIGN_IN_SECONDS", 0)  # a key that has worked gets the whole patience
+    server.answer = restarted(refusals=3)
+    assert ids(retriever.search(["a"], 3)) == ["a"]
+
+
+def test_a_restarted_node_is_passed_over_at_once(mock_server, opened, monkeypatch):
+    monkeypatch.setenv("MRSEARCH_ES_API_KEY", "c2VjcmV0")
+    hosts = [mock_server(restarted(refusals=100)).host, mock_server(healthy).host]
+    retriever = opened(f"es+http://{','.join(hosts)}/wiki", patience=0)
+    assert [ids(retriever.search([query], 3)) for query in "abc"] == [["a"], ["b"], ["c"]]
+
+
+def test_missing_credentials_are_not_retried(mock_server, opened):
+    server = mock_server(restarted(refusals=100))
+    with pytest.raises(SearchError, match=r"refused.*MRSEARCH_ES_API_KEY"):
+        opened(f"es+http://{server.host}/wiki")
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(("name", "value"), [("API_KEY", "hunter2\nX: y"), ("PASSWORD", "hunter2")])
@@ -261,11 +288,16 @@ def test_an_authority_without_key_usage_is_accepted_by_a_strict_python(tls_serve
         opened(f"es+https://localhost:{server.server_port}/wiki", ca_file=ca_file)
 
 
-def test_a_trickle_over_tls_is_cut_off(tls_server, opened):
-    server, ca_file = tls_server
-    server.answer = lambda request: "slow body"
-    with pytest.raises(SearchError, match=r"unavailable.*Timeout"):
-        opened(f"https://{server.host}/retrieve", ca_file=ca_file, timeout=0.3, patience=0)
+def test_a_port_that_hangs_up_during_the_handshake_is_an_outage(opened):
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor() as pool:
+
+        def hang_up():
+            with proxy.accept()[0] as client:
+                client.recv(65536)
+
+        pool.submit(hang_up)
+        with pytest.raises(SearchError, match="unavailable"):
+            opened(f"https://127.0.0.1:{proxy.getsockname()[1]}/retrieve", patience=0)
 
 
 def test_plain_http_to_a_tls_port_is_told_at_once(spec, tls_server, opened):

@@ -23,6 +23,7 @@ class Bucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"127.0.0.1:{self.server_port}"
         self.objects = {}  # name: (bytes, metadata)
+        self.token = None  # if there is one, any other caller gets 401
         self.after_upload = lambda name: None
         self.before_request = lambda method, path: None  # it may wait, or return a status to answer with
         self.lock, self._generations = threading.Lock(), itertools.count(1000)
@@ -54,6 +55,7 @@ class Bucket(ThreadingHTTPServer):
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), self.address),
             **dict.fromkeys(("HOME", "CLOUDSDK_CONFIG", "XDG_CACHE_HOME"), str(home)),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1"),
+            **dict.fromkeys(("https_proxy", "HTTPS_PROXY"), "http://127.0.0.1:9"),  # for any try to renew a login
             "NO_GCE_CHECK": "true",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it asks for the bucket's kind over gRPC
@@ -82,6 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.query = dict(parse_qsl(url.query))
         found = re.fullmatch(r"(?:/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?(.*)", url.path)
         refusal = self.server.before_request(self.command, unquote(self.path))
+        if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
+            refusal = 401
         with self.server.lock:
             if refusal:
                 status, content, headers = refusal, None, {}

@@ -1,23 +1,25 @@
-"""The client of Google Cloud Storage, made to wait out a passing outage. gcsfs alone gives up within 20 seconds."""
+"""The settings of gcsfs, the client of Google Cloud Storage, and which failures of a bucket may pass."""
 
 import logging
-from typing import Any
+import re
 
-import gcsfs
-import tenacity
+import fsspec.config
 
-PATIENCE_SECONDS = 300
-
-logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for every error that it then raises
+# TensorStore raises ValueError for everything, and names gRPC's status code in the message.
+_PASSING_CODES = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):")
 
 
-def _is_busy(error: BaseException) -> bool:
-    return isinstance(error, gcsfs.retry.HttpError) and str(error.code) in ("408", "429", "500", "503", "504")
+def configure_client() -> None:
+    """Must come before the first use of a bucket, since epath makes one client and keeps it."""
+    # Other hosts and TensorStore write behind gcsfs's back, so what it remembers of a folder would be wrong.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for every error that it then raises
 
 
-class PatientFileSystem(gcsfs.GCSFileSystem):
-    async def _request(self, *arguments: Any, **keywords: Any) -> Any:
-        stop, again = tenacity.stop_after_delay(PATIENCE_SECONDS), tenacity.retry_if_exception(_is_busy)
-        return await tenacity.AsyncRetrying(stop=stop, retry=again, reraise=True)(
-            super()._request, *arguments, **keywords
-        )
+def may_pass(error: Exception) -> bool:
+    """Returns whether a bucket's client gave up on a failure that may pass. It has already retried it."""
+    from gcsfs.retry import HttpError, is_retriable
+
+    if isinstance(error, HttpError) and error.code == 401:  # gcsfs retries an expired login, which only the user renews
+        return False
+    return is_retriable(error) or isinstance(error, TimeoutError) or bool(_PASSING_CODES.search(str(error)))

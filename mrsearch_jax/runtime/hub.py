@@ -1,125 +1,103 @@
-"""Downloading from the Hugging Face hub, and telling the user's mistakes from the hub's troubles."""
+"""Downloads from the Hugging Face hub, whose client does the retrying. A failure is a `UserError` or an `Outage`."""
 
 import contextlib
-import functools
-import re
-import time
-from collections.abc import Callable, Iterator
+import errno
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import tenacity
 
 from mrsearch_jax.errors import Outage, UserError
-from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.paths import lack_of_room
 
-_WAITS = (5, 15, 45, 120, 120)  # seconds; together they outlast the five minutes over which the hub counts requests
 _SIGN_IN = "set HF_TOKEN to a token of yours, or run `hf auth login`"
 
 
 def download(model: str, patterns: list[str]) -> Path:
-    """The cache's folder, with the files that match. If they are all there, the hub need not answer."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+    """Returns the cache's folder, with the files that match. If they are all there, the hub need not answer."""
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-    def fetch() -> str:
+    try:
+        # Take the commit from a file. The client retries that request, but not its own request for the newest commit.
+        # And a mirror can name a newest commit that it does not hold.
         commit = None
-        # A mirror can list a commit that it does not hold, so ask which one it serves.
-        with contextlib.suppress(Exception):  # the download then reports the trouble, or uses the cache
-            commit = get_hf_file_metadata(hf_hub_url(model, "config.json")).commit_hash
-        folder = snapshot_download(model, revision=commit, allow_patterns=patterns)
-        if commit:
-            hf_hub_download(model, "config.json")  # notes that commit as the newest, for use offline
-        return folder
-
-    return _patiently(fetch, f"model {model!r}", "name a folder", functools.partial(_explained, model))
+        with contextlib.suppress(errors.EntryNotFoundError):  # an adapter has no config.json
+            commit = Path(hf_hub_download(model, "config.json")).parent.name
+        return Path(snapshot_download(model, revision=commit, allow_patterns=patterns))
+    except Exception as error:  # the client's errors share no narrower base
+        if _may_pass(error):
+            raise _outage(error, f"model {model!r}", "name a folder") from error
+        raise UserError(_mistake(error, model)) from error
 
 
-def download_data(repository: str, filename: str) -> Path:
-    """One file of a data set."""
+def download_data(repository: str, filename: str, folder: Path | None = None) -> Path:
+    """Returns one file of a data set, which is put in `folder` if that is given, and else in the cache."""
     from huggingface_hub import hf_hub_download
 
-    def explained(error: Exception, _: int) -> Exception:
-        kind = Outage if _is_unreachable(error) else UserError
-        return kind(f"cannot download {filename} from {repository} ({_reason(error)}); --from takes a copy")
-
-    def fetch() -> str:
-        return hf_hub_download(repository, filename, repo_type="dataset")
-
-    return _patiently(fetch, f"{filename} of {repository}", "name a copy with --from", explained)
-
-
-def _patiently(
-    fetch: Callable[[], str], what: str, otherwise: str, explained: Callable[[Exception, int], Exception]
-) -> Path:
-    def trouble(error: BaseException | None) -> str:
-        return f"the hub answered {_status(error)} for {what}"
-
-    def announce(state: Any) -> None:
-        progress.note(f"Trying again in {state.upcoming_sleep:g} s: {trouble(state.outcome.exception())}.")
-
-    wait, stop = tenacity.wait_chain(*map(tenacity.wait_fixed, _WAITS)), tenacity.stop_after_attempt(len(_WAITS) + 1)
-    retrying = tenacity.Retrying(time.sleep, stop, wait, tenacity.retry_if_exception(_is_busy), before_sleep=announce)
+    otherwise = f"put a copy in {folder}" if folder else "name a copy with --from"
     try:
-        return Path(retrying(fetch))
-    except tenacity.RetryError as error:
-        raise Outage(
-            f"{trouble(error.last_attempt.exception())}, {len(_WAITS) + 1} times: it is busy or down. Try later, "
-            f"or {otherwise}. For a higher rate limit, {_SIGN_IN}"
-        ) from error
-    except Exception as error:  # the hub client's errors share no narrower base
-        raise explained(error, _status(error)) from error
+        return Path(hf_hub_download(repository, filename, repo_type="dataset", local_dir=folder))
+    except Exception as error:
+        if _may_pass(error):
+            raise _outage(error, f"{filename} of {repository}", otherwise) from error
+        raise UserError(f"cannot download {filename} from {repository} ({_reason(error)}): {otherwise}") from error
 
 
-def _is_busy(error: BaseException) -> bool:
-    return _status(error) in (408, 429) or _status(error) >= 500
-
-
-def _causes(error: BaseException | None) -> Iterator[Any]:
-    """The client often wraps the reason in an error about its cache."""
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error and what caused it. The client often wraps the reason in an error about its cache."""
     while error:
         yield error
         error = error.__cause__
 
 
-def _status(error: BaseException | None) -> int:
-    """0 if the hub gave none. Its Xet storage raises a bare error, with the status in its text if it got one."""
-    if type(error) in (RuntimeError, OSError) and re.search(r"\bCAS\b|xet|Data processing error", str(error)):
-        found = re.search(r"\b([45]\d\d) [A-Z]", str(error))
-        return int(found[1]) if found else 0 if lack_of_room(error) else 503
+def _caused_by(error: Exception, *kinds: type) -> bool:
+    return any(isinstance(cause, kinds) for cause in _causes(error))
+
+
+def _status(error: Exception) -> int:
+    """Returns the HTTP status behind the error, or 0 if there is none."""
     return next((cause.response.status_code for cause in _causes(error) if hasattr(cause, "response")), 0)
 
 
 def _reason(error: Exception) -> str:
-    return str([*_causes(error)][-1]).strip().partition("\n")[0]
+    *_, first_cause = _causes(error)
+    return str(first_cause).strip().partition("\n")[0]
 
 
-def _is_unreachable(error: Exception) -> bool:
-    """By name, since releases of the client use different HTTP libraries."""
-    return any(kind.__name__ == "TransportError" for cause in _causes(error) for kind in type(cause).__mro__)
+def _may_pass(error: Exception) -> bool:
+    """Returns whether the same download may work later. It may, unless the hub or this machine has refused it."""
+    from huggingface_hub import errors
+
+    if status := _status(error):
+        return status in (408, 429) or status >= 500
+    is_read_only = getattr(error, "errno", None) == errno.EROFS
+    refusals = (errors.HFValidationError, errors.OfflineModeIsEnabled, PermissionError)
+    return not (_caused_by(error, *refusals) or is_read_only or lack_of_room(error))
 
 
-def _explained(model: str, error: Exception, status: int) -> Exception:
+def _outage(error: Exception, what: str, otherwise: str) -> Outage:
+    if status := _status(error):
+        return Outage(
+            f"the hub answered {status} for {what}: it is busy or down. Try later, or {otherwise}. "
+            f"For a higher rate limit, {_SIGN_IN}"
+        )
+    return Outage(f"the hub cannot be reached for {what} ({_reason(error)}): check the network, or {otherwise}")
+
+
+def _mistake(error: Exception, model: str) -> str:
+    """Returns the cause of a refused download, and its cure."""
     from huggingface_hub import constants, errors
 
-    def caused_by(kind: type) -> bool:
-        return any(isinstance(cause, kind) for cause in _causes(error))
-
-    reason = _reason(error)
-    if caused_by(errors.HFValidationError):
-        return UserError(f"model {model!r} is not a folder, nor a hub id of the form OWNER/NAME: check the path")
-    if caused_by(errors.GatedRepoError):
-        return UserError(f"model {model!r} is gated: ask for access at {constants.ENDPOINT}/{model}, then {_SIGN_IN}")
-    # To a stranger, the hub answers 401 for a model that is absent as for one that is private.
-    if caused_by(errors.RepositoryNotFoundError) or (status == 401 and "Invalid credentials" not in str(error)):
-        return UserError(
+    if _caused_by(error, errors.HFValidationError):
+        return f"model {model!r} is not a folder, nor a hub id of the form OWNER/NAME: check the path"
+    if _caused_by(error, errors.GatedRepoError):
+        return f"model {model!r} is gated: ask for access at {constants.ENDPOINT}/{model}, then {_SIGN_IN}"
+    if _caused_by(error, errors.OfflineModeIsEnabled):
+        return f"model {model!r} is neither a folder nor in the cache: unset HF_HUB_OFFLINE to download it"
+    # The hub answers 401 alike for a model that is absent, one that is private, and a token that it does not know.
+    if _caused_by(error, errors.RepositoryNotFoundError) or _status(error) == 401:
+        return (
             f"model {model!r} is not a folder, and the hub shows no such model: check the spelling. "
-            f"If it is private, {_SIGN_IN}"
+            f"If it is private, or your token has expired, {_SIGN_IN}"
         )
-    if status in (401, 403):
-        return UserError(f"the hub refused model {model!r} ({status}): your token may not be valid for it; {_SIGN_IN}")
-    if caused_by(errors.OfflineModeIsEnabled):
-        return UserError(f"model {model!r} is neither a folder nor in the cache: unset HF_HUB_OFFLINE to download it")
-    if _is_unreachable(error):
-        return Outage(f"model {model!r} is not a folder, and the hub cannot be reached ({reason}): check the network")
-    return UserError(f"model {model!r} is not a folder, and the hub did not supply it: {reason}")
+    if _status(error) == 403:
+        return f"the hub refused model {model!r} (403): your token may not be valid for it; {_SIGN_IN}"
+    return f"model {model!r} is not a folder, and the hub did not supply it: {_reason(error)}"

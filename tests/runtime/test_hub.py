@@ -1,7 +1,9 @@
 """The real hub client against a stand-in hub on loopback."""
 
+import errno
 import hashlib
 import json
+import os
 import threading
 import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -64,8 +66,7 @@ def server(tmp_path, monkeypatch):
         point_at(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hub, "time", types.SimpleNamespace(sleep=server.waits.append))
-        monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=lambda _: None))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=server.waits.append))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -81,9 +82,10 @@ def server(tmp_path, monkeypatch):
             "is gated: ask for access at .*/owner/model, then set HF_TOKEN",
         ),
         ("/resolve/", 403, {"X-Error-Code": "GatedRepo"}, "is gated"),
-        ("", 401, {}, "no such model: check the spelling. If it is private, set HF_TOKEN"),
+        ("", 401, {}, "no such model: check the spelling. If it is private, .* set HF_TOKEN"),
         ("", 404, {"X-Error-Code": "RepoNotFound"}, "no such model"),
-        ("", 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "token may not be valid"),
+        ("", 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "your token has expired"),
+        ("", 403, {}, "token may not be valid"),
     ],
 )
 def test_a_mistake_names_its_cause_and_cure_at_once(server, failing, status, headers, named):
@@ -102,12 +104,26 @@ def test_a_wrong_path_and_offline_mode_are_mistakes(server, tmp_path, monkeypatc
         find_folder(MODEL, weights=False)
 
 
-@pytest.mark.parametrize(("failing", "count"), [("", 10), ("/tree/", 10), ("model.safetensors", 10)])
+@pytest.mark.parametrize("failing", ["", "/tree/", "model.safetensors"])
 @pytest.mark.parametrize("status", [429, 503])
-def test_a_busy_hub_is_tried_again(server, failing, count, status):
-    server.failing, server.failures = failing, [(status, {})] * count
+def test_a_busy_hub_is_tried_again(server, failing, status):
+    server.failing, server.failures = failing, [(status, {})] * 5
     assert (find_folder(MODEL, weights=True) / "model.safetensors").read_bytes() == b"weights"
     assert server.waits
+
+
+def test_a_rate_limit_is_waited_out(server):
+    server.failures = [(429, {"RateLimit": '"resolvers";r=0;t=280'})] * 2
+    assert (find_folder(MODEL, weights=True) / "model.safetensors").read_bytes() == b"weights"
+    assert sum(server.waits) >= 280
+
+
+def test_a_repository_needs_no_config_json_and_serves_from_the_cache(server, monkeypatch):
+    """As an adapter's has none."""
+    server.failing, server.failures = "config.json", [(404, {"X-Error-Code": "EntryNotFound"})] * 100
+    folder = hub.download(MODEL, ["*.safetensors"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.download(MODEL, ["*.safetensors"]) == folder and (folder / "model.safetensors").exists()
 
 
 def test_a_mirror_that_lists_a_commit_which_it_lacks_still_serves(server):
@@ -127,8 +143,7 @@ def test_during_an_outage_the_cache_serves_only_what_it_has(server):
 def test_a_lasting_outage_asks_for_a_restart(server, tmp_path, capsys, status):
     server.failures = [(status, {})] * 1000
     assert main(["eval", "--config=demo", f"--model={MODEL}", f"--out={tmp_path / 'out'}"]) == 3
-    assert f"error: the hub answered {status} for model 'owner/model', 6 times" in capsys.readouterr().err
-    assert sum(server.waits) > 300
+    assert f"error: the hub answered {status} for model 'owner/model'" in capsys.readouterr().err
     with pytest.raises(Outage) as raised:
         read_shapes(MODEL)
     assert job._end_of(raised.value) == (3, str(raised.value), 0, "error")
@@ -146,35 +161,34 @@ def test_preparing_data_waits_for_a_busy_hub_and_then_calls_it_an_outage(server,
     server.failures = [(status, {})] * 1000
     assert main(["data", "prepare", "nq"]) == 3
     assert f"error: the hub answered {status} for nq/test.jsonl" in capsys.readouterr().err
-    server.failures, server.waits[:] = [(status, {})] * 10, []
+    server.failures, server.waits[:] = [(status, {})] * 5, []
     assert main(["data", "prepare", "nq"]) == 0
     assert server.waits and [question.question for question in read_questions("tfds:mrsearch_nq:test")] == ["who?"]
 
 
 def test_a_data_file_that_the_hub_lacks_is_no_outage(server):
     server.failures = [(404, {"X-Error-Code": "EntryNotFound"})] * 100
-    with pytest.raises(UserError, match=r"cannot download nq/test\.jsonl.*--from takes a copy"):
+    with pytest.raises(UserError, match=r"cannot download nq/test\.jsonl.*a copy with --from"):
         hub.download_data("owner/data", "nq/test.jsonl")
     assert not server.waits
 
 
 @pytest.mark.parametrize(
-    ("detail", "kind", "tries"),
+    ("error", "kind"),
     [
-        ("HTTP status server error (503 Service Unavailable)", Outage, 6),
-        ("ReqwestMiddleware Error: Request failed after 5 retries", Outage, 6),
-        ("HTTP status client error (403 Forbidden)", UserError, 1),
+        (RuntimeError("Data processing error: CAS service error"), Outage),
+        (ConnectionError("Request failed after 5 retries"), Outage),
+        (PermissionError("403 Forbidden"), UserError),
+        (RuntimeError(f"IO error: {os.strerror(errno.ENOSPC)}"), UserError),
+        (OSError(errno.EROFS, os.strerror(errno.EROFS)), UserError),
     ],
 )
-def test_a_bare_error_of_xet_storage_counts_by_its_status(monkeypatch, detail, kind, tries):
-    calls = []
+def test_a_failure_without_a_status_may_pass_unless_it_is_a_refusal(monkeypatch, error, kind):
+    """The hub's Xet storage raises such errors."""
 
     def download(*_, **__):
-        calls.append(detail)
-        raise RuntimeError(f"Data processing error: CAS service error : {detail}")
+        raise error
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setattr(hub, "_WAITS", (0,) * 5)
     with pytest.raises(kind):
         hub.download_data("owner/data", "file")
-    assert len(calls) == tries

@@ -94,6 +94,28 @@ def test_in_a_bucket(check, tmp_path):
         subprocess.run([sys.executable, __file__, check], env=bucket.environment(tmp_path), check=True, timeout=300)
 
 
+@pytest.mark.slow
+def test_a_missing_login_is_named_and_that_login_is_enough(tmp_path):
+    from bucket import running_bucket
+
+    (tmp_path / "nq").mkdir()
+    (tmp_path / "nq/test.jsonl").write_text('{"question": "who?", "golden_answers": ["me"]}\n')
+    command = [sys.executable, "-m", "mrsearch_jax", "data", "prepare", "nq", f"--from={tmp_path}", "--out=gs://runs/d"]
+    with running_bucket() as bucket:
+        bucket.token = "of-the-user"
+        environment = bucket.environment(tmp_path)
+        refused = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+        assert refused.returncode == 1 and "`gcloud auth application-default login`" in refused.stderr
+        assert "Traceback" not in refused.stderr
+
+        # The file that this login writes. It gets a token too, so that the client has none to fetch.
+        login = dict.fromkeys(("client_id", "client_secret", "refresh_token"), "unused")
+        login |= {"type": "authorized_user", "token": bucket.token, "expiry": "2999-01-01T00:00:00Z"}
+        (tmp_path / "application_default_credentials.json").write_text(json.dumps(login))
+        subprocess.run(command, env=environment | {"GOOGLE_CLOUD_PROJECT": "mine"}, check=True, timeout=300)
+        assert any(name.startswith("d/mrsearch_nq/") for name in bucket.objects)
+
+
 @pytest.mark.parametrize("path", ["s3://runs/a", "gs://", "gs:///a", "gs://runs/a[1]", "gs://runs/*", "gs://runs/a#1"])
 def test_other_places_are_refused(path):
     with pytest.raises(UserError, match="must be a local path, or gs://BUCKET/FOLDER"):

@@ -14,7 +14,7 @@ from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.runtime.paths import bucket_errors
 from mrsearch_jax.workdir.folder import Workdir
 
-OUTAGE_SECONDS = 60
+OUTAGE_SECONDS = 20  # gcsfs's six tries span at least 31
 
 
 @pytest.mark.slow
@@ -51,14 +51,33 @@ def test_a_run_trains_on_during_a_save_outlives_an_outage_and_could_be_killed_at
 
 
 @pytest.mark.parametrize(
-    ("said", "kind"),
+    ("status", "message", "kind"),
     [
-        ("Service Unavailable, 503", Outage),
-        ("UNAVAILABLE: All 32 retry attempts failed", Outage),
-        ("Anonymous caller does not have access, 401", UserError),
-        ("PERMISSION_DENIED: Error reading gs://runs/a", UserError),
+        *((status, "Try again", Outage) for status in (408, 429, 500, 502, 503, 504)),
+        (401, "Anonymous caller does not have storage.objects.get access", UserError),
+        (401, "Invalid Credentials", UserError),
+        (403, "Permission denied on the object 'a, 503'", UserError),
     ],
 )
-def test_a_bucket_that_stays_down_is_an_outage_and_no_mistake(said, kind):
+def test_a_bucket_that_stays_down_is_an_outage_and_no_mistake(status, message, kind):
+    from gcsfs.retry import validate_response
+
     with pytest.raises(kind), bucket_errors("gs://runs/a"):
-        raise ValueError(said)
+        validate_response(status, json.dumps({"error": {"code": status, "message": message}}), "runs/a")
+
+
+@pytest.mark.parametrize(("status", "kind"), [(503, Outage), (403, UserError)])
+def test_so_it_is_for_tensorstore(status, kind, tmp_path):
+    read = """
+import tensorstore
+from mrsearch_jax.runtime.paths import bucket_errors
+
+spec = {"driver": "gcs", "bucket": "runs", "gcs_request_retries": {"max_retries": 1, "initial_delay": "1ms"}}
+with bucket_errors("gs://runs/a"):
+    tensorstore.KvStore.open(spec).result().read("a").result()
+"""
+    with running_bucket() as bucket:
+        bucket.before_request = lambda method, path: status if "/storage/" in path else None
+        environment = bucket.environment(tmp_path)
+        ended = subprocess.run([sys.executable, "-c", read], env=environment, capture_output=True, timeout=120)
+    assert f"\nmrsearch_jax.errors.{kind.__name__}: " in ended.stderr.decode()

@@ -55,7 +55,6 @@ class Bucket(ThreadingHTTPServer):
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), self.address),
             **dict.fromkeys(("HOME", "CLOUDSDK_CONFIG", "XDG_CACHE_HOME"), str(home)),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1"),
-            **dict.fromkeys(("https_proxy", "HTTPS_PROXY"), "http://127.0.0.1:9"),  # for any try to renew a login
             "NO_GCE_CHECK": "true",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it asks for the bucket's kind over gRPC

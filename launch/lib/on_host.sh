@@ -2,16 +2,19 @@
 # The part that runs on a host, which is Linux. mrsearch_jax/cloud/hosts.py calls it over SSH.
 set -euo pipefail
 
-state=$HOME/.mrsearch checkout=$HOME/mrsearch-jax
-venv=$state/venv log=$state/job.log
-uv_version=0.13.15 python_version=3.11
+state=$HOME/.mrsearch
+checkout=$HOME/mrsearch-jax
+venv=$state/venv
+log=$state/job.log
+uv_version=0.13.15
+python_version=3.13 # the JAX that is pinned for 3.11 cannot keep a program with callbacks in its compilation cache
 
 fail() {
   echo "$1" >&2
   exit 1
 }
 
-# The watcher holds the lock. Unlike a process id, that cannot outlast a reboot.
+# `do_watch` holds the lock while a job runs. Unlike a process id, a lock cannot outlast a reboot.
 is_running() { ! flock --nonblock --shared 8 8>>"$state/lock"; }
 
 take_lock() {
@@ -26,7 +29,8 @@ signal_job() { job_processes | xargs -r kill "-$1" 2>/dev/null || true; }
 
 # Installs the package with its pins, and with EXTRA[,EXTRA...] or none.
 do_extras() {
-  local project=".[$1]" pins=()
+  local project=".[$1]"
+  local pins=()
   cd "$checkout"
   if [[ $1 == none ]]; then project=.; fi
   if [[ $1 == *dense* ]]; then mapfile -t pins < <(grep -E '^(faiss-cpu|sentence-transformers|torch)==' requirements-dev.txt); fi
@@ -40,6 +44,7 @@ do_extras() {
   "$state/uv/uv" pip install --python "$venv/bin/python" -r requirements.txt -e "$project" "${pins[@]}"
 }
 
+# Replaces the checkout with the incoming one, and installs it.
 do_install() {
   ! is_running || fail "a job is running here: stop it first"
   rm -f "$state/on_host.sh" # it is there only if the installation is whole
@@ -49,6 +54,9 @@ do_install() {
   if [[ -e $state/files ]]; then xargs -0 rm -f <"$state/files"; fi
   (cd "$state/incoming" && find . -type f -print0) >"$state/files"
   cp -a "$state/incoming/." .
+
+  # Otherwise systemd deletes the user's files in /dev/shm, such as wiki-18, whenever no job or login of theirs is left.
+  sudo loginctl enable-linger "$(id -un)"
 
   # uv brings its own Python, since the image's may be too old.
   if [[ ! -x $state/uv/uv ]]; then
@@ -60,8 +68,11 @@ do_install() {
   cp launch/lib/on_host.sh "$state/on_host.sh"
 }
 
+# Starts a job that outlives the connection. Its variables come on standard input.
 do_start() {
-  local id=$1 record="" records=()
+  local id=$1
+  local record=""
+  local records=()
   shift
   while IFS= read -r -d '' record && [[ $record != end ]]; do records+=("$record"); done
   [[ $record == end ]] || fail "the job's variables were cut short"
@@ -83,6 +94,7 @@ do_start() {
   done
 }
 
+# Runs the job, and records how it ended.
 do_watch() {
   local code=0
   # shellcheck disable=SC2016 # for the inner shell
@@ -94,6 +106,7 @@ do_watch() {
   echo "$code" >"$state/code"
 }
 
+# Prints a word for the job's state, and the job's id.
 do_state() {
   local word
   if [[ ! -e $state/id ]]; then

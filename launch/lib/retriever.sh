@@ -3,14 +3,18 @@
 # usage: retriever.sh e5|bm25 CORPUS|wiki-18 ADDRESS PORT
 set -euo pipefail
 
-retriever=$1 corpus=$2 address=$3 port=$4
+retriever=$1
+corpus=$2
+address=$3
+port=$4
 folder=$HOME/search
-index=$folder/$retriever options=()
+index=$folder/$retriever
+options=()
 mkdir -p "$folder"
 
 if [[ $corpus == wiki-18 ]]; then
   corpus=$folder/wiki-18.jsonl.gz
-  bash launch/lib/wiki18.sh "$folder" "${retriever/e5/vectors}"
+  python -m mrsearch_jax.cloud.wiki18 "$folder" "${retriever/e5/vectors}"
   if [[ $retriever == e5 ]]; then index=$folder/e5_Flat.index; fi
 elif [[ $retriever == e5 ]]; then
   options=(--encoder=intfloat/e5-base-v2)

@@ -5,21 +5,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+from mrsearch_jax.cloud import wiki18
 from mrsearch_jax.cloud.checkout import CHECKOUT
+from mrsearch_jax.cloud.host_commands import run_on_host
 from mrsearch_jax.config import load_config
 from mrsearch_jax.config.fields import Config, freeze, is_own_retriever
-from mrsearch_jax.errors import UserError
 from mrsearch_jax.search import build_index
 from mrsearch_jax.search.cluster import ClusterIndex
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.spec import parse_spec
 
-_PUBLISHED = "e5_Flat.index"
-# By extra, the module that shows that it is installed.
+# For each extra, a module that shows that it is installed.
 _MODULES = {"dense": "sentence_transformers", "wandb": "wandb", "alfworld": "alfworld"}
 
 
 def extras_for(config: Config) -> list[str]:
+    """Returns the package's extras that a run of `config` needs."""
     needed = {
         "dense": _encodes_queries(config),
         "wandb": config.wandb_project,
@@ -33,40 +34,51 @@ def _encodes_queries(config: Config) -> bool:
         return True
     if not config.search or is_own_retriever(config.search):
         return False
-    if isinstance(place := parse_spec(config.search), Path):
-        return place.is_file() or bool((stamp := Folder(place).read_stamp()) and stamp.encoder)
-    return place.is_cluster and bool(
-        (stamp := ClusterIndex(place, config.search_options).read_stamp()) and stamp.encoder
-    )
+    place = parse_spec(config.search)
+    if isinstance(place, Path):
+        if place.is_file() or place.name == wiki18.VECTORS:
+            return True
+        stamp = Folder(place).read_stamp()
+    else:
+        stamp = ClusterIndex(place, config.search_options).read_stamp() if place.is_cluster else None
+    return bool(stamp and stamp.encoder)
+
+
+def _install_extras(config: Config) -> None:
+    if missing := [extra for extra in extras_for(config) if not importlib.util.find_spec(_MODULES[extra])]:
+        subprocess.run(["bash", CHECKOUT / "launch/lib/on_host.sh", "extras", ",".join(missing)], check=True)
+        importlib.invalidate_caches()
 
 
 def _fetch_games(folder: Path) -> None:
-    """A folder that exists is the user's, or a whole download."""
+    """Downloads ALFWorld's games, unless `folder` has files. Those are the user's own, or a whole download."""
     if not any(folder.glob("*")):
         partial = folder.with_name(f"{folder.name}.partial")
         subprocess.run([Path(sys.executable).with_name("alfworld-download"), f"--data-dir={partial}"], check=True)
         partial.replace(folder)
 
 
+def _is_indexed(vectors: Path) -> bool:
+    stamp = Folder(vectors).read_stamp() if vectors.is_file() else None
+    return bool(stamp and stamp.complete)
+
+
 def main(words: list[str]) -> None:
     name = next((word.removeprefix("--config=") for word in words if word.startswith("--config=")), "paper_7b")
     flags = [word.replace("--search=", "--config.search=", 1) for word in words if not word.startswith("--config=")]
     config = freeze(load_config(name, flags))
-    if missing := [extra for extra in extras_for(config) if not importlib.util.find_spec(_MODULES[extra])]:
-        subprocess.run(["bash", CHECKOUT / "launch/lib/on_host.sh", "extras", ",".join(missing)], check=True)
-        importlib.invalidate_caches()
+    index = Path(str(config.search)).expanduser()
+    lacks_wiki18 = index.name == wiki18.VECTORS and not _is_indexed(index)
+    if lacks_wiki18:  # before anything that takes long
+        still_to_write = wiki18.PASSAGES_BYTES - wiki18.bytes_used(Folder(index).root)
+        wiki18.check_room(index.parent, vectors=True, other_bytes=still_to_write)
+    _install_extras(config)
     if config.env.name == "alfworld":
         _fetch_games(Path(config.env.catalogue).expanduser())
-    index = Path(str(config.search)).expanduser()
-    if index.name == _PUBLISHED and not (index.is_file() and (stamp := Folder(index).read_stamp()) and stamp.complete):
-        subprocess.run(["bash", CHECKOUT / "launch/lib/wiki18.sh", index.parent, "vectors"], check=True)
-        build_index(str(index.with_name("wiki-18.jsonl.gz")), str(index), config.search_options)
+    if lacks_wiki18:
+        wiki18.fetch(index.parent, vectors=True)
+        build_index(str(index.with_name(wiki18.CORPUS)), str(index), config.search_options)
 
 
 if __name__ == "__main__":
-    try:
-        main(sys.argv[1:])
-    except UserError as error:
-        sys.exit(f"mrsearch: error: {error}")
-    except subprocess.CalledProcessError:
-        sys.exit(3)  # a download has failed, and may work at the next start
+    run_on_host(lambda: main(sys.argv[1:]))

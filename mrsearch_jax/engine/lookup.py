@@ -112,7 +112,7 @@ def best_rows(index: DeviceIndex, queries_QD: jax.Array, k: int) -> jax.Array:
     """Returns k int32 numbers for each query, [Q, K]: the k - 1 rows that score highest, and then the ceiling.
 
     Ties go to the lower row, and -1 stands for a row that the index lacks. The ceiling is given as the bits of a
-    float32. It is never negative, so its bits cannot be mistaken for a missing row. `DenseRetriever.best_of` reads this.
+    float32. It is never negative, so it cannot be mistaken for a missing row. `DenseRetriever.best_of` reads this.
     """
     rounded_QD = queries_QD
     if index.vectors.dtype != jnp.float32:  # to bfloat16, in a way that XLA may not skip, as it may skip a cast

@@ -1,4 +1,4 @@
-"""A checkout, a PATH and a cloud in a temporary folder. The PATH has no real gcloud or curl, whatever is installed."""
+"""A checkout, a PATH and a cloud in a temporary folder. The PATH has no real gcloud, curl or sudo."""
 
 import json
 import os
@@ -33,6 +33,11 @@ UV
 chmod +x "$UV_UNMANAGED_INSTALL/uv"
 INSTALLER
 """
+# It never runs anything, and knows only the one command that an installation needs.
+SUDO = """#!/bin/sh
+[ "$*" = "loginctl enable-linger $(id -un)" ] || { echo "REFUSED: sudo $*" >&2; exit 1; }
+touch "$HOME/lingering"
+"""
 
 
 def write_program(path, text):
@@ -52,6 +57,7 @@ def tools(tmp_path_factory):
     write_program(folder / "gcloud", f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", compiled])} "$@"\n')
     (folder / "python3").symlink_to(sys._base_executable)  # with none of our packages
     write_program(folder / "curl", CURL)
+    write_program(folder / "sudo", SUDO)
     return folder
 
 

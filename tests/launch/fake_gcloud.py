@@ -107,6 +107,9 @@ def ssh(resource, index, command):
         print("ssh: Connection timed out", file=sys.stderr)
         sys.exit(255)
     os.chdir(home)
+    # Once a user has no process left, systemd-logind empties their part of /dev/shm, unless they linger.
+    if os.access(".mrsearch/code", os.F_OK) and os.access("shm", os.F_OK) and not os.access("lingering", os.F_OK):
+        os.rename("shm", f"removed-{os.getpid()}")  # noqa: PTH104
     print("Welcome to Ubuntu", flush=True)
     os.execvpe("bash", ["bash", "-c", command], {"HOME": home, "PATH": os.environ["PATH"]})
 
@@ -174,7 +177,7 @@ def main(words):
     elif command == "tpus tpu-vm describe":
         node = load(QUEUED, name)
         size = int(node["accelerator-type"].split("-")[1])
-        addresses = ";".join(f"10.0.0.{host}" for host in range(size // 8))
+        addresses = ";".join(f"127.0.0.{1 + host}" for host in range(size // 8))
         show(flags, {"state": "READY", "health": node.get("health", ""), "networkEndpoints[].ipAddress": addresses})
     elif command == f"{QUEUED} describe":
         code, message = load(kind, name).get("errors", [("", "")])[-1]

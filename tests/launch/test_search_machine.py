@@ -45,8 +45,8 @@ def test_it_serves_a_corpus_to_slices_only(cloud):
     assert cloud.resources() == []
 
 
-def test_the_paper_s_index_is_fetched_once_and_a_failure_is_shown(cloud):
-    cloud.provide("hf", 'echo "$2" >>~/fetched; for f in "${@:3:$#-4}"; do echo "$f" >~/search/"$f"; done')
+def test_the_paper_s_index_is_fetched_and_a_failure_is_shown(cloud):
+    cloud.provide("python", 'echo "$*" >~/fetched')
     cloud.provide("mrsearch", 'echo "$*"; [[ $1 == index ]]')
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -56,8 +56,7 @@ def test_the_paper_s_index_is_fetched_once_and_a_failure_is_shown(cloud):
     home = cloud.home(0)
     assert f"index {home}/search/wiki-18.jsonl.gz --search={home}/search/e5_Flat.index" in error
     assert "ended before it was ready (failed:1)" in error
-    assert (home / "search/e5_Flat.index").read_text() == "part_aa\npart_ab\n"
-    assert (home / "fetched").read_text().split() == ["PeterJinGo/wiki-18-corpus", "PeterJinGo/wiki-18-e5-index"]
+    assert (home / "fetched").read_text() == f"-m mrsearch_jax.cloud.wiki18 {home}/search vectors\n"
     assert ".[dense] faiss-cpu==" in (home / "uv.log").read_text()
 
     cloud.change("instances.wiki", tags="web")

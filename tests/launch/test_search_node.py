@@ -8,7 +8,7 @@ import subprocess
 import tarfile
 import threading
 from contextlib import closing
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ from mrsearch_jax.cloud import prepare, search_node
 from mrsearch_jax.cloud.jobs import with_preparation
 from mrsearch_jax.cloud.search_node import Node
 from mrsearch_jax.config.fields import freeze
-from mrsearch_jax.search import open_retriever
+from mrsearch_jax.search import connection, open_retriever
 from mrsearch_jax.tasks import relations
 
 
@@ -94,25 +94,89 @@ def test_a_node_has_tls_on_both_channels_and_only_a_verified_download(tmp_path):
         server.shutdown()
 
 
+class Restarted(BaseHTTPRequestHandler):
+    """Refuses everybody for a while, as Elasticsearch does until it has recovered its security index."""
+
+    def do_GET(self):
+        self.server.saw_ready.append(self.server.ready.exists())
+        is_up = len(self.server.saw_ready) > self.server.refusals
+        refusal = {"error": {"type": "security_exception", "reason": "unable to authenticate user [elastic]"}}
+        body = json.dumps({"number_of_nodes": 1, "status": "green"} if is_up else refusal).encode()
+        self.send_response(200 if is_up else 401)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def restarted(tmp_path, monkeypatch):
+    """A node that was ready before, and the stand-in for its server's port."""
+    monkeypatch.delenv("MRSEARCH_ES_API_KEY", raising=False)
+    for name in ("USER", "PASSWORD", "CA", "CERTIFICATE", "PRIVATE_KEY"):
+        monkeypatch.setenv(f"MRSEARCH_ES_{name}", name.lower())
+    monkeypatch.setattr(connection, "FIRST_PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(connection, "SIGN_IN_SECONDS", 0)
+    (tmp_path / "ready").write_text("S2V5\n")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Restarted) as port:
+        port.ready, port.saw_ready, port.refusals = tmp_path / "ready", [], 3
+        threading.Thread(target=port.serve_forever, args=(0.01,), daemon=True).start()
+        yield Node(0, ["127.0.0.1"], port.server_port, tmp_path, secure=False), port
+        port.shutdown()
+
+
+def started(node, script):
+    """Starts a distribution whose server is this shell script."""
+    home = node.folder / "distribution"
+    (home / "config").mkdir(parents=True)
+    (home / "bin").mkdir()
+    for name, text in {"elasticsearch": script, "elasticsearch-keystore": "cat >/dev/null"}.items():
+        (home / "bin" / name).write_text(f"#!/bin/sh\n{text}\n")
+        (home / "bin" / name).chmod(0o755)
+    return search_node.start(node, home)
+
+
+def test_a_restarted_node_outlasts_its_401s_and_is_ready_only_after_them(restarted):
+    node, port = restarted
+    server = started(node, f"for _ in $(seq 600); do [ -e '{port.ready}' ] && break; sleep 0.1; done; sleep 1; exit 7")
+    assert search_node.serve(node, server, lambda: node.load("not read again")) == 7
+    assert port.saw_ready == [False] * 4 and port.ready.read_text() == "S2V5\n"
+
+
+def test_a_server_that_dies_while_the_cluster_forms_is_reported_at_once(restarted):
+    node, port = restarted
+    port.refusals = float("inf")
+    loaded = threading.Event()
+    with pytest.raises(UserError, match=r"ended with status 78 before the cluster was ready.*logs"):
+        search_node.serve(node, started(node, "exit 78"), loaded.set)
+    port.refusals = 0  # so that the abandoned thread ends
+    assert loaded.wait(60)
+
+
+def test_so_is_one_that_dies_while_the_corpus_loads(restarted):
+    node, _ = restarted
+    server = started(node, "exec sleep 60")
+    never = threading.Event()
+    with pytest.raises(UserError, match="ended with status -9"):
+        search_node.serve(node, server, lambda: server.kill() or never.wait(60))
+    never.set()
+
+
 @pytest.mark.parametrize(
     ("changes", "extras"),
     [
         ({"search": "http://127.0.0.1:9/retrieve"}, []),
         ({"search_options.on_devices": True, "wandb_project": "mine"}, ["dense", "wandb"]),
         ({"search_options.encoder": "intfloat/e5-base-v2"}, ["dense"]),
+        ({"search": "absent/e5_Flat.index"}, ["dense"]),
         ({"env.name": "alfworld", "env.catalogue": "games"}, ["alfworld"]),
     ],
 )
 def test_a_slice_gets_the_extras_that_its_config_needs(changes, extras):
     assert prepare.extras_for(freeze(load_config("paper_7b", changes))) == extras
-
-
-def test_the_published_index_is_fetched_to_a_host_that_lacks_it(tmp_path, monkeypatch):
-    done = []
-    monkeypatch.setattr(prepare.subprocess, "run", lambda command, check: done.append(command[2:]))
-    monkeypatch.setattr(prepare, "build_index", lambda *arguments: done.append(arguments[:2]))
-    prepare.main([f"--search={tmp_path}/e5_Flat.index", "--config.search_options.on_devices=true"])
-    assert done[-2:] == [[tmp_path, "vectors"], (f"{tmp_path}/wiki-18.jsonl.gz", f"{tmp_path}/e5_Flat.index")]
 
 
 def test_alfworlds_table_has_its_games_fetched_once_and_only_whole(tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ def test_a_job_gets_its_arguments_and_secrets_on_every_host(cloud):
     (cloud.home(1) / ".mrsearch/code").rename(cloud.home(1) / "code")  # as after a reboot in mid-job
     status = cloud.tpu("status", "pod").stdout
     (cloud.home(1) / "code").rename(cloud.home(1) / ".mrsearch/code")
-    assert status == "pod: ready (READY)\nhost 0 (10.0.0.0): finished\nhost 1 (10.0.0.1): lost\n"
+    assert status == "pod: ready (READY)\nhost 0 (127.0.0.1): finished\nhost 1 (127.0.0.2): lost\n"
     assert "trained\n" in cloud.tpu("logs", "pod", "--host=1").stdout
     assert "must be under 2" in cloud.tpu("logs", "pod", "--host=2", code=1).stderr
     cloud.tpu("delete", "pod")
@@ -72,9 +72,10 @@ def test_training_starts_only_once_the_check_has_passed(cloud):
         return (cloud.home(0) / "calls").rename(cloud.home(0) / "read").read_text()
 
     assert calls("--", *job) == check + train.replace("train|", f"train|{tuned}|")
-    assert (
-        cloud.home(0) / "prepared"
-    ).read_text() == "-m mrsearch_jax.cloud.prepare --config=a b --config.mesh.model=2\n"
+    assert (cloud.home(0) / "prepared").read_text().splitlines() == [
+        "-m mrsearch_jax.cloud.prepare --config=a b --config.mesh.model=2",
+        "-m mrsearch_jax.cloud.barrier",
+    ]
     (cloud.home(0) / "broken").touch()
     assert calls("--", "launch/table1.sh", "--scale=paper") == "table|table1|--scale=paper|--check|\n"
     assert "failed:1" in cloud.tpu("status", "pod").stdout

@@ -103,7 +103,8 @@ def test_a_missing_login_is_named_and_that_login_is_enough(tmp_path):
     command = [sys.executable, "-m", "mrsearch_jax", "data", "prepare", "nq", f"--from={tmp_path}", "--out=gs://runs/d"]
     with running_bucket() as bucket:
         bucket.token = "of-the-user"
-        environment = bucket.environment(tmp_path)
+        closed_proxy = dict.fromkeys(("https_proxy", "HTTPS_PROXY"), "http://127.0.0.1:9")  # so no login is renewed
+        environment = bucket.environment(tmp_path) | closed_proxy
         refused = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
         assert refused.returncode == 1 and "`gcloud auth application-default login`" in refused.stderr
         assert "Traceback" not in refused.stderr

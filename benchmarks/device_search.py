@@ -13,7 +13,7 @@ from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.search import open_retriever
 
 TOP_K = 3
-CANDIDATES = (16, 32, 64, 128)
+CANDIDATES = 16  # as in a run
 
 if __name__ == "__main__":
     queries = [each.question for each in read_questions(sys.argv[1])]
@@ -25,9 +25,8 @@ if __name__ == "__main__":
         print(f"{len(queries)} questions, {dense.shape[0]} passages")
         for dtype in ("float32", "bfloat16", "int8"):
             index = load_index(dense.vectors, abstract_index(dense.shape, dtype, mesh))
-            for candidates in CANDIDATES:
-                found = np.asarray(jax.jit(best_rows, static_argnums=2)(index, vectors, candidates)).tolist()
-                with mock.patch.object(dense, "_scan", wraps=dense._scan) as scan:
-                    hits = [dense.best_of(rows, vector, TOP_K) for rows, vector in zip(found, vectors, strict=True)]
-                equal = sum(ours == theirs for ours, theirs in zip(hits, expected, strict=True))
-                print(f"{dtype}, {candidates} candidates: {equal} equal FAISS's; {scan.call_count} fell back on it")
+            found = np.asarray(jax.jit(best_rows, static_argnums=2)(index, vectors, CANDIDATES)).tolist()
+            with mock.patch.object(dense, "_scan", wraps=dense._scan) as scan:
+                hits = [dense.best_of(rows, vector, TOP_K) for rows, vector in zip(found, vectors, strict=True)]
+            equal = sum(ours == theirs for ours, theirs in zip(hits, expected, strict=True))
+            print(f"{dtype}: {equal} equal FAISS's, and {scan.call_count} fell back on it")

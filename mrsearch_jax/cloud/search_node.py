@@ -157,8 +157,8 @@ def serve(node: Node, server: subprocess.Popen, load: Callable[[], None]) -> int
         node.wait_for_cluster()
         load()
 
-    setting_up = in_background(set_up)
-    serving = in_background(server.wait)
+    setting_up: futures.Future = in_background(set_up)
+    serving: futures.Future = in_background(server.wait)
     futures.wait([setting_up, serving], return_when=futures.FIRST_COMPLETED)
     if not setting_up.done():
         raise UserError(

@@ -23,7 +23,7 @@ from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.perf.profiling import peak_operations_per_second, trace_folder, tracing
 from mrsearch_jax.perf.steps import ScriptedStep, engine_layout
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.runtime.threads import shielded
+from mrsearch_jax.runtime.stopping import protected
 from mrsearch_jax.sizing.choice import Hardware, sized
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.workdir.models import Model, random_weights
@@ -57,7 +57,7 @@ def bench(
     compile_seconds = time.perf_counter() - start
     with tracing(profile):
         times = [time.perf_counter()]  # the start, and then the end of each rollout
-        rollouts, metrics = shielded(lambda: step.run(agents, lambda: times.append(time.perf_counter())))
+        rollouts, metrics = protected(lambda: step.run(agents, lambda: times.append(time.perf_counter())))
         end = time.perf_counter()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = {"step": end - times[0], "compile": compile_seconds, "sample": times[-1] - times[0]}

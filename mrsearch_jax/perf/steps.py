@@ -12,12 +12,12 @@ from jax.sharding import Mesh
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.lookup import abstract_index
 from mrsearch_jax.engine.messages import Array, Layout, Orders, Report
-from mrsearch_jax.engine.requests import Rollout
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
 from mrsearch_jax.step.parts import TracedParts
-from mrsearch_jax.step.sampler import Groups, Sampler, layout_of
+from mrsearch_jax.step.rollouts import Groups, Rollouts
+from mrsearch_jax.step.sampler import Sampler, layout_of
 from mrsearch_jax.tasks import make_task
 
 _STOP_STATES = 48  # more than any shipped agent's stop table has
@@ -40,7 +40,7 @@ def lower_step(
     `abstract_model` takes the name of the field that names a model: "model" or "reference_model".
     """
     task = make_task(config)
-    parts = TracedParts(config, task.agent.needs.branches)
+    parts = TracedParts(config, task.max_calls(config.episodes), task.agent.needs.branches)
     scores = tuple(sorted({name for part in task.parts().values() for name in part.needs.scores}))
     search = config.search_options
     index = abstract_index(index_shape, search.device_dtype, mesh) if search.on_devices else None
@@ -50,7 +50,7 @@ def lower_step(
         reference = abstract_model("reference_model")
     stops = np.zeros((_STOP_STATES, policy.architecture.known_tokens), np.int32)
     sampler = Sampler(config, mesh, (), stops, scores, index)
-    return CompiledStep(sampler, policy, task.max_calls(config.episodes), parts, reference).program.lower(platform)
+    return CompiledStep(sampler, policy, parts, reference).program.lower(platform)
 
 
 class ScriptedStep:
@@ -60,13 +60,13 @@ class ScriptedStep:
         """It takes over the memory of `policy`. A rollout may make `config.agent.max_turns` calls."""
         no_stops = stop_table([" "] * abstract.architecture.known_tokens, (), ())
         self._sampler = _TimedSampler(config, mesh, (), no_stops)
-        self._step = CompiledStep(self._sampler, abstract, config.agent.max_turns)
+        self._step = CompiledStep(self._sampler, abstract, TracedParts(config, config.agent.max_turns))
         self._step.start_from(policy)
 
     def compile(self) -> jax.stages.Compiled:
         return self._step.program.compiled
 
-    def run(self, groups: Groups, on_finish: Callable[[], None] = lambda: None) -> tuple[list[Rollout], dict[str, Any]]:
+    def run(self, groups: Groups, on_finish: Callable[[], None] = lambda: None) -> tuple[Rollouts, dict[str, Any]]:
         """Takes a step, and returns this host's rollouts and the metrics. Each rollout's end calls `on_finish`."""
         return self._step(1, groups, on_finish)
 

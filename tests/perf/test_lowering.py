@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import jax
 import pytest
 from jax._src.interpreters.mlir import ModuleContext
-from jax._src.pallas.mosaic import tpu_info
 
 from mrsearch_jax.config import load_config
 from mrsearch_jax.model.kernels import Backend, Target
@@ -19,9 +18,6 @@ def lowered(monkeypatch):
     # Lowering a callback registers it with the chip's runtime, and that is all that it asks of one.
     runtime = SimpleNamespace(make_python_callback_from_host_send_and_recv=lambda *_: None)
     monkeypatch.setattr(ModuleContext, "get_backend", lambda _, optional=False: None if optional else runtime)
-    # The ragged kernel asks which chip a device is.
-    chip = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V5P, 2)
-    monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
 
     def lower(config, where):
         machine = find_slice(where)

@@ -36,8 +36,8 @@ def one_step(name: str, flags: list[str], target: Target) -> dict[str, float]:
 if __name__ == "__main__":
     name, *flags = sys.argv[1:] or sys.exit(__doc__)
     plain = one_step(name, flags, Target())
-    fused = one_step(name, flags, Target("gpu", (9, 0), interpret=True))
     if not plain["grad_norm"]:
         sys.exit("No group had an advantage, so there was no gradient to compare. Try another --config.seed.")
+    fused = one_step(name, flags, Target("gpu", (9, 0), interpret=True))
     if not (abs(fused["grad_norm"] / plain["grad_norm"] - 1) < 1e-3 and fused["log_prob_gap"] < 1e-4):
         sys.exit("The kernels disagree with plain attention.")

@@ -2,7 +2,8 @@
 
     python benchmarks/tpu_fits.py FOLDER
 
-Each result is kept in FOLDER, so a second call goes on where the first stopped. With libtpu, memory is the compiler's.
+Each result is kept in FOLDER, so a second call goes on where the first stopped. Memory is the compiler's, if that
+is installed, and otherwise a lower bound.
 """
 
 import json
@@ -12,7 +13,9 @@ from pathlib import Path
 
 CASES = [
     ("colab", "v5e-1"),
+    ("colab", "t4-1"),
     ("kaggle", "v5e-8"),
+    ("kaggle", "a100-40gb-1"),
     ("paper_3b", "v5e-16"),
     ("paper_3b", "h100-1"),
     *(("paper_7b", machine) for machine in ("v5p-32", "v4-64", "v6e-32", "h100-8")),
@@ -36,7 +39,8 @@ if __name__ == "__main__":
     print("| Config | Machine | Mesh | Slots | Remat | GiB, of the limit | Step, s | Run, hours |\n" + "|---" * 8 + "|")
     for config, machine in CASES:
         plan = planned(config, machine, folder)
-        sizes = "{data} × {model}".format(**plan["mesh"]), plan["slots"], "on" if plan["remat"] else "off"
-        memory = f"{plan['peak_bytes_per_chip'] / 2**30:.1f} of {plan['hbm_bytes_per_chip'] / 2**30:.1f}"
-        prices = f"{plan['priced_seconds']['step']:.0f}", f"{plan['priced_hours']:.1f}"
+        sizes = ("{data} × {model}".format(**plan["mesh"]), plan["slots"], "on" if plan["remat"] else "off")
+        bound = "≥ " if plan["source"] == "arithmetic" else ""
+        memory = f"{bound}{plan['peak_bytes_per_chip'] / 2**30:.1f} of {plan['hbm_bytes_per_chip'] / 2**30:.1f}"
+        prices = (f"{plan['priced_seconds']['step']:.0f}", f"{plan['priced_hours']:.1f}")
         print(f"| `{config}` | {' | '.join(map(str, (machine, *sizes, memory, *prices)))} |", flush=True)

@@ -31,6 +31,7 @@ class Choice(NamedTuple):
 class _Candidate(NamedTuple):
     config: Config
     likely_bytes: float
+    least_bytes: int
 
 
 def fit(config: Config, architecture: Architecture, machine: Slice, measure: Measure) -> Choice | None:
@@ -39,7 +40,7 @@ def fit(config: Config, architecture: Architecture, machine: Slice, measure: Mea
     After the compiler has refused a candidate, it tries the best one that is clearly smaller, and at last the smallest.
     """
     candidates = _candidates(config, architecture, machine)
-    smallest = min(candidates, key=lambda each: each.likely_bytes, default=None)
+    smallest = min(candidates, key=lambda each: (each.likely_bytes, each.least_bytes), default=None)
     room: float = machine.hbm_bytes
     for tries_left in reversed(range(_COMPILES)):
         candidate = next((each for each in candidates if tries_left and each.likely_bytes <= room), smallest)
@@ -97,7 +98,7 @@ def _candidates(config: Config, architecture: Architecture, machine: Slice) -> l
             candidate = changed(config, {"mesh": {"data": data, "model": model}, "engine": engine})
             arrays = largest_arrays(candidate, architecture, machine)
             if least_bytes(arrays) <= machine.hbm_bytes:
-                found.append(_Candidate(candidate, _likely_bytes(arrays)))
+                found.append(_Candidate(candidate, _likely_bytes(arrays), least_bytes(arrays)))
 
     def merit(candidate: _Candidate) -> tuple[bool, int, int, int]:
         settings = candidate.config

@@ -74,9 +74,9 @@ def stand_in_gpus(kind: str, card: Card, count: int) -> list[Any]:
 
 def compile_for_gpus(lower: Callable[[], jax.stages.Lowered], options: dict[str, Any]) -> jax.stages.Compiled:
     """Returns the program that `lower` gives, compiled for the stand-in GPUs on which its arguments lie."""
+    options = {"xla_gpu_autotune_level": 0, **options}  # choosing among cuBLAS's algorithms would mean timing them
     with _without_a_driver():
-        # Choosing among cuBLAS's algorithms means timing them.
-        return lower().compile({"xla_gpu_autotune_level": 0, **options})
+        return lower().compile(options)
 
 
 @contextlib.contextmanager

@@ -99,11 +99,11 @@ def check_cache(attention: Attention, heads: Heads, page_tokens: int) -> float |
             positions = jnp.asarray(np.maximum(ends[:, None] + np.arange(1 - tokens, 1), -1), jnp.int32)
             q = _random(rng, heads.dtype, slots * tokens, heads.queries, heads.width)
             arrays = (read(pool, q, positions), q, k, v)
-            out, *qkv = (np.asarray(x, np.float32).reshape(slots, -1, *x.shape[1:]) for x in arrays)
+            out_S, q_S, k_S, v_S = (np.asarray(x, np.float32).reshape(slots, -1, *x.shape[1:]) for x in arrays)
             for slot in range(1, min(slots, 8)):
-                expected = _in_numpy(*(x[slot] for x in qkv), np.asarray(positions[slot]), scale)
-                _compare(f"output in {name}", out[slot], expected)
-            if not np.isfinite(out).all():
+                expected = _in_numpy(q_S[slot], k_S[slot], v_S[slot], np.asarray(positions[slot]), scale)
+                _compare(f"output in {name}", out_S[slot], expected)
+            if not np.isfinite(out_S).all():
                 raise Wrong(f"its output in {name} is not finite")
         read_bytes = 2 * k[0].nbytes * int((ends + 1).sum())
         return None if is_small else read_bytes / least_seconds(read, pool, q, positions)

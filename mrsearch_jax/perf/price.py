@@ -28,8 +28,8 @@ from mrsearch_jax.sizing.memory import Lengths, cached_token_bytes, number_bytes
 CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
 # docs/tpu.md gives the reasons for these.
 _SHARE_OF_PEAK = 0.85
-_ATTENTION_SLOWDOWN = 2.0
-_RANGE = (0.85, 1.5)  # of the devices' seconds
+_ATTENTION_SLOWDOWN = {"tpu": 3.5, "gpu": 2.0}
+_RANGE = (0.9, 1.4)  # of the devices' seconds
 
 Seconds = Counter[str]  # by kind of work: "matmuls", "attention", "collectives", "optimizer", "search" and "host"
 
@@ -92,6 +92,7 @@ class Roofline:
         self._flops = _SHARE_OF_PEAK * (chip.float32_flops if self._number_bytes == 4 else chip.flops)
         self._memory_bandwidth = _SHARE_OF_PEAK * chip.memory_bandwidth
         self._link_bandwidth = _SHARE_OF_PEAK * chip.link_bandwidth
+        self._attention_slowdown = _ATTENTION_SLOWDOWN[machine.target.platform]
 
         self._chips = config.mesh.data * config.mesh.model
         self._adapter_weights = adapter_parameters(architecture, config.lora.rank)
@@ -123,7 +124,8 @@ class Roofline:
         model = self._config.mesh.model
         slots = self.layout.slots
         prefilled = self.layout.tiles * TILE_TOKENS
-        seconds: Any = Counter(host=CALLBACK_SECONDS)
+        seconds: Any = Counter()
+        seconds["host"] = CALLBACK_SECONDS
         kinds = {"prefill": (0, prefilled), "mixed": (slots, prefilled), "decode": (slots, 0)}
         for kind, (sampled, read) in kinds.items():
             passes = getattr(work, f"{kind}_passes")
@@ -132,7 +134,7 @@ class Roofline:
             seconds["collectives"] += passes * self._tensor_parallel(sampled + read)
         for keys, queries in ((work.slot_keys, 1), (work.tile_keys, TILE_TOKENS)):
             one_key = self._seconds(queries * self._pair_flops / model, self._key_bytes)
-            seconds["attention"] += _ATTENTION_SLOWDOWN * keys * one_key
+            seconds["attention"] += self._attention_slowdown * keys * one_key
         seconds["search"] += work.lookups * self._seconds(0, self._index_bytes / self._chips)
         return seconds
 
@@ -177,7 +179,7 @@ class Roofline:
             collectives += (forwards + trained) * self._tensor_parallel(tokens)
         return {
             "matmuls": (forwards + backward * trained) * layers + (forward_only + (1 + backward) * trained) * head,
-            "attention": _ATTENTION_SLOWDOWN * attention,
+            "attention": self._attention_slowdown * attention,
             "collectives": collectives,
             # Gradient accumulation writes a float32 gradient, reads it beside the sum, and writes the sum.
             "optimizer": trained * self._seconds(0, 16 * learnt / self._chips),

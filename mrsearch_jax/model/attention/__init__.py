@@ -51,7 +51,8 @@ class Attention(abc.ABC):
         """Returns attention over packed rows, [B, T, H, E]. It is differentiable. Each device must get one row."""
 
         def on_each_device(*arguments: Any) -> jax.Array:
-            return self.attend_row(*_only_row(arguments), scale)[None]
+            own_plan, q, k, v = _only_row(arguments)
+            return self.attend_row(own_plan, q, k, v, scale)[None]
 
         if not is_on_one_device():
             specs = (P("data"), HEADS, HEADS, HEADS)
@@ -97,7 +98,7 @@ class Attention(abc.ABC):
         """
 
         @jax.shard_map(in_specs=(P("data"), OWN_ROWS, P(), HEADS), out_specs=(HEADS, OWN_ROWS), check_vma=False)
-        def on_each_device(plans: list[PagePlan], pool: Pool, first_page: jax.Array, qkv: tuple) -> tuple:
+        def on_each_device(plans: list[PagePlan], pool: Pool, first_page: ArrayLike, qkv: tuple) -> tuple:
             plans = _only_row(plans)
             q, k, v = _only_row(qkv)
             pool = self.write(pool, first_page, jnp.concatenate([plan.writes for plan in plans]), k, v)

@@ -116,7 +116,7 @@ class PagedAttention(SplashAttention):
         keys, values = pool
         _, _, page_tokens, width = keys.shape
         tables_SP = first_page + plan.tables
-        block = self._block_pages(page_tokens, width, tables_SP)
+        block = self._block_pages(page_tokens, width, plan.tables)
         out = paged_attention(
             (q * scale).astype(jnp.float32),  # the kernel sums over blocks in the type of the queries
             keys,

@@ -18,7 +18,7 @@ from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.evaluate import scoring
-from mrsearch_jax.runtime import job, multihost
+from mrsearch_jax.runtime import job
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.train import opening
 from mrsearch_jax.workdir import lease
@@ -106,7 +106,7 @@ def refusals_evaluation_and_a_save(folder):
             scoring.evaluate(config("mesh.data=2"), IN_BUCKET, "gs://runs/out")
         with refused("must divide the number of devices of one host"):
             scoring.evaluate(config("mesh.model=4"), IN_BUCKET, "gs://runs/out")
-        multihost._SHARING_SECONDS = 0.2
+        sys.modules[Workdir.__module__]._SHARING_SECONDS = 0.2
         with refused("host 1 does not see the files of host 0"), Workdir(folder / f"own-{HOST}").claim():
             pass
 

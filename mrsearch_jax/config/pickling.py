@@ -5,6 +5,7 @@ import copyreg
 import dataclasses
 import hashlib
 import io
+import marshal
 import pickle
 import sys
 import sysconfig
@@ -94,8 +95,8 @@ class _StablePickler(pickle.Pickler):
             return self._function_contents(value)
         if isinstance(value, type):
             is_own = value.__module__ == "__main__" or _is_users_module(sys.modules.get(value.__module__))
-            members = {name: member for name, member in vars(value).items() if name not in _DERIVED}
-            return [value.__qualname__, value.__bases__, members] if is_own and self._with_code else value.__qualname__
+            members = {name: vars(value)[name] for name in sorted(vars(value)) if name not in _DERIVED}
+            return [value.__name__, value.__bases__, members] if is_own and self._with_code else value.__name__
         if isinstance(value, ModuleType):
             return value.__name__
         if kind in _LOCKS or kind is threading.local:
@@ -175,6 +176,8 @@ class _CopyingPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which errors must show
+            return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
             # Without its tracking id a class is made anew. With it, a load would overwrite the user's own class.

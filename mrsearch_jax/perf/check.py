@@ -265,7 +265,7 @@ class Trial:
         multihost.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
         try:
             try:
-                multihost.check_shared(folder)
+                check_shared(folder)
             except UserError:
                 if self._workdir:
                     raise

@@ -21,6 +21,8 @@ from jax.experimental import multihost_utils
 
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.coordinator import bind_address
+from mrsearch_jax.runtime.multihost import cluster, host_number
 from mrsearch_jax.runtime.stopping import is_protected, stopping_on_signals
 from mrsearch_jax.runtime.threads import stop_requested
 
@@ -42,29 +44,13 @@ class _End(NamedTuple):
     kind: str = "error"
 
 
-def _cluster() -> Any:
-    """JAX has no public name for the coordinator's store. Only a job of several hosts depends on this private one."""
-    try:
-        from jax._src.distributed import global_state
-
-        _ = global_state.client, global_state.process_id, global_state.num_processes, global_state.coordinator_address
-    except (ImportError, AttributeError) as error:
-        raise UserError(f"JAX {jax.__version__} cannot run several hosts here: use that of requirements.txt") from error
-    return global_state
-
-
-def host_number() -> int:
-    """As the launcher counts. On a TPU, `jax.process_index` follows the chips' places instead."""
-    return _cluster().process_id if jax.distributed.is_initialized() else 0
-
-
 def run(command: Callable[[], None], find_hosts: bool) -> None:
-    """Where this process is a host of a job, any failure ends the process from here."""
+    """Runs `command`. Where this process is a host of a job, any failure ends the process from here."""
     named = _named_job()
     if not (named or find_hosts):
         with stopping_on_signals():
             return command()
-    _cluster()
+    cluster()
     signals: list[int] = []
     joined = threading.Event()
     outcome = []
@@ -102,7 +88,8 @@ def run(command: Callable[[], None], find_hosts: bool) -> None:
 
 
 def _named_job() -> dict[str, Any]:
-    coordinator, hosts, host = values = [os.environ.get(name, "") for name in _VARIABLES]
+    values = [os.environ.get(name, "") for name in _VARIABLES]
+    coordinator, hosts, host = values
     if not any(values):
         return {}
     address = re.fullmatch(r"([^\s/]+):([0-9]{1,5})", coordinator)
@@ -120,7 +107,7 @@ def _named_job() -> dict[str, Any]:
             raise UserError(f"host 0 cannot listen on MRSEARCH_COORDINATOR={coordinator}: {error}") from error
     return {
         "coordinator_address": coordinator,
-        "coordinator_bind_address": coordinator,
+        "coordinator_bind_address": bind_address(address[1], int(address[2]), int(hosts)) if int(host) == 0 else None,
         "num_processes": int(hosts),
         "process_id": int(host),
         "cluster_detection_method": "deactivate",
@@ -136,13 +123,13 @@ def _join(named: dict[str, Any], joined: threading.Event) -> None:
             **named, initialization_timeout=JOIN_SECONDS, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
         )
     except ValueError:
-        if named or _cluster().coordinator_address:
+        if named or cluster().coordinator_address:
             raise
         return  # chips without a cluster around them, as in a hosted notebook
     joined.set()
     multihost_utils.sync_global_devices("joined")  # devices connect under a short time limit, so while all are here
     if host_number():
-        progress.note(f"This is host {host_number()} of {_cluster().num_processes}. Host 0 shows the progress.")
+        progress.note(f"This is host {host_number()} of {cluster().num_processes}. Host 0 shows the progress.")
         progress.mute()
 
 
@@ -155,14 +142,14 @@ class _Store:
 
     def put(self, key: str, end: _End) -> None:
         self._known.setdefault(key, end)
-        if self._joined.is_set() and _cluster().client:
+        if self._joined.is_set() and cluster().client:
             with suppress(jax.errors.JaxRuntimeError):  # another host was first, or the coordinator has gone
-                _cluster().client.key_value_set(key, json.dumps(end))
+                cluster().client.key_value_set(key, json.dumps(end))
 
     def read(self) -> dict[str, _End]:
-        if self._joined.is_set() and _cluster().client:
+        if self._joined.is_set() and cluster().client:
             with suppress(jax.errors.JaxRuntimeError):  # a lost coordinator is for JAX's heartbeat to find
-                stored = _cluster().client.key_value_dir_get("mrsearch/")
+                stored = cluster().client.key_value_dir_get("mrsearch/")
                 self._known |= {key: _End(*json.loads(value)) for key, value in stored}
         return self._known
 

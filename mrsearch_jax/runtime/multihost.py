@@ -1,28 +1,37 @@
 """What the hosts of one job do together. Each calls these functions in the same order; a lone host loses no time."""
 
 import pickle
-import time
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from mrsearch_jax.errors import Outage, UserError
-from mrsearch_jax.runtime.job import host_number
-from mrsearch_jax.runtime.paths import is_remote
 
 Value = TypeVar("Value")
 
-_SHARING_SECONDS = 5  # for a network file system to show one host's new file to the others
+
+def cluster() -> Any:
+    """Returns JAX's view of the job, which has no public name. Only a job of several hosts depends on it."""
+    try:
+        from jax._src.distributed import global_state
+
+        _ = global_state.client, global_state.process_id, global_state.num_processes, global_state.coordinator_address
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"JAX {jax.__version__} cannot run several hosts here: use that of requirements.txt") from error
+    return global_state
+
+
+def host_number() -> int:
+    """Returns this host's number as the launcher counts. On a TPU, `jax.process_index` follows the chips' places instead."""
+    return cluster().process_id if jax.distributed.is_initialized() else 0
 
 
 def is_first() -> bool:
-    """The first host writes the logs and results."""
+    """Returns whether this is the host that writes the logs and results."""
     return host_number() == 0
 
 
@@ -31,12 +40,12 @@ def count() -> int:
 
 
 def local_shards(mesh: Mesh) -> list[int]:
-    """The data shards whose callbacks reach this host."""
+    """Returns the data shards whose callbacks reach this host."""
     return [shard for shard, device in enumerate(mesh.devices[:, 0]) if device.process_index == jax.process_index()]
 
 
 def gather(value: Value) -> list[Value]:
-    """Every host's value, on every host."""
+    """Returns every host's value, on every host."""
     if count() == 1:
         return [value]
     data = pickle.dumps((host_number(), value))
@@ -79,7 +88,7 @@ def raise_together(error: BaseException | None) -> None:
 
 
 def all_have(error: BaseException) -> bool:
-    """Whether every host is handling this error. If not, its handler must not wait for the others."""
+    """Returns whether every host is handling this error. If not, its handler must not wait for the others."""
     return count() == 1 or "raised_together" in vars(error)
 
 
@@ -96,30 +105,9 @@ def check_same(values: Mapping[str, Any]) -> None:
 
 
 def check_mesh(mesh: Mesh) -> None:
-    """Every host takes part in every program."""
+    """Raises unless every host has a device in the mesh, since each takes part in every program."""
     if len({device.process_index for device in mesh.devices.flat}) < count():
         raise UserError(
             f"config.mesh ({mesh.shape['data']} x {mesh.shape['model']}) leaves some of the {count()} hosts out: "
             "set --config.mesh.data=0 to use them all"
         )
-
-
-def check_shared(folder: epath.Path) -> None:
-    """Each host saves its own part of a checkpoint, so all must see the one folder."""
-    if count() == 1 or is_remote(folder):
-        return
-    probe = folder / on_first(lambda: _touch(folder / f".shared-{uuid.uuid4().hex}"))
-    deadline = time.monotonic() + _SHARING_SECONDS
-    while not probe.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    seen = gather(probe.exists())
-    if is_first():
-        probe.unlink()
-    if not all(seen):
-        message = f"host {seen.index(False)} does not see the files of host 0 in {folder}"
-        raise_together(UserError(f"{message}: the workdir must be in a bucket (gs://) or on a shared file system"))
-
-
-def _touch(path: epath.Path) -> str:
-    path.touch()
-    return path.name

@@ -11,7 +11,7 @@ KINDS = ("bm25", "dense-exact", "dense-approximate", "hybrid", "unknown")
 class SearchOptions(Section):
     """How a retriever is reached, and how a new index is built."""
 
-    timeout: float = field(60.0, "The seconds that one request may take.", ge=0.001, affects=SPEED)
+    timeout: float = field(60.0, "The seconds for which a request waits on a silent server.", ge=0.001, affects=SPEED)
     patience: float = field(300.0, "The seconds for which a failing request is retried.", affects=SPEED)
     batch_size: int = field(64, "The most queries in one request.", ge=1, affects=SPEED)
     concurrency: int = field(4, "The most requests in flight.", ge=1, affects=SPEED)

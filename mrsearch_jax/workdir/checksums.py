@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from mrsearch_jax.runtime import job, multihost
+from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import bucket_errors
 from mrsearch_jax.runtime.threads import Workers
 
@@ -27,7 +27,7 @@ def of_files(folder: epath.Path, names: Sequence[str]) -> dict[str, str | None]:
 
 def of_files_together(folder: epath.Path, names: Sequence[str]) -> dict[str, str | None]:
     """As `of_files`, but every host calls this, and reads its share."""
-    shares = multihost.gather(of_files(folder, names[job.host_number() :: multihost.count()]))
+    shares = multihost.gather(of_files(folder, names[multihost.host_number() :: multihost.count()]))
     return dict(sorted(pair for share in shares for pair in share.items()))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ from mrsearch_jax.config.saving import from_json, lost_option
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.runtime.paths import PathLike, local_copy, reachable, write_atomically, writing
+from mrsearch_jax.runtime.paths import PathLike, is_remote, local_copy, reachable, write_atomically, writing
 from mrsearch_jax.runtime.signing import sign
 from mrsearch_jax.workdir import code_copies, lease
 from mrsearch_jax.workdir.best import best_step
@@ -26,6 +27,7 @@ from mrsearch_jax.workdir.formats import RUN_FORMAT, read_metrics, read_run
 from mrsearch_jax.workdir.identity import Identity
 from mrsearch_jax.workdir.trust import check_trusted
 
+_SHARING_SECONDS = 5  # for a network file system to show one host's new file to the others
 WARM_START = "warm-start"  # the folder of a warm start that is under way
 
 
@@ -100,7 +102,7 @@ class Workdir:
             if multihost.is_first():
                 self.check_claim = stack.enter_context(lease.holding(self.path))
                 self._check_nothing_is_lost()
-            multihost.check_shared(self.path)
+            check_shared(self.path)
             yield
 
     def _check_nothing_is_lost(self) -> None:
@@ -161,3 +163,26 @@ class Workdir:
 
     def restore(self, step: int, like: Any) -> Any:
         return self.checkpoints.restore(step, like)
+
+
+def check_shared(folder: epath.Path) -> None:
+    """Raises unless all hosts see the one folder, since each saves its own part of a checkpoint."""
+    if multihost.count() == 1 or is_remote(folder):
+        return
+    probe = folder / multihost.on_first(lambda: _touch(folder / f".shared-{uuid.uuid4().hex}"))
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    seen = multihost.gather(probe.exists())
+    if multihost.is_first():
+        probe.unlink()
+    if not all(seen):
+        message = f"host {seen.index(False)} does not see the files of host 0 in {folder}"
+        multihost.raise_together(
+            UserError(f"{message}: the workdir must be in a bucket (gs://) or on a shared file system")
+        )
+
+
+def _touch(path: epath.Path) -> str:
+    path.touch()
+    return path.name

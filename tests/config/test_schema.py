@@ -39,7 +39,8 @@ def another_value(name, spec):
     if spec.choices or (spec.parts and len(spec.parts) > 1):
         return next(value for value in spec.choices or spec.parts if value != spec.default)
     if isinstance(spec.default, str):
-        return f"{spec.default} other"
+        texts = {"env.options": "a=1", "env.harder": "a=1", "judge.model": "http://127.0.0.1/v1#other"}
+        return texts.get(name, f"{spec.default}OTHER")
     return (
         not spec.default
         if isinstance(spec.default, bool | None)

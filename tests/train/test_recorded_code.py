@@ -211,10 +211,10 @@ def test_held_out_questions_among_the_training_questions_are_counted(warm_config
         Trainer(warm_config({"data.train": train, "data.eval": test})).close()
 
 
-def test_a_config_in_place_of_a_runs_own_names_the_settings_that_it_drops(warm_config, tmp_path):
+def test_a_config_in_place_of_a_runs_own_names_the_settings_that_it_drops(warm_config, tmp_path, capsys):
     Trainer(warm_config({"agent.top_k": 1, "agent.memory": "last"}), tmp_path).close()
-    with pytest.warns(RuntimeWarning, match=r"changes agent\.top_k \(1 in the run, 2 here\)\. To keep"):
-        load_policy(tmp_path, {"agent.memory": "none"}, config=CONFIG).close()
+    load_policy(tmp_path, {"agent.memory": "none"}, config=CONFIG).close()
+    assert "changes agent.top_k (1 in the run, 2 here). To keep" in capsys.readouterr().err
 
 
 def test_an_interrupted_warm_start_goes_on_where_it_was(warm_config, tmp_path):

@@ -41,7 +41,7 @@ from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.tasks.retrieval import open_search
-from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.folder import Workdir, check_shared
 
 _ROUNDS = 50
 _VOCABULARY = 512

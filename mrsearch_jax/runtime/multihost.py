@@ -26,7 +26,7 @@ def cluster() -> Any:
 
 
 def host_number() -> int:
-    """Returns this host's number as the launcher counts. On a TPU, `jax.process_index` follows the chips' places instead."""
+    """Returns this host's number as the launcher counts. On a TPU, `jax.process_index` follows the chips instead."""
     return cluster().process_id if jax.distributed.is_initialized() else 0
 
 

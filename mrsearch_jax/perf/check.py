@@ -39,7 +39,7 @@ from mrsearch_jax.runtime.paths import Scratch, reachable
 from mrsearch_jax.runtime.threads import in_background
 from mrsearch_jax.sizing.choice import Hardware, check_fits, sized
 from mrsearch_jax.tasks.retrieval import open_search
-from mrsearch_jax.workdir.folder import Workdir
+from mrsearch_jax.workdir.folder import Workdir, check_shared
 
 _ROUNDS = 50
 _VOCABULARY = 512
@@ -333,7 +333,7 @@ class Trial:
         multihost.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
         try:
             try:
-                multihost.check_shared(folder)
+                check_shared(folder)
             except UserError:
                 if self._workdir:
                     raise

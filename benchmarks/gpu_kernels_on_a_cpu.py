@@ -4,7 +4,7 @@
         --config.data.train=train.jsonl --config.data.corpus=corpus.jsonl
 
 It takes two questions with two rollouts each, in float32, so that both paths sample the same tokens. It fails unless
-their gradients' norms agree. The rewards of a group must differ, so start from a model that follows the protocol.
+their gradients' norms agree. An entropy term gives every call a gradient, even if its group has no advantage.
 """
 
 import json
@@ -16,6 +16,7 @@ from mrsearch_jax.model.attention.gpu import GpuAttention
 from mrsearch_jax.model.kernels import Target
 
 SMALL = ["questions_per_step=2", "group_size=2", "dtype=float32", "engine.slots=4", "deterministic=True"]
+SMALL += ["ppo.entropy_weight=0.01"]
 METRICS = ("tokens", "reward", "trained_row_tokens", "log_prob_gap", "log_prob_gap_max", "grad_norm")
 
 
@@ -36,8 +37,6 @@ def one_step(name: str, flags: list[str], target: Target) -> dict[str, float]:
 if __name__ == "__main__":
     name, *flags = sys.argv[1:] or sys.exit(__doc__)
     plain = one_step(name, flags, Target())
-    if not plain["grad_norm"]:
-        sys.exit("No group had an advantage, so there was no gradient to compare. Try another --config.seed.")
     fused = one_step(name, flags, Target("gpu", (9, 0), interpret=True))
     if not (abs(fused["grad_norm"] / plain["grad_norm"] - 1) < 1e-3 and fused["log_prob_gap"] < 1e-4):
         sys.exit("The kernels disagree with plain attention.")

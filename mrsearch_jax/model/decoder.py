@@ -41,7 +41,8 @@ class Layers(nnx.Module):
     """Every layer's weights, stacked on a leading axis. Calling it runs one layer, so slice it first."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
-        self.architecture = a = architecture
+        self.architecture = architecture
+        a = architecture
         L = a.layers
         D = a.width
         F = a.mlp_width

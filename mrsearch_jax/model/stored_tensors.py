@@ -11,7 +11,8 @@ import safetensors
 
 from mrsearch_jax.errors import UserError
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 ADAPTER_CONFIG = "adapter_config.json"
 
 # Whatever stands before these was added by a wrapper, such as torch.compile's `_orig_mod.` or PEFT's `base_model.`.
@@ -82,7 +83,8 @@ def _with_adapter(tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]
     settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     if settings.get("peft_type") != "LORA" or any(settings.get(name) for name in _UNSUPPORTED):
         raise UserError(f"the adapter in {folder} is not plain LoRA: merge it with PEFT's merge_and_unload")
-    adapter, merged = _open([folder / "adapter_model.safetensors"]), dict(tensors)
+    adapter = _open([folder / "adapter_model.safetensors"])
+    merged = dict(tensors)
     for name, tensor in adapter.items():
         target = name.replace(".lora_A.", ".").replace(".lora_B.", ".")
         if name in tensors or name == HEAD:  # one of `modules_to_save`

@@ -123,6 +123,9 @@ class _Fit:
         config = self.config
         arrays = self._estimate()
         free_bytes = self._hardware.usable_bytes - sum(arrays["always"].values()) - arrays["sampling"]["weights"]
+        if self._hardware.target.platform == "gpu" and config.mesh.data > 1:
+            # XLA copies the sharded weights into the layout that the update gathers, and may do so before sampling.
+            free_bytes -= arrays["always"]["weights"]
         free_tokens = int(free_bytes // cached_token_bytes(config, self._architecture, self._hardware.target))
         expected = expected_context(config)
 

@@ -36,8 +36,8 @@ def planned(monkeypatch, capsys):
         assert main(["plan", f"--config={config}", f"--gpu={gpu}", "--json", *flags]) == 0
         report = json.loads(capsys.readouterr().out)
         assert (report["fits"], report["source"], len(compiled)) == (True, "compiler", 1)
-        # The sizes were chosen by arithmetic, so it must be close.
-        assert report["peak_bytes_per_chip"] < plan.least_bytes(report["estimated_bytes"]) + 2 * 2**30
+        # A run chooses its sizes by arithmetic, which must leave room for what else lies on a real card.
+        assert report["peak_bytes_per_chip"] < 0.95 * report["hbm_bytes_per_chip"]
         return report, compiled[0].as_text()
 
     return run

@@ -23,8 +23,8 @@ def tune(monkeypatch, tmp_path, is_slow):
     def slowed(self, cache, *groups):
         cache, states = one_pass(self, cache, *groups)
         if is_slow(groups):
-            waste = jax.lax.fori_loop(0, 20, lambda _, x: jnp.sin(x), jnp.full(2**16, states.sum()))
-            states = jnp.where(waste.sum() > 1e9, 0, states)
+            waste = jax.lax.fori_loop(0, 20, lambda _, x: jnp.sin(x), jnp.full(2**17, states.sum()))
+            cache = jax.tree.map(lambda pool: pool.at[0, 0].add(waste.sum() > 1e9), cache)
         return cache, states
 
     monkeypatch.setattr(CachedDecoder, "one_pass", slowed)

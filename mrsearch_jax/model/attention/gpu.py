@@ -91,7 +91,7 @@ class GpuAttention(Attention):
         return write_interleaved(pool, first_page, places_T, k_TKE, v_TKE)
 
     def read(self, pool: Pool, first_page: ArrayLike, plan: PagePlan, q_THE: jax.Array, scale: float) -> jax.Array:
-        """A program takes one tile's queries for one key head, and one split of the tile's keys (Flash-Decoding)."""
+        # A program takes one tile's queries for one key head, and one split of the tile's keys, as in Flash-Decoding.
         _, page_tokens, both_heads, E = pool.shape
         S, T = plan.positions.shape
         K = both_heads // 2

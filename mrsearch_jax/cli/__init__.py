@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from mrsearch_jax import __version__
-from mrsearch_jax.cli import data, experiments, plan, report, runs, search
+from mrsearch_jax.cli import data, examples, experiments, plan, report, runs, search
 from mrsearch_jax.errors import Outage, UserError
 
 
@@ -20,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mrsearch-jax {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (runs, plan, experiments, report, search, data):
+    for module in (runs, plan, experiments, report, search, data, examples):
         module.register(commands)
     return parser
 

@@ -1,5 +1,6 @@
 """Many runs at once: sweeps, comparisons and the papers' tables. See docs/reproducing.md."""
 
+from mrsearch_jax.experiments.arms import sweep_table
 from mrsearch_jax.experiments.comparison import compare
 from mrsearch_jax.experiments.frames import metrics_frame, questions_frame, scores_frame
 from mrsearch_jax.experiments.plots import plot_sweep, plot_tokens
@@ -17,4 +18,5 @@ __all__ = [
     "run_all",
     "scores_frame",
     "sweep",
+    "sweep_table",
 ]

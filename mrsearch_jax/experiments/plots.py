@@ -2,82 +2,101 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.experiments.results import Result, Run
+from mrsearch_jax.experiments.arms import arms_of, final_value, scale_of, title_of
+from mrsearch_jax.experiments.results import Result
 from mrsearch_jax.runtime.paths import as_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = 90
+_LABEL_ROOM = 32  # the characters that fit side by side under the bars
+_DASHES: Any = ("-", "--", ":", "-.")
+_HATCHES = ("", "//", "..", "xx")
 
 
-def plot_sweep(results: Sequence[Result], field: str = "") -> "Figure":
-    """Held-out EM while training and at the end, for each value of `field`, or else for each arm.
+def plot_sweep(results: Sequence[Result], field: str = "", by: str = "", metric: str = "eval/em") -> "Figure":
+    """Draws `metric` while training and at the end, for each value of `field`, or else for each arm.
 
-    Runs are one arm if they have the same label, or else if they differ only in their seeds.
-
-    Lines are means over seeds, and bands span the lowest and highest seed.
+    `by` is a second factor. Lines are means over seeds, and bands span the lowest and the highest seed.
     """
     from matplotlib.figure import Figure
+    from matplotlib.legend_handler import HandlerTuple
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
 
-    groups: defaultdict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        groups[_arm(result.run, [other.run for other in results], field)].append(result)
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    arms = arms_of(results, field, by)
+    firsts, seconds = (list(dict.fromkeys(labels)) for labels in zip(*arms, strict=True))
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
     during, after = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    for place, (label, members) in enumerate(groups.items()):
-        by_step = defaultdict(list)
-        for row in (row for member in members for row in member.metrics if "eval/em" in row):
-            by_step[row["step"]].append(100 * row["eval/em"])
-        steps, color = sorted(by_step), f"C{place}"
-        low, mean, high = ([summary(by_step[step]) for step in steps] for summary in (np.min, np.mean, np.max))
-        during.plot(steps, mean, color=color, marker=".", label=label)
-        during.fill_between(steps, low, high, color=color, alpha=0.15, linewidth=0)
-        finals = [100 * member.score() for member in members]
-        after.bar(place, np.mean(finals), color=color, alpha=0.5)
-        after.plot(place + np.linspace(-0.2, 0.2, len(finals) + 2)[1:-1], finals, "k.")
-    during.set(xlabel="RL step", ylabel="held-out EM %", ylim=(0, 104))
+    width = 0.8 / len(seconds)
+    for (first, second), seeds in arms.items():
+        row = firsts.index(first)
+        column = seconds.index(second)
+        color = f"C{row}"
+        _draw_curve(during, seeds, metric, color, _DASHES[column % len(_DASHES)])
+        finals = [final_value(result, metric) for result in seeds]
+        place = row + (column - (len(seconds) - 1) / 2) * width
+        after.bar(place, np.mean(finals), 0.92 * width, color=color, alpha=0.5, hatch=_HATCHES[column % len(_HATCHES)])
+        after.plot(place + width * np.linspace(-0.25, 0.25, len(finals) + 2)[1:-1], finals, "k.")
+    during.set(xlabel="RL step", ylabel=_text(title_of(metric)), ylim=(0, 104) if scale_of(metric) == 100 else None)
     during.locator_params("x", integer=True)
-    during.legend(title=field or None, fontsize="small")
-    after.set_xticks(range(len(groups)), groups, **{} if field else {"rotation": 20, "ha": "right"})
-    after.set(xlabel=field, title="final evaluation; a dot for each seed")
-    after.title.set_fontsize("medium")
+    colors = [Line2D([], [], color=f"C{row}", label=_text(first)) for row, first in enumerate(firsts)]
+    figure.legend(handles=colors, title=field or None, fontsize="small", loc="outside right upper")
+    if by:
+        styles: Any = [
+            (Line2D([], [], color="0.3", linestyle=dashes), Patch(facecolor="0.85", edgecolor="0.3", hatch=hatch))
+            for dashes, hatch, _ in zip(cycle(_DASHES), cycle(_HATCHES), seconds)
+        ]
+        options: Any = {"handler_map": {tuple: HandlerTuple(None)}, "handlelength": 5, "fontsize": "small"}
+        figure.legend(styles, list(map(_text, seconds)), title=by, loc="outside right lower", **options)
+    slant: Any = {"rotation": 30, "ha": "right"} if len(firsts) * max(map(len, firsts)) > _LABEL_ROOM else {}
+    after.set_xticks(range(len(firsts)), map(_text, firsts), **slant)
+    after.set_xlabel(field)
+    after.set_title("at the end; a dot for each seed", fontsize="medium")
     for axes in (during, after):
         axes.grid(axis="y", alpha=0.3)
     return figure
 
 
-def _arm(run: Run, runs: Sequence[Run], field: str) -> str:
-    """Names all that sets `run` apart among `runs`, except its seed."""
-    if run.label and not field:
-        return run.label
-    peers = [{**other.changes, **other.eval_changes} for other in runs if other.config == run.config]
-    own = {**run.changes, **run.eval_changes}
-    varied = [name for name in own if name not in ("seed", field) and any(p.get(name) != own[name] for p in peers)]
-    several_configs = len({other.config for other in runs}) > 1
-    words = [str(own[field])] if field else []
-    words += [run.config.rpartition(":")[2]] if several_configs or not field else []
-    return ", ".join([*words, *([run.label] if run.label else [f"{name}={own[name]}" for name in varied])])
+def _draw_curve(axes: Any, seeds: Sequence[Result], metric: str, color: str, dashes: str) -> None:
+    by_step = defaultdict(list)
+    for row in (row for result in seeds for row in result.metrics if row.get(metric) is not None):
+        by_step[row["step"]].append(scale_of(metric) * row[metric])
+    steps = sorted(by_step)
+    low, mean, high = ([summary(by_step[step]) for step in steps] for summary in (np.min, np.mean, np.max))
+    axes.plot(steps, mean, color=color, linestyle=dashes, marker="." if len(steps) < 20 else "")
+    axes.fill_between(steps, low, high, color=color, alpha=0.15, linewidth=0)
+
+
+def _text(label: str) -> str:
+    """Keeps Matplotlib from reading a label as a formula."""
+    return label.replace("$", r"\$")
 
 
 def plot_tokens(result: Result, rollout: Mapping[str, Any]) -> "Figure":
-    """One of `result.rollouts(step)`. Each sampled token is coloured by its call's advantage; other text is grey."""
+    """Draws one of `result.rollouts(step)`, with each sampled token coloured by its call's advantage."""
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import Normalize
     from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 
-    trajectory, placed, row = Trajectory.from_json(rollout), [], -1
+    trajectory = Trajectory.from_json(rollout)
+    placed = []
+    row = -1
     for pieces, advantage in _lines(result, trajectory):
-        row, column = row + 1, 0
+        row += 1
+        column = 0
         for piece in pieces:
             if column and column + len(piece) > _COLUMNS:
-                row, column = row + 1, 0
+                row += 1
+                column = 0
             placed.append((column, row, piece, advantage))
             column += len(piece)
     largest = max((abs(turn.advantage or 0) for turn in trajectory.turns()), default=0) or 1

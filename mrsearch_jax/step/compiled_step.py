@@ -74,11 +74,22 @@ class CompiledStep:
             models["policy"] = start.with_adapters(config.lora.rank, config.lora.alpha, nnx.Rngs(config.seed))
         if self.parts.has_critic:
             models["critic"] = make_critic(start)
-        optimizer = self.parts.optimizer(config.optimizer.learning_rate, config)
-        state = {name: Learner(model, optimizer.init(model.trainable)) for name, model in models.items()}
         if needs_reference(config, self.parts, self.sampler.loop.scores) and not self.frozen:
-            state["reference"] = Learner(jax.tree.map(jnp.copy, start), ())
-        return state
+            models["reference"] = jax.tree.map(jnp.copy, start)
+        return self._with_optimizers(models)
+
+    def start_optimizers(self, state: State) -> None:
+        """Takes over the weights in `state`, and gives them fresh optimisers."""
+        make = jax.jit(self._with_optimizers, out_shardings=shardings_of(self.abstract_state), donate_argnums=0)
+        self.state = make({name: learner.weights for name, learner in state.items()})
+
+    def _with_optimizers(self, models: dict[str, Decoder]) -> State:
+        config = self.sampler.config
+        optimizer = self.parts.optimizer(config.optimizer.learning_rate, config)
+        return {
+            name: Learner(model, () if name == "reference" else optimizer.init(model.trainable))
+            for name, model in models.items()
+        }
 
     @property
     def program(self) -> Program:

@@ -18,6 +18,7 @@ from mrsearch_jax.rl import credit
 from mrsearch_jax.rl.credit import Records, episode_advantages, over_paths, path_shares
 from mrsearch_jax.rl.gigpo import gigpo_advantages
 from mrsearch_jax.rl.loss import Batch, Objective, clipped_surrogate, cross_entropy
+from mrsearch_jax.rl.unstacked import on_unstacked_weights
 from mrsearch_jax.runtime.parts import declare
 from mrsearch_jax.step.programs import unless_off
 
@@ -179,6 +180,8 @@ class TracedParts:
         inner = part.trace(learning_rate, config=config) if callable(part.value) else part.value
         rule = "an optimiser must be an Optax transformation, or a function from a learning rate to one"
         part.require(isinstance(inner, optax.GradientTransformation), rule, inner)
+        if not part.built_in:  # AdamW treats every number alike, and so does not mind stacked layers
+            inner = on_unstacked_weights(inner)
         return optax.chain(optax.clip_by_global_norm(config.optimizer.max_grad_norm), inner)
 
 

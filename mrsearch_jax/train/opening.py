@@ -117,7 +117,14 @@ class OpenRun:
         saved = self.journal.saved
         assert saved is not None
         progress.note(f"Resuming after step {saved}.")
-        self.step.state = self.model.restore(self.step.abstract_state, saved)
+        like = self.step.abstract_state
+        optimizers = {name: learner._replace(weights=None) for name, learner in like.items()}
+        if self.step.parts.by_field["optimizer.name"].built_in or workdir.checkpoints.fits(saved, optimizers):
+            self.step.state = self.model.restore(like, saved)
+        else:  # it has been edited, or is from before format 5 and saw the layers stacked
+            progress.warn("the checkpoint has a state of another form for config.optimizer.name, which starts afresh")
+            weights = self.model.restore({name: each._replace(optimizer=()) for name, each in like.items()}, saved)
+            self.step.start_optimizers(weights)
         self.step.steps_done = saved
         self.journal.lacks_base = self.model.lacks_base(saved)
         self.part_states.loads(workdir.checkpoints.parts(saved))

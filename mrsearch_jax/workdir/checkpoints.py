@@ -122,10 +122,19 @@ class Checkpoints:
 
     def holds(self, step: int, name: str) -> bool:
         """Returns whether the checkpoint, or its base, has the array or the model of this name, such as "reference"."""
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            names = list(checkpointer.metadata(self._path(step) / "default").item_metadata)
+        names = list(self._shapes(step))
         names += ((self._shared_manifest(step) or {}).get("base") or {}).get("arrays", [])
         return any(each.partition(".")[0] == name for each in names)
+
+    def fits(self, step: int, like: Any) -> bool:
+        """Returns whether the checkpoint itself has an array of the right shape for each leaf of `like`."""
+        shapes = self._shapes(step)
+        return all(shapes.get(name) == leaf.shape for name, leaf in _by_name(like).items())
+
+    def _shapes(self, step: int) -> dict[str, tuple[int, ...]]:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            arrays = checkpointer.metadata(self._path(step) / "default").item_metadata.tree
+        return {name: tuple(array.shape) for name, array in arrays.items()}
 
     def _read(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         if not wanted:

@@ -143,6 +143,10 @@ class Workdir:
         endings = (f"/checkpoints/{parent['step']}", "/checkpoints/best", "")
         return any(str(checkpoint) == f"{parent['workdir']}{ending}" for ending in endings)
 
+    def resume(self) -> int | None:
+        """Returns the newest whole checkpoint. If a later one is damaged, the run is not finished any more."""
+        return self.checkpoints.resume(on_damage=lambda: self.update({"finished": None}))
+
     def latest_step(self) -> int | None:
         """Returns the step of the newest checkpoint, without verifying it."""
         return max(self.checkpoints.steps(), default=None)

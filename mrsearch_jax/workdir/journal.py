@@ -63,7 +63,7 @@ class Journal:
         self._stack.enter_context(workdir.claim())
         if multihost.on_first(workdir.latest_step) is not None:
             multihost.on_first(lambda: self._identity.check(workdir.read(), workdir.path))
-            self.saved = workdir.checkpoints.resume(on_damage=lambda: workdir.update({"finished": None}))
+            self.saved = workdir.resume()
         if (done := self.saved) is None:
             return
         if not self._config.keep_best:  # or a resume that leaves it out would delete the best checkpoint

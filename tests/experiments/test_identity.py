@@ -14,7 +14,7 @@ import pytest
 
 from mrsearch_jax import UserError, load_config
 from mrsearch_jax.config.code import software
-from mrsearch_jax.experiments import Run, jobs, plot_sweep, run_all, scores_frame, sweep
+from mrsearch_jax.experiments import Run, jobs, plot_sweep, run_all, scores_frame, sweep, sweep_table
 from mrsearch_jax.runtime.threads import in_background
 from mrsearch_jax.search.server import RetrieveServer
 
@@ -255,3 +255,21 @@ def test_a_stored_sweep_of_format_2_is_reused_wherever_it_lies(mrsearch, tmp_pat
     shutil.copytree(STORED / "format-1/run", "start")
     (result,) = sweep("config.py", {"gamma": [0.5]}, "sweep", seeds=[0])
     assert ([row["step"] for row in result.metrics], result.score("count"), mrsearch.calls) == ([0, 1], 2, [])
+
+
+def test_two_factors_give_a_figure_and_a_table_with_intervals(mrsearch, tmp_path):
+    results = sweep("desk", {"gamma": [0.0, 1.0], "agent.memory": ["all", "last"]}, tmp_path, seeds=[0, 1, 2])
+    figure = plot_sweep(results, "gamma", "agent.memory")
+    assert [label.get_text() for label in figure.axes[1].get_xticklabels()] == ["0.0", "1.0"]
+    assert [bar.get_height() for bar in figure.axes[1].patches] == pytest.approx([12, 12, 62, 62])
+    table = sweep_table(results, "gamma", "agent.memory")
+    # 60, 62 and 64 have a standard error of 2 / sqrt(3), and Student's t for two degrees of freedom is 4.303.
+    assert "| 1.0 | 62.0 (57.0 to 67.0) | 62.0 (57.0 to 67.0) |" in table.markdown
+    assert r"0.0 & 12.0 (7.0 to 17.0) & 12.0 (7.0 to 17.0) \\" in table.latex
+    for result in results:
+        rows = [{"step": step, "entropy": result.run.changes["gamma"] / step} for step in (1, 2)]
+        Path(result.workdir, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        vars(result).pop("metrics")
+    assert plot_sweep(results, "gamma", "agent.memory", "entropy").axes[0].lines[-1].get_ydata().tolist() == [1, 0.5]
+    with pytest.raises(UserError, match=r"no metric 'entropi'\. It has entropy"):
+        sweep_table(results, "gamma", metric="entropi")

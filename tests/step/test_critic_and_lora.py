@@ -108,7 +108,7 @@ def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_pat
     naive = Naive(folder, trainer.state["policy"].weights.adapters, model.card.architecture.known_tokens)
     for step in (1, 2):
         rollouts, metrics = trainer(step, toy_groups(REWARDS))
-        figures, advantage = naive.step(rollouts)
+        figures, advantage = naive.step(list(rollouts))
         names = ("loss", "grad_norm", "critic_loss", "critic_grad_norm")
         np.testing.assert_allclose([metrics[name] for name in names], figures, rtol=2e-3, atol=1e-4)
         assert rollouts[0].calls[0].advantage == pytest.approx(advantage, abs=1e-3)

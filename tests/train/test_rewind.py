@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 from train.test_python import weights, without_time
 from whole_runs import checkpoint, metrics
@@ -77,3 +78,13 @@ def test_a_fork_whose_base_is_no_longer_the_models_saves_checkpoints_that_load(w
 
 def parent_base(warm_config):
     return checkpoint(Path(warm_config().model), 0)["policy.weights.layers.up"]
+
+
+def test_an_optimiser_whose_state_has_another_form_starts_afresh_on_the_stored_weights(warm_config, tmp_path):
+    def config(optimizer):
+        return warm_config({"optimizer.name": lambda rate: optimizer(rate), "allow_code_change": True})
+
+    with Trainer(config(optax.lion), tmp_path) as trainer:
+        before = weights(trainer)
+    with pytest.warns(RuntimeWarning, match="starts afresh"), Trainer(config(optax.novograd), tmp_path) as trainer:
+        np.testing.assert_array_equal(weights(trainer), before)

@@ -78,7 +78,7 @@ def test_rewards_run_side_by_side_and_only_when_they_count(warm_config):
 def test_placeholders_are_filled_in_every_prompt(base):
     prompts = {"reflection": "{answer}|{question}|{episode}/{episodes}|{{x}}{ }", "passage": "{episode}:{text}"}
     spec, script = (
-        base.fork({"prompts": prompts})._spec,
+        base.fork({"prompts": prompts})._run.spec,
         itertools.cycle(["<search>rival</search>", "<answer>A</answer>"]),
     )
     trajectory = scripted(spec, QUESTIONS[0], lambda _, request: Call.of(request, spec.chat.encode(next(script))))

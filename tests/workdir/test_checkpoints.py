@@ -86,9 +86,9 @@ def test_damage_to_any_file_is_found(how, whole, tmp_path, capsys):
 def test_what_is_set_aside_stays_and_takes_no_whole_checkpoints_place(run):
     for _ in range(2):
         damage(run / "checkpoints/2")
-        (run / "curve.png").touch()
-        assert Workdir(run).checkpoints.resume() == 1
-        assert not (run / "curve.png").exists()
+        Workdir(run).update({"finished": 2})
+        assert Workdir(run).resume() == 1
+        assert Workdir(run).read()["finished"] is None
         saved(run, [2])
     assert kept(run) == ["0", "1", "2", "2.damaged", "2.damaged-2"]
     assert_restores(run, 2)

@@ -83,6 +83,9 @@ def test_the_key_is_made_once_and_is_private(tmp_path, monkeypatch):
 
 def test_an_option_that_could_not_be_stored_is_never_replaced_by_its_digest(given):
     run = given(options={"table": "ndarray 0123456789abcdef"})
+    stored = json.loads((run / "run.json").read_text())
+    del stored["config"]["file"]  # as in format 4
+    (run / "run.json").write_text(json.dumps(stored))
     with pytest.raises(UserError, match=r"options\.table was an object"):
         load_policy(run)
     load_policy(run, {"options.table": [1, 2]}).close()

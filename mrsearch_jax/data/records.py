@@ -1,10 +1,10 @@
-"""Any source as a stream of records, each with the place to name if it turns out to be bad."""
+"""Reads any source as a stream of records, each with the place to name if it turns out to be bad."""
 
 import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +12,7 @@ from mrsearch_jax.data.fields import Located, field_name, with_field_names
 from mrsearch_jax.data.files import ARROW_FILE, OLD_WORKBOOK, PARQUET, ZIP, open_content, text_blocks
 from mrsearch_jax.data.json_records import JSON_START, json_records
 from mrsearch_jax.data.layouts import Layout, Source, is_tfds
+from mrsearch_jax.data.metadata import TableRow
 from mrsearch_jax.data.table_records import sheet_as_csv, table_records
 from mrsearch_jax.data.tfds_records import tfds_records
 from mrsearch_jax.errors import UserError
@@ -19,18 +20,17 @@ from mrsearch_jax.runtime.paths import source_path
 
 DATA_SUFFIX = re.compile(r"\.(?:jsonl?|ndjson|csv|tsv|parquet|arrow|xlsx)(?:\.(?:tar|tgz|gz|bz2|xz|zst|zip))*$", re.I)
 SHARD_NUMBER = re.compile(r"(?:^|[-_.])\d+-of-\d+(?:-[0-9a-f]+)?$")
+_ARROW_STREAM = b"\xff\xff\xff\xff"  # the first bytes of one
 
 
 def read_records(source: Source, layout: Layout) -> Iterator[Located]:
-    """A record that holds others, as SQuAD's articles hold questions, gives way to them."""
-    path = source_path(source)
+    """Yields the source's records. One that holds others, as SQuAD's articles hold questions, is replaced by them."""
 
     @functools.lru_cache(maxsize=256)
     def may_hold_others(columns: tuple[str, ...]) -> bool:
         return bool(layout.within(set(map(field_name, columns))).names("records"))
 
-    files = (_file_records(file, layout) for file in (_shards(path) if path.is_dir() else [path]))
-    for place, record in tfds_records(str(source)) if is_tfds(source) else itertools.chain.from_iterable(files):
+    for place, record in _source_records(source, layout):
         inner = layout.get(with_field_names(record), "records") if may_hold_others(tuple(record)) else None
         if isinstance(inner, list) and all(isinstance(item, dict) for item in inner):
             yield from ((f"{place}, entry {number}", item) for number, item in enumerate(inner, 1))
@@ -38,16 +38,32 @@ def read_records(source: Source, layout: Layout) -> Iterator[Located]:
             yield place, record
 
 
+def _source_records(source: Source, layout: Layout) -> Iterator[Located]:
+    if is_tfds(source):
+        return tfds_records(str(source))
+    path = source_path(source)
+    files = _shards(path) if path.is_dir() else [path]
+    return itertools.chain.from_iterable(_file_records(file, layout) for file in files)
+
+
 def _file_records(path: Path, layout: Layout) -> Iterator[Located]:
     with open_content(path) as (head, stream):
-        if head.startswith((PARQUET, ARROW_FILE, b"\xff\xff\xff\xff")):  # the last is an Arrow stream
+        if head.startswith((PARQUET, ARROW_FILE, _ARROW_STREAM)):
             yield from _arrow_records(path, head, stream)
         elif head.startswith((ZIP, OLD_WORKBOOK)):
-            yield from table_records(str(path), sheet_as_csv(path, stream, layout), layout)
+            yield from _table_rows(path, sheet_as_csv(path, stream, layout), layout)
         else:
-            first = next(blocks := text_blocks(path, head, stream), "")
-            reader = json_records if JSON_START.match(first) else table_records
-            yield from reader(str(path), itertools.chain([first], blocks), layout)
+            later_blocks = text_blocks(path, head, stream)
+            first_block = next(later_blocks, "")
+            blocks = itertools.chain([first_block], later_blocks)
+            if JSON_START.match(first_block):
+                yield from json_records(str(path), blocks, layout)
+            else:
+                yield from _table_rows(path, blocks, layout)
+
+
+def _table_rows(path: Path, blocks: Iterator[str], layout: Layout) -> Iterable[Located]:
+    return ((place, TableRow(record)) for place, record in table_records(str(path), blocks, layout))
 
 
 def _arrow_records(path: Path, head: bytes, stream: BinaryIO) -> Iterator[Located]:
@@ -74,8 +90,9 @@ def _arrow_records(path: Path, head: bytes, stream: BinaryIO) -> Iterator[Locate
 
 
 def _shards(folder: Path) -> list[Path]:
-    """The files of the one data set in a folder, in order."""
-    if (state := folder / "state.json").exists():  # Hugging Face's save_to_disk
+    """Returns the files of the one data set in a folder, in order."""
+    state = folder / "state.json"
+    if state.exists():  # Hugging Face's save_to_disk writes this
         try:
             return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
         except (ValueError, LookupError, TypeError):
@@ -87,7 +104,8 @@ def _shards(folder: Path) -> list[Path]:
             return _shards(splits[0])
         raise UserError(f"{folder}: name the folder of one split: {', '.join(split.name for split in splits)}")
     files = [entry for entry in entries if DATA_SUFFIX.search(entry.name) and entry.name != "dataset_info.json"]
-    files = [file for file in files if file.suffix not in (".xlsx", ".zip", ".zst")] or files  # unpacked beside it
+    # An archive or a workbook often lies beside the files that were made from it.
+    files = [file for file in files if file.suffix not in (".xlsx", ".zip", ".zst")] or files
     if not files:
         if (folder / "data").is_dir():  # a clone of a Hub repository
             return _shards(folder / "data")
@@ -95,12 +113,13 @@ def _shards(folder: Path) -> list[Path]:
     # Reading train and test as one set would spoil every score, so only numbered parts of one name are joined.
     if len({re.sub(r"\d+-of-\d+(?:-[0-9a-f]+)?|\d+", "0", file.name) for file in files}) > 1:
         raise UserError(f"{folder}: name one of its data sets: {', '.join(file.name for file in files[:10])}")
-    if (total := re.search(r"\d-of-(\d+)", files[0].name)) and int(total[1]) != len(files):
+    total = re.search(r"\d-of-(\d+)", files[0].name)
+    if total and int(total[1]) != len(files):
         raise UserError(f"{folder}: only {len(files)} of {int(total[1])} shards are there")
     return files
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:
-    """Puts part 2 before part 10, the same way on every machine."""
+    """Returns a sort key that puts part 2 before part 10, in the same way on every machine."""
     parts = re.split(r"([0-9]+)", str(path))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mrsearch_jax import UserError
-from mrsearch_jax.data import read_corpus, read_questions
+from mrsearch_jax.data import metadata, read_corpus, read_questions
 from mrsearch_jax.data.metadata import as_json
 from mrsearch_jax.data.mixture import Mixture, weight_of
 from mrsearch_jax.data.question_rows import Columns
@@ -29,11 +29,56 @@ def write(tmp_path):
     return write
 
 
-def test_other_columns_are_kept_and_a_long_one_only_on_request(write):
-    row = {"ID": 1, "Question": "Who?", "answer": "Ann", "Level": 2, "metadata": {"type": "bridge"}, "pages": ["a"]}
-    file = write(row, row | {"pages": ["a" * 3000]}, row)
+def test_one_long_value_costs_no_question_its_column(write, caplog):
+    rubrics = ["be brief"] * 700 + ["y" * 1_000_000] + ["z" * 3000] * 299
+    questions = read_questions(write(*({"question": "Who?", "answer": "Ann", "rubric": each} for each in rubrics)))
+    assert [question.metadata["rubric"] for question in questions] == rubrics and not caplog.messages
+
+
+def test_a_column_that_would_fill_the_memory_is_named_and_kept_only_on_request(write, caplog, monkeypatch):
+    monkeypatch.setattr(metadata, "MAX_EXCESS", 1500)
+    row = {"ID": 1, "Question": "Who?", "answer": "Ann", "Level": 2, "metadata": {"type": "bridge"}}
+    file = write(*(row | {"pages": ["a" * length]} for length in (1, 3000, 3000)))
     assert [question.metadata for question in read_questions(file)] == [{"Level": 2, "type": "bridge"}] * 3
-    assert [len(question.metadata["pages"][0]) for question in read_questions(f"{file}#keep=pages")] == [1, 3000, 1]
+    assert [len(question.metadata["pages"][0]) for question in read_questions(f"{file}#keep=pages")] == [1, 3000, 3000]
+    (warning,) = caplog.messages
+    assert warning.startswith(file) and warning.endswith("add #keep=pages")
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["FALSE", "TRUE", "true", ""], [False, True, True, None]),
+        (["0", "2", "-3", "12345678901234567890"], [0, 2, -3, 12345678901234567890]),
+        (["0.0", "2.5", "1", "1E-05"], [0.0, 2.5, 1, 1e-5]),
+        (["0.00", "1.50"], [0.0, 1.5]),
+        *((cells, cells) for cells in (["007", "8"], ["1.1", "1.10"], ["1", "TRUE"], ["1", "nan"], ["+1", "2"])),
+        *((cells, cells) for cells in (["1_0", "2"], ["1", "١"], ["0.1234567890123456789"], ["1e+999"], ["", ""])),
+    ],
+)
+def test_a_tables_column_gets_its_type_if_nothing_is_lost(tmp_path, cells, values):
+    (tmp_path / "q.csv").write_text("question,answer,hard\n" + "".join(f"Who?,Ann,{cell}\n" for cell in cells))
+    for suffix in ("", "#keep=hard"):
+        found = [question.metadata["hard"] for question in read_questions(f"{tmp_path}/q.csv{suffix}")]
+        assert repr(found) == repr(values)
+
+
+def test_text_in_json_stays_text(write):
+    assert read_questions(write({"question": "Who?", "answer": "Ann", "level": "0"}))[0].metadata == {"level": "0"}
+
+
+def test_the_gold_answer_of_gsm8k_is_not_its_worked_solution(write, caplog):
+    question, solution = "Three barges carry 4 bales each. How many bales?", "3 * 4 = 12 bales.\n#### 12"
+    verl = {"prompt": [{"role": "user", "content": f"{question} Think."}], "reward_model": {"ground_truth": "12"}}
+    rows = [
+        verl | {"extra_info": {"question": question, "answer": solution}},
+        verl | {"extra_info": {"question": question, "answer": "Three times four is twelve."}},
+        {"question": question, "answer": solution},
+        {"extra_info": {"question": question, "answer": "12"}},
+    ]
+    assert {(each.question, each.golden_answers) for each in read_questions(write(*rows))} == {(question, ("12",))}
+    assert not caplog.messages
+    assert read_questions(write(rows[1]) + "#answer=answer")[0].golden_answers == ("Three times four is twelve.",)
 
 
 def test_dates_and_gaps_can_be_stored(tmp_path):
@@ -42,7 +87,8 @@ def test_dates_and_gaps_can_be_stored(tmp_path):
     assert as_json(read_questions(tmp_path / "rows.parquet")[0].metadata) == {"asked": "2020-01-02", "score": None}
 
 
-def test_browsecomp_plus(write):
+def test_browsecomp_plus(write, monkeypatch):
+    monkeypatch.setattr(metadata, "MAX_EXCESS", 0)  # as its 830 questions would pass the real limit
     document = {"docid": "5412", "text": "---\ntitle: Ore\n---\n" + "Text. " * 900, "url": "https://example.org/ore"}
     row = {"query_id": "769", "query": "Which ore is it?", "answer": "Pitchblende"}
     row |= {name: [document] for name in ("gold_docs", "evidence_docs", "negative_docs")}

@@ -1,4 +1,4 @@
-"""A table as Markdown, CSV and LaTeX."""
+"""Writes a table as Markdown, CSV or LaTeX. Names come from users, so they stay plain text in each."""
 
 import csv
 import html
@@ -10,6 +10,21 @@ from typing import NamedTuple
 
 Grid = list[list[str]]  # its first row is the header
 
+_LATEX_CHARACTERS = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        "±": r"$\pm$",
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "`": r"\textasciigrave{}",
+        # LaTeX's default fonts have other glyphs in the places of these.
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
 
 class Cell(NamedTuple):
     model: str
@@ -19,57 +34,82 @@ class Cell(NamedTuple):
     values: list[float]  # one for each seed
 
     def summary(self, digits: int) -> list[str]:
-        """The mean and, of several seeds, their standard deviation."""
-        spread = [statistics.stdev(self.values)] if len(self.values) > 1 else []
-        return [f"{value:.{digits}f}" for value in (statistics.fmean(self.values), *spread)]
+        """Returns the mean as text and, if there are several seeds, their standard deviation."""
+        figures = [statistics.fmean(self.values)]
+        if len(self.values) > 1:
+            figures.append(statistics.stdev(self.values))
+        return [f"{figure:.{digits}f}" for figure in figures]
 
 
 def pivot(
     cells: Sequence[Cell], names: Sequence[str], row: Callable[[Cell], tuple[str, ...]], column: Callable[[Cell], str]
 ) -> Grid:
-    """Our columns come first."""
+    """Returns a grid with each cell in its `row` and `column`. The columns of our own results come first.
+
+    `names` are the headings of the labels that `row` returns.
+    """
     texts = {(row(cell), column(cell)): " ± ".join(cell.summary(1)) for cell in cells}
-    columns = list(dict.fromkeys(map(column, sorted(cells, key=lambda cell: cell.source != "ours"))))
-    rows = [[*key, *(texts.get((key, name), "") for name in columns)] for key in dict.fromkeys(map(row, cells))]
-    return [[*names, *columns], *rows]
+    ours_first = sorted(cells, key=lambda cell: cell.source != "ours")
+    headings = list(dict.fromkeys(map(column, ours_first)))
+    grid = [[*names, *headings]]
+    for labels in dict.fromkeys(map(row, cells)):
+        grid.append([*labels, *(texts.get((labels, heading), "") for heading in headings)])
+    return grid
 
 
 def as_markdown(grid: Grid, caption: str) -> str:
-    lines = ["| " + " | ".join(map(_markdown_text, row)) + " |" for row in grid]
-    return "\n".join([_markdown_text(caption), "", lines[0], "|---" * len(grid[0]) + "|", *lines[1:], ""])
+    header, *rows = ("| " + " | ".join(map(_markdown_text, row)) + " |" for row in grid)
+    rule = "|---" * len(grid[0]) + "|"
+    return "\n".join([_markdown_text(caption), "", header, rule, *rows, ""])
 
 
 def as_csv(cells: Sequence[Cell]) -> str:
-    """A line for each figure, so that programs need not parse a cell."""
+    """Returns a line for each figure, so that programs need not parse a cell."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["model", "method", "source", "column", "mean", "standard_deviation", "seeds"])
     for cell in cells:
+        labels = map(_spreadsheet_text, (cell.model, cell.method, cell.source, cell.column))
+        mean, *deviation = cell.summary(2)
         seeds = len(cell.values) if cell.source == "ours" else ""
-        writer.writerow([*map(_spreadsheet_text, cell[:4]), *[*cell.summary(2), ""][:2], seeds])
+        writer.writerow([*labels, mean, "".join(deviation), seeds])
     return text.getvalue()
 
 
 def as_latex(grid: Grid, caption: str) -> str:
-    """It needs the booktabs package."""
-    header, *rows = (" & ".join(map(_escaped, row)) + r" \\" for row in grid)
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{_escaped(caption)}}}"]
-    lines += [rf"\begin{{tabular}}{{{'l' * len(grid[0])}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+    """Returns a `table` environment, which needs the booktabs package."""
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in grid)
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        r"\caption{" + _latex_text(caption) + "}",
+        r"\begin{tabular}{" + "l" * len(grid[0]) + "}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _markdown_text(text: str) -> str:
-    """On one line, with no tag, link, emphasis or formula. An underscore inside a word is none of these."""
+    """Returns `text` on one line, with no tag, link, emphasis or formula. An underscore inside a word is harmless."""
     escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
     return html.escape(escaped, quote=False)
 
 
 def _spreadsheet_text(text: str) -> str:
-    """After an apostrophe, a spreadsheet runs no formula. A bare carriage return would start a new row."""
+    """Returns `text` in a form that a spreadsheet neither runs as a formula nor splits at a carriage return."""
     text = re.sub(r"\r\n?", "\n", text)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _escaped(text: str) -> str:
-    spelled = {"±": r"$\pm$", "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    return re.sub(r"[&%$#_{}±\\~^]", lambda match: spelled.get(match[0], "\\" + match[0]), text)
+def _latex_text(text: str) -> str:
+    """Returns `text` on one line, in a form that LaTeX prints as it is."""
+    escaped = " ".join(text.split()).translate(_LATEX_CHARACTERS)
+    escaped = re.sub("-(?=-)", "-{}", escaped)  # two hyphens would become a dash
+    # The \\ or the rule that ends the line before would take these as its own arguments.
+    return "{}" + escaped if escaped.startswith(("[", "*")) else escaped

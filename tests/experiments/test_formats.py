@@ -7,7 +7,7 @@ import random
 import pytest
 from markdown_it import MarkdownIt
 
-from mrsearch_jax.experiments.formats import Cell, as_csv, as_markdown
+from mrsearch_jax.experiments.formats import Cell, as_csv, as_latex, as_markdown
 
 PIECES = ["<script>", "<img src=x>", "[a](b)", "![", "&amp;", "<http://a.b>", "~~", "**", *"\\|`*_ \n\rab1±"]
 
@@ -38,3 +38,17 @@ def test_ordinary_names_read_the_same_in_a_terminal():
 def test_no_csv_field_is_a_formula_and_numbers_stay_numbers(name, stored):
     _, row = csv.reader(io.StringIO(as_csv([Cell(name, name, "ours", name, [-1.5])]), newline=""))
     assert row == [stored, stored, "ours", stored, "-1.50", "", "1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("k<3|n>2", r"k\textless{}3\textbar{}n\textgreater{}2"),
+        ("[ours] a[0]", "{}[ours] a[0]"),
+        ("*new", "{}*new"),
+        ("--flag\n\n50% of x_1", r"-{}-flag 50\% of x\_1"),
+    ],
+)
+def test_latex_prints_a_name_as_it_is(name, written):
+    lines = as_latex([["Method", "EM"], [name, "1.0 ± 0.5"]], name).splitlines()
+    assert rf"{written} & 1.0 $\pm$ 0.5 \\" in lines and rf"\caption{{{written}}}" in lines

@@ -13,7 +13,9 @@ class FromGymnasium:
     needs_processes = True  # such libraries often seed the global generator, which threads would share
 
     def __init__(self, env, rules="Play the game that is described below.", win=1.0):
-        self.env, self.rules, self.win = env, rules, win
+        self.env = env
+        self.rules = rules
+        self.win = win
 
     def reset(self, task):
         observation, _ = self.env.reset(seed=task)  # the trainer checks that two resets of a task agree
@@ -23,6 +25,10 @@ class FromGymnasium:
         observation, reward, terminated, truncated, _ = self.env.step(action)
         won = bool(terminated and reward >= self.win)
         return Step(str(observation), float(reward), done=bool(terminated or truncated), success=won)
+
+    def close(self):
+        if hasattr(self.env, "close"):
+            self.env.close()
 
 
 class TextArenaAsGymnasium:

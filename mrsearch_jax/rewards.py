@@ -8,55 +8,117 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 __all__ = ["exact_match", "f1", "normalize_answer", "unicode_em", "unicode_f1"]
 
 _DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
-# Thai and Lao, Myanmar, Khmer, kana, and Chinese characters.
+# Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana, and Chinese characters.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf)\s*\{([^{}]*)\}")
+_SENTENCE_ENDS = "。．｡！？，；、।॥۔؟።։"
+_QUOTES = ("「」", "『』", "｢｣", "《》", "〈〉", "【】", "（）", "＂＂", "“”", "‘’", "„“", "„”", "«»", "»«", "‹›")
 
 
 def normalize_answer(text: str) -> str:
-    """Lower case, without ASCII punctuation, English articles or repeated white space."""
-    return " ".join(_ARTICLES.sub(" ", text.lower().translate(_DELETE_PUNCTUATION)).split())
+    """Returns `text` in lower case, without ASCII punctuation, English articles or repeated white space."""
+    words = _ARTICLES.sub(" ", text.lower().translate(_DELETE_PUNCTUATION)).split()
+    return " ".join(words)
 
 
 def exact_match(prediction: str | None, golden_answers: str | Iterable[str]) -> float:
-    """1 if the prediction equals any golden answer once normalised. No answer (`None`) scores 0."""
-    return float(prediction is not None and normalize_answer(prediction) in _normalized(golden_answers))
+    """Returns 1 if the prediction equals a gold answer once both are normalised. No answer (`None`) scores 0."""
+    if prediction is None:
+        return 0.0
+    return float(normalize_answer(prediction) in map(normalize_answer, _as_list(golden_answers)))
 
 
 def f1(prediction: str | None, golden_answers: str | Iterable[str]) -> float:
-    """The best F1 between the words of the prediction and those of a golden answer. No answer scores 0."""
+    """Returns the best F1 between the words of the prediction and those of a gold answer. No answer scores 0."""
     predicted = Counter(normalize_answer(prediction or "").split())
     best = 0.0
-    for answer in _normalized(golden_answers):
-        golden = Counter(answer.split())
-        if shared := (predicted & golden).total():
+    for answer in _as_list(golden_answers):
+        golden = Counter(normalize_answer(answer).split())
+        shared = (predicted & golden).total()
+        if shared:
             best = max(best, 2 * shared / (predicted.total() + golden.total()))
     return best
 
 
 def unicode_em(prediction: str | None, golden_answers: str | Iterable[str]) -> float:
-    """`exact_match` for any script: after NFKC and case folding, and without any punctuation."""
-    return exact_match(prediction and _folded(prediction), _all_folded(golden_answers))
+    """Returns `exact_match` for any script: after NFKC and case folding, and without any punctuation."""
+    return exact_match(prediction and _folded(prediction), map(_folded, _as_list(golden_answers)))
 
 
 def unicode_f1(prediction: str | None, golden_answers: str | Iterable[str]) -> float:
-    """`f1` for any script. In one that is written without spaces, each character counts as a word."""
-    return f1(prediction and _folded(prediction), _all_folded(golden_answers))
+    """Returns `f1` for any script. In one that is written without spaces, each character counts as a word."""
+    return f1(prediction and _folded(prediction), map(_folded, _as_list(golden_answers)))
+
+
+def needs_unicode_scorer(golden_answers: Sequence[str]) -> bool:
+    """Returns whether `exact_match` and `f1` would misjudge these answers, for their script or their punctuation."""
+    return bool(golden_answers) and all(
+        not answer.isascii() and (_UNSPACED.search(answer) or any(map(_is_other_punctuation, answer)))
+        for answer in golden_answers
+    )
+
+
+def plain_answer(answer: str, golden_answers: Iterable[str] = ()) -> str:
+    """Returns the model's answer without wrapping that `exact_match` would count, such as a LaTeX box, 「」 or a "。".
+
+    Quotes and final marks stay if a gold answer has them too, as the title of a book may.
+    """
+    answer = _unboxed(answer)
+    if any(_unquoted(gold) != gold.strip() for gold in golden_answers):
+        return answer
+    return _unquoted(answer)
+
+
+def _unboxed(answer: str) -> str:
+    """Returns the content of the last \\boxed{...}, or else the whole answer."""
+    boxes = list(_BOX.finditer(answer))
+    if not boxes:
+        return answer
+    inside = answer[boxes[-1].end() :]
+    depth = 1
+    for brace in re.finditer("[{}]", inside):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            content = _TEXT_COMMAND.sub(r"\1", inside[: brace.start()])
+            return content.replace("\\ ", " ").strip() or answer
+    return answer
+
+
+def _unquoted(answer: str) -> str:
+    """Returns `answer` without the non-ASCII quotes around it and the marks at its end, unless nothing else is left."""
+    answer = answer.strip()
+    while True:
+        inside = answer.rstrip(_SENTENCE_ENDS).strip()
+        quoted = inside.removesuffix(".")
+        quotes = quoted[:1] + quoted[-1:]
+        if quotes in _QUOTES and quotes[0] not in quoted[1:-1]:  # unlike 「A」と「B」
+            inside = quoted[1:-1].strip()
+        if inside in ("", answer):
+            return answer
+        answer = inside
 
 
 def _folded(text: str) -> str:
     characters = unicodedata.normalize("NFKC", text).casefold()
-    return _UNSPACED.sub(r" \g<0> ", "".join(c for c in characters if not unicodedata.category(c).startswith("P")))
+    without_punctuation = "".join(character for character in characters if not _is_punctuation(character))
+    return _UNSPACED.sub(r" \g<0> ", without_punctuation)
 
 
-def _all_folded(answers: str | Iterable[str]) -> list[str]:
-    return list(map(_folded, [answers] if isinstance(answers, str) else answers))
+def _is_punctuation(character: str) -> bool:
+    return unicodedata.category(character).startswith("P")
 
 
-def _normalized(answers: str | Iterable[str]) -> list[str]:
-    return [normalize_answer(answer) for answer in ([answers] if isinstance(answers, str) else answers)]
+def _is_other_punctuation(character: str) -> bool:
+    return not character.isascii() and _is_punctuation(character)
+
+
+def _as_list(answers: str | Iterable[str]) -> list[str]:
+    return [answers] if isinstance(answers, str) else list(answers)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mrsearch_jax.rewards import exact_match, f1, normalize_answer, unicode_em, unicode_f1
+from mrsearch_jax.rewards import exact_match, f1, needs_unicode_scorer, normalize_answer, unicode_em, unicode_f1
 
 CASES = json.loads((Path(__file__).parent / "golden" / "scores.json").read_text(encoding="utf-8"))["cases"]
 
@@ -26,3 +26,18 @@ def test_the_scorers_for_other_scripts():
     assert unicode_em("《白鹭河》。", ["白鹭河"]) == unicode_em("ＳＴＲＡＳＳＥ", ["«Straße»"]) == 1
     assert unicode_em("白河", ["白鹭河"]) == unicode_em(None, [""]) == 0
     assert unicode_f1("白河", ["白鹭河"]) == pytest.approx(2 * 2 / (2 + 3))
+
+
+@pytest.mark.parametrize(
+    ("answers", "needs"),
+    [
+        (["白鹭河"], True),
+        (["«Тарн»"], True),
+        (["Тарн"], False),
+        (["Björk"], False),
+        (["東京", "Tokyo"], False),
+        ([], False),
+    ],
+)
+def test_which_answers_the_papers_scorer_does_not_suit(answers, needs):
+    assert needs_unicode_scorer(answers) == needs

@@ -1,4 +1,4 @@
-"""The built-in `open` tool: it reads a document that a search has found, a page at a time."""
+"""The built-in `open` tool, which reads a document that a search has found, one page at a time."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from mrsearch_jax.agents.observations import BLANKS, Observer
 from mrsearch_jax.agents.tools import JsonTool, RolloutView
 from mrsearch_jax.runtime.templates import fill
-from mrsearch_jax.search import Hit, Retriever, UnknownId
+from mrsearch_jax.search.base import Hit, Retriever, UnknownId
 
 _DESCRIPTION = "Reads a page of a document that a search has found, given its id."
 _PARAMETERS = {
@@ -16,38 +16,51 @@ _PARAMETERS = {
     "properties": {"id": {"type": "string"}, "page": {"type": "integer", "minimum": 1, "default": 1}},
     "required": ["id"],
 }
-_MARGIN = 6  # tokens; a page may take a few more once it stands alone
-_MOST_PASSAGES = 2000  # of one document
+_MARGIN_TOKENS = 6  # a page may take a few more tokens on its own than it did within its document
+_MAX_PASSAGES = 2000  # of one document
 
 
 def open_tool(observer: Observer | None) -> JsonTool:
-    """Each page fits in one observation of `observer`. Without one, the tool only describes itself."""
+    """Returns the tool, whose pages each fit in one observation. Without an observer, it can only describe itself."""
 
-    @functools.lru_cache(maxsize=256)  # a group's rollouts open the same documents
+    @functools.lru_cache(maxsize=256)  # the rollouts of a group open the same documents
     def pages_of(hit: Hit, retriever: Any) -> list[str]:
         assert observer
-        chat = observer.chat
-        title = chat.decode(chat.shorten(observer.inert(hit.title), observer.limit // 8))
-        page = functools.partial(fill, observer.prompts.page, **BLANKS, id=observer.inert(hit.id), title=title)
-        room = observer.limit - len(observer(page(page=999, pages=999, text=""), BLANKS).tokens) - _MARGIN
-        texts = chat.pages(observer.inert(_document(hit, retriever)), max(room, 1))
-        return [page(page=number, pages=len(texts), text=text) for number, text in enumerate(texts, 1)]
+        return _paginate(observer, hit, _whole_document(hit, retriever))
 
     def read(id: str, page: int = 1, *, rollout: RolloutView) -> str:
-        if not (hit := rollout.found.get(id) or rollout.found.get(id.strip(" []"))):
+        hit = rollout.found.get(id) or rollout.found.get(id.strip(" []"))
+        if not hit:
             return "Error: no search has found a document with that id."
         retriever: Any = rollout.retriever
-        pages = pages_of(Hit(hit.id, hit.title, hit.text, 0), retriever)
-        return pages[page - 1] if page <= len(pages) else f"Error: the last page is {len(pages)}."
+        pages = pages_of(Hit(hit.id, hit.title, hit.text, 0), retriever)  # the score would spoil the cache's key
+        if page > len(pages):
+            return f"Error: the last page is {len(pages)}."
+        return pages[page - 1]
 
     return JsonTool("open", _DESCRIPTION, read, _PARAMETERS)
 
 
-def _document(hit: Hit, retriever: Retriever | None) -> str:
-    """A folder's files are indexed as the passages NAME#0, NAME#1 and so on. Any other passage is its own document."""
+def _paginate(observer: Observer, hit: Hit, document: str) -> list[str]:
+    """Returns the pages of a document, each filled into `prompts.page`."""
+    chat = observer.chat
+    title = chat.decode(chat.shorten(observer.inert(hit.title), observer.limit // 8))
+    fill_page = functools.partial(fill, observer.prompts.page, **BLANKS, id=observer.inert(hit.id), title=title)
+    empty_page = observer(fill_page(page=999, pages=999, text=""), BLANKS)
+    room = observer.limit - len(empty_page.tokens) - _MARGIN_TOKENS
+    texts = chat.pages(observer.inert(document), max(room, 1))
+    return [fill_page(page=number, pages=len(texts), text=text) for number, text in enumerate(texts, 1)]
+
+
+def _whole_document(hit: Hit, retriever: Retriever | None) -> str:
+    """Returns the text of the document that a passage is from.
+
+    A folder's files are indexed as the passages NAME#0, NAME#1 and so on. Any other passage is its own document.
+    """
+    numbered = re.fullmatch(r"(.+)#\d+", hit.id)
     texts = []
-    if retriever and (name := re.fullmatch(r"(.+)#\d+", hit.id)):
+    if retriever and numbered:
         with suppress(UnknownId):
-            for number in range(_MOST_PASSAGES):
-                texts.append(retriever.fetch([f"{name[1]}#{number}"])[0].text)
+            for number in range(_MAX_PASSAGES):
+                texts.append(retriever.fetch([f"{numbered[1]}#{number}"])[0].text)
     return " ".join(texts) if hit.text in texts else hit.text

@@ -1,28 +1,30 @@
-"""An agent's view of one rollout. It turns the agent's wishes into requests, and keeps one record of each call."""
+"""An agent's view of one rollout. It makes the requests to the engine, and keeps one record of each model call."""
 
 import copy
 import dataclasses
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mrsearch_jax.agents.actions import parse_action, without_reasoning
+from mrsearch_jax.agents.call_formats import parse_action
 from mrsearch_jax.agents.chat import Tokens
 from mrsearch_jax.agents.observations import Observation
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.running_tools import Asked
-from mrsearch_jax.agents.scoring import score_episode
+from mrsearch_jax.agents.scoring import checked_number, checked_signals
 from mrsearch_jax.agents.spec import RolloutSpec
-from mrsearch_jax.agents.tools import RolloutView, usage_of
+from mrsearch_jax.agents.tools import RolloutView, Tool, usage_of
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Watch
-from mrsearch_jax.data import Question
-from mrsearch_jax.engine.requests import Agent, Call, Generate, Score, Use
+from mrsearch_jax.data.types import Question
+from mrsearch_jax.engine.requests import Agent, Call, Generate, Request, Score, ToolReply, on_a_worker
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.templates import fill
-from mrsearch_jax.search import Hit
+from mrsearch_jax.search.base import Hit
 
 
 class Overflow(UserError):
@@ -31,55 +33,68 @@ class Overflow(UserError):
 
 @dataclass
 class _Path:
-    """All that differs between the branches of a rollout. Most rollouts have only one."""
+    """Everything that differs between the branches of a rollout. Most rollouts have only one path."""
 
     trajectory: Trajectory
     number: int = 0
     episode: int = 0
-    states: dict[str, dict[str, Any]] = field(default_factory=dict)  # by tool
-    found: dict[str, Hit] = field(default_factory=dict)
-    last_call: Call | None = None  # since it branched off
+    tool_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    found: dict[str, Hit] = field(default_factory=dict)  # by id, the passages that have been shown
+    last_call: Call | None = None  # of those made since the path branched off
     is_over: bool = False
 
     def branch(self, number: int) -> "_Path":
-        """Finished episodes and all calls are shared with the copy."""
-        episodes = self.trajectory.episodes
-        under_way = [dataclasses.replace(each, turns=list(each.turns)) for each in episodes[self.episode :]]
-        trajectory = dataclasses.replace(self.trajectory, episodes=episodes[: self.episode] + under_way)
-        return _Path(trajectory, number, self.episode, copy.deepcopy(self.states), dict(self.found))
+        """Returns a copy that shares this path's calls and finished episodes."""
+        finished = self.trajectory.episodes[: self.episode]
+        unfinished = self.trajectory.episodes[self.episode :]
+        copies = [dataclasses.replace(episode, turns=list(episode.turns)) for episode in unfinished]
+        trajectory = dataclasses.replace(self.trajectory, episodes=finished + copies)
+        return _Path(trajectory, number, self.episode, copy.deepcopy(self.tool_states), dict(self.found))
 
 
-def _request(method: Callable[..., Agent[Any]]) -> Callable[..., Agent[Any]]:
-    """A generator that nobody runs does nothing, silently. This remembers it, so that the next request can tell."""
+def _needs_yield_from(method: Callable[..., Agent[Any]]) -> Callable[..., Agent[Any]]:
+    """Makes a forgotten `yield from` an error at the next request. The generator would silently do nothing."""
 
     def run(play: "Play", *arguments: Any, **keywords: Any) -> Agent[Any]:
-        play._unstarted = ""
+        play._unstarted_method = ""
         return (yield from method(play, *arguments, **keywords))
 
     @functools.wraps(method)
     def make(play: "Play", *arguments: Any, **keywords: Any) -> Agent[Any]:
-        play.check_nothing_forgotten()
-        play._unstarted = method.__name__
+        play._check_nothing_forgotten()
+        play._unstarted_method = method.__name__
         return run(play, *arguments, **keywords)
 
     return make
 
 
 class Play:
-    """Write `yield from` before `generate`, `use`, `respond`, `score`, `finish` and `branch`. See docs/extending.md."""
+    """What an agent plays a rollout through. docs/extending.md describes its members.
+
+    Write `yield from` before `generate`, `use`, `respond`, `score`, `finish` and `branch`.
+    """
 
     def __init__(self, spec: RolloutSpec, question: Question, watch: Watch | None = None) -> None:
-        self.chat, self.prompts, self.settings, self.options = spec.chat, spec.prompts, spec.settings, spec.options
-        self.tools = {name: tool.part.value for name, tool in spec.tools.items()}
-        self.game = spec.new_game and spec.new_game(question)
+        self.chat = spec.chat
+        self.prompts = spec.prompts
+        self.settings = spec.settings
+        self.options = spec.options
+        self.tools = {name: runner.part.value for name, runner in spec.tools.items()}
+        self.game = spec.new_game(question) if spec.new_game else None
+
+        self._spec = spec
         self._path = _Path(Trajectory(question, []))
         self._paths = {0: self._path}
-        self._spec, self._watch, self._unstarted, self._speaker = spec, watch, "", spec.agent
-        self._calls, self._unshown = 0, list[Call]()
+        self._running_part = spec.agent  # or the reward, while it scores an episode. Errors name this part
+        self._unstarted_method = ""
+        self._call_count = 0
+        self._silent_contexts: list[Tokens] = []  # those after which the model wrote nothing
+        self._watch = watch
+        self._unwatched_calls: list[Call] = []
 
     @property
     def trajectory(self) -> Trajectory:
-        """Of the path under way."""
+        """Returns the trajectory of the path under way."""
         return self._path.trajectory
 
     @property
@@ -88,15 +103,26 @@ class Play:
 
     @property
     def episode(self) -> int:
-        """The index of the one under way."""
+        """Returns the index of the episode under way."""
         return self._path.episode
 
     @property
     def question(self) -> Question:
         return self.trajectory.question
 
+    def current_episode(self) -> Episode:
+        """Returns the episode under way, and adds it to the trajectory if it is new."""
+        if self.episode == len(self.trajectory.episodes):
+            self.trajectory.episodes.append(self._new_episode())
+        return self.trajectory.episodes[self.episode]
+
+    def _new_episode(self) -> Episode:
+        return Episode(success=False if self.game else None)
+
+    # Prompts.
+
     def fill(self, template: str, **values: object) -> str:
-        """The template's own tags become the model's tokens for them, if it has any. Those in the values do not."""
+        """Fills in a prompt. The template's tags become the model's tokens for them, but those in the values do not."""
         return fill(self.chat.own(template), **self._placeholders() | values)
 
     def _placeholders(self) -> dict[str, object]:
@@ -109,192 +135,309 @@ class Play:
         }
 
     def opening(self) -> Tokens:
-        """`prompts.question` as the first message. The default one describes search, so other tools go before it."""
-        others = [usage_of(tool) + "\n" for name, tool in self.tools.items() if name != "search"]
-        preface = "".join(others) if self.prompts.question == Prompts.question else ""
-        return self.chat.opening(self.chat.own(preface) + self.fill(self.prompts.question))
+        """Returns `prompts.question` as the first user message."""
+        preface = ""
+        if self.prompts.question == Prompts.question:  # the default prompt describes only the search tool
+            preface = "".join(self._usage(tool) + "\n" for name, tool in self.tools.items() if name != "search")
+        return self.chat.opening(preface + self.fill(self.prompts.question))
 
-    @_request
+    def _usage(self, tool: Tool) -> str:
+        """Returns a tool's line in the prompt. It may come from anybody's server, so only the tool's own tag counts."""
+        return re.sub(f"</?{tool.name}>", lambda tag: self.chat.own(tag[0]), usage_of(tool))
+
+    # Calling the model.
+
+    @_needs_yield_from
     def generate(
         self, context: Tokens, tags: Sequence[str] | None = None, max_tokens: int = 0, reflection: bool = False
     ) -> Agent[Call]:
-        """The model continues `context` until it closes one of `tags`. No context is cut to make it fit."""
-        spec, settings = self._spec, self.settings
-        tags = spec.actions if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
-        context = self._tokens("a context", context)
-        if self._speaker is not spec.agent:
-            raise self._speaker.broke("a reward may score tokens, but not generate them")
-        if undeclared := [tag for tag in spec.calls.tags(tags) if tag not in spec.tags]:
-            raise spec.agent.broke(f"it stops at the tag {undeclared[0]!r}, so it needs @declare(tags={undeclared})")
-        self._check_episode()
-        if self._calls == spec.max_calls:
-            raise spec.agent.broke(f"a rollout has at most {spec.max_calls} calls: raise @declare(extra_calls=...)")
-        self._show()
+        """Has the model continue `context` until it closes one of `tags`. A context is never cut to make it fit."""
+        spec = self._spec
+        if tags is None:
+            tags = spec.actions
+        actions = (tags,) if isinstance(tags, str) else tuple(tags)
+        given_context = self._checked_tokens("a context", context)
+        self._check_may_generate(actions)
+        self._show_finished_calls()
+
+        context = spec.calls.without_unused_turns(given_context, self._silent_contexts)
         context = spec.thinking.shown(context, list(self.trajectory.turns()), self.episode)
-        if (room := settings.context_tokens - len(context)) < 1:
+        room = self.settings.context_tokens - len(context)
+        if room < 1:
             raise Overflow
-        allowed, self._calls = min(max_tokens or settings.turn_tokens, room), self._calls + 1
+        self._call_count += 1
         episode = self.current_episode()
-        stops, in_thought = tuple(f"</{tag}>" for tag in spec.calls.tags(tags)), spec.thinking.is_open(context)
-        call = yield Generate(context, allowed, stops, self.episode, reflection, in_thought, tags)
-        self._read(call)
-        self.trajectory.overflowed |= call.invalid and call.tokens == room
-        call.action, call.branch = "reflect" if reflection else call.action, self._path.number
+        call = yield Generate(
+            context,
+            max_tokens=min(max_tokens or self.settings.turn_tokens, room),
+            stops=tuple(f"</{tag}>" for tag in spec.calls.tags(actions)),
+            episode=self.episode,
+            reflection=reflection,
+            in_thought=spec.thinking.is_open(context),
+            actions=actions,
+        )
+
+        self._parse(call)
+        if call.invalid and call.tokens == room:
+            self.trajectory.overflowed = True
+        if reflection:
+            call.action = "reflect"
+        if not call.text:
+            self._silent_contexts.append(given_context)
+        call.branch = self._path.number
         episode.turns.append(call)
-        self._unshown.append(call)
         self._path.last_call = call
+        self._unwatched_calls.append(call)
         return call
 
-    def _read(self, call: Call) -> None:
-        """Fills in what the model wrote, and what that asks for."""
-        request, calls = call.request, self._spec.calls
-        call.text = self.chat.decode(written := self.chat.written(call.ids))
-        text, tags = "<think>" * request.in_thought + call.text, calls.tags(request.actions)
-        uses = calls.uses(text, request.actions)
+    def _parse(self, call: Call) -> None:
+        """Fills in the call's text, and the action that the text asks for."""
+        request = call.request
+        call_format = self._spec.calls
+        written = self.chat.written(call.ids)
+        call.text = self.chat.decode(written)
+        text = "<think>" + call.text if request.in_thought else call.text
+        tags = call_format.tags(request.actions)
+        unquoted = call_format.unquoted(text, tags)
+
+        uses = call_format.uses(text, request.actions)
         if uses:
-            call.uses, call.action, call.argument = uses, uses[0].tool, uses[0].argument
+            call.uses = uses
+            call.action = uses[0].tool
+            call.argument = uses[0].argument
         elif uses is None or (request.actions and not tags):
             call.action = "invalid"
         else:
-            call.action, call.argument = parse_action(text if tags else call.text, tags)
-        said = text if "think" in tags else without_reasoning(text)
-        call.cut |= len(written) == request.max_tokens and not any(stop in said for stop in request.stops)
+            call.action, call.argument = parse_action(text if tags else call.text, tags, unquoted)
+        if len(written) == request.max_tokens and not any(stop in unquoted for stop in request.stops):
+            call.cut = True
 
-    @_request
+    @_needs_yield_from
+    def score(self, context: Tokens, ids: Tokens, model: str = "policy") -> Agent[tuple[float, ...]]:
+        """Returns the log-probability of each of `ids` after `context`. Together they must fit in a context."""
+        part = self._running_part
+        if model not in part.needs.scores:
+            raise part.broke(f"it asks for a score, so it needs @declare(scores=[{model!r}])")
+        context = self._checked_tokens("a context", context)
+        context = self._spec.calls.without_unused_turns(context, self._silent_contexts)
+        ids = self._checked_tokens("what is scored", ids)
+        length = len(context) + len(ids)
+        limit = self.settings.context_tokens
+        part.require(length <= limit, f"it may score config.context_tokens tokens at once, {limit}", length)
+        return (yield Score(context, ids, model))
+
+    # Running tools.
+
+    @_needs_yield_from
     def use(self, tool: str, argument: str) -> Agent[Tokens]:
-        """The tool's reply, ready to join a context. The episode's last call keeps it too."""
-        return (yield from self._spec.calls.replies([(yield from self._observe(tool, argument))]))
+        """Runs a tool, and returns its reply as tokens. The episode's last call records the reply."""
+        observation = yield from self._run_tool(tool, argument)
+        return (yield from self._spec.calls.replies([observation]))
 
-    @_request
+    @_needs_yield_from
     def respond(self, call: Call) -> Agent[Tokens]:
-        """The replies of all the tools that `call` asked for. If it asked for none, it is invalid, and is told so."""
+        """Runs every tool that `call` asked for, and returns their replies. If it asked for none, it is invalid."""
         if call.action not in self.tools:
             call.action = "invalid"
             return self._spec.calls.complaint(self.fill(self.prompts.invalid))
-        seen = []
+        observations = []
         for tool, argument in call.actions:  # one after another, so that each knows what the last has found
-            seen.append((yield from self._observe(tool, argument)))
-        return (yield from self._spec.calls.replies(seen))
+            observations.append((yield from self._run_tool(tool, argument)))
+        return (yield from self._spec.calls.replies(observations))
 
-    def _observe(self, tool: str, argument: str) -> Agent[Observation]:
-        spec, path = self._spec, self._path
-        self._speaker.require(tool in self.tools, f"a tool must be one of config.agent.tools, {[*self.tools]}", tool)
-        state = path.states.setdefault(tool, {})
+    def _run_tool(self, tool: str, argument: str) -> Agent[Observation]:
+        spec = self._spec
+        path = self._path
+        rule = f"a tool must be one of config.agent.tools, {list(self.tools)}"
+        self._running_part.require(tool in self.tools, rule, tool)
+        state = path.tool_states.setdefault(tool, {})
         view = RolloutView(self.question, self.trajectory, state, self.options, spec.retriever, path.found)
         runner = spec.on_devices if tool == "search" and spec.on_devices else spec.tools[tool]
+
         seen = yield from runner.run(Asked(argument, self._placeholders(), view))
         path.found |= {hit.id: hit for hit in seen.whole_hits}
-        if (call := path.last_call) and call.request.episode == self.episode:
+        call = path.last_call
+        if call and call.request.episode == self.episode:
             call.hits += seen.hits
             call.observation += seen.text
             call.cut_hits += seen.cut_hits
-            if (use := Use(tool, argument)) in call.uses:
-                call.uses[call.uses.index(use)] = Use(tool, argument, len(seen.hits), len(seen.text))
+            call.replies.append(ToolReply(tool, argument, len(seen.hits), len(seen.text), seen.cut_hits))
         return seen
 
-    @_request
-    def score(self, context: Tokens, ids: Tokens, model: str = "policy") -> Agent[tuple[float, ...]]:
-        """The log-probability of each of `ids` after `context`. Their lengths may add up to `context_tokens`."""
-        if model not in self._speaker.needs.scores:
-            raise self._speaker.broke(f"it asks for a score, so it needs @declare(scores=[{model!r}])")
-        context, ids, limit = (
-            self._tokens("a context", context),
-            self._tokens("what is scored", ids),
-            self.settings.context_tokens,
-        )
-        length = len(context + ids)
-        self._speaker.require(length <= limit, f"it may score config.context_tokens tokens at once, {limit}", length)
-        return (yield Score(context, ids, model))
+    # Ending episodes and paths.
 
-    @_request
+    @_needs_yield_from
     def finish(self, answer: str | None = None) -> Agent[float]:
         """Ends the episode, has it scored, and returns its reward."""
+        part = self._running_part
         self._check_episode()
-        self._speaker.require(isinstance(answer, str | None), "an answer must be text or None", answer)
-        episode, reward = self.current_episode(), self._spec.reward
+        part.require(isinstance(answer, str | None), "an answer must be text or None", answer)
+        episode = self.current_episode()
         if not episode.turns or episode.turns[-1] is not self._path.last_call:
             where = "it, on this branch" if episode.turns else "it"
-            raise self._speaker.broke(
-                f"episode {self.episode} was finished before the model had been called in {where}"
-            )
+            raise part.broke(f"episode {self.episode} was finished before the model had been called in {where}")
+
         episode.answer = answer
-        if reward:
-            self._speaker = reward
-            value, components = yield from score_episode(reward, self)
-            self.check_nothing_forgotten()
-            self._speaker = self._spec.agent
-            episode.turns[-1].reward += value
+        if self._spec.reward:
+            self._running_part = self._spec.reward
+            reward, components = yield from self._ask_reward(self._spec.reward)
+            self._check_nothing_forgotten()
+            self._running_part = self._spec.agent
+            episode.turns[-1].reward += reward
             episode.turns[-1].signals |= components
         episode.reward = sum(call.reward for call in episode.turns)
-        self._show()
+        self._show_finished_calls()
         self._path.episode += 1
         return episode.reward
 
-    @_request
+    def _ask_reward(self, reward: Part) -> Agent[tuple[float, dict[str, float]]]:
+        """Returns the reward of the last episode, and the named components that it is the sum of, if any."""
+        answer = self.trajectory.episodes[-1].answer
+        golden_answers = self.question.golden_answers
+        if reward.built_in and "trajectory" not in reward.parameters:  # EM and F1 take less time than a thread would
+            return reward.value(answer, golden_answers), {}
+        if "trajectory" in reward.parameters or "play" in reward.parameters:
+            function = reward.bound(
+                prediction=answer,
+                golden_answers=golden_answers,
+                question=self.question,
+                trajectory=self.trajectory,
+                options=self.options,
+                play=self,
+            )
+        else:
+            function = reward.bound(answer or "", golden_answers)
+
+        value = yield on_a_worker(reward.run, function)
+        if isinstance(value, Generator):  # it scores tokens
+            value = yield from run_guarded(reward, value, on_workers=True)
+        if isinstance(value, Mapping):
+            components = checked_signals(reward, value)
+            return sum(components.values()), components
+        return checked_number(reward, "a reward", value), {}
+
+    @_needs_yield_from
     def branch(self, count: int, continuation: Callable[[], Agent[Any]]) -> Agent[list[Any]]:
         """Plays `continuation()` `count` times from here, each to the rollout's end. Returns what each returned.
 
         Only training plays more than the first.
         """
-        agent, start, results = self._spec.agent, self._path, []
+        agent = self._spec.agent
+        declared = agent.needs.branches
         agent.require(isinstance(count, int) and count > 0, "the number of branches must be at least 1", count)
         agent.require(not self.game, "a game cannot be copied, so its agent must not branch", count)
         self._check_episode()
-        if (needed := len(self._paths) + count - 1) > agent.needs.branches:
+        needed = len(self._paths) + count - 1
+        if needed > declared:
             raise agent.broke(f"it plays {needed} paths, so it needs @declare(branches={needed})")
+
+        parent = self._path
+        results = []
         for sibling in range(count if self._spec.branches > 1 else 1):
-            number = len(self._paths) if sibling else start.number
-            agent.require(
-                number < agent.needs.branches, "@declare(branches=...) must count nested branches", number + 1
-            )
-            self._path = self._paths[number] = start.branch(number)
+            number = len(self._paths) if sibling else parent.number  # the first sibling continues the parent's path
+            agent.require(number < declared, "@declare(branches=...) must count nested branches", number + 1)
+            self._path = parent.branch(number)
+            self._paths[number] = self._path
             results.append((yield from self.to_the_end(continuation())))
         return results
 
     def to_the_end(self, agent: Agent[Any]) -> Agent[Any]:
-        """Runs `agent` on the path under way, and closes that path."""
-        part, count, result = self._spec.agent, self.settings.episodes, None
-        part.require(inspect.isgenerator(agent), "an agent must be a generator, which writes `yield from`", agent)
+        """Runs `agent` on the path under way, closes that path, and returns the agent's result."""
+        rule = "an agent must be a generator, which writes `yield from`"
+        self._spec.agent.require(inspect.isgenerator(agent), rule, agent)
+        result = None
         try:
             result = yield from agent
-            self.check_nothing_forgotten()
-            if not self._path.is_over:
-                episodes = self.trajectory.episodes
-                if not self._path.last_call or self.episode < len(episodes):
-                    rule = "it must end each episode with `yield from play.finish(answer)`"
-                    raise part.broke(f"{rule}, and left {self.episode}")
-                episodes[-1].turns[-1].solved |= len(episodes) < count
+            self._check_nothing_forgotten()
+            if not self._path.is_over:  # if the agent branched, each continuation has closed its own path
+                self._end_normally()
         except Overflow:
-            episodes, self.trajectory.overflowed = self.trajectory.episodes, True
-            if self.episode < len(episodes) and self._path.last_call:
-                yield from self.finish(None)
-            episodes += [Episode(success=False if self.game else None) for _ in range(len(episodes), count)]
+            yield from self._end_after_overflow()
         self._path.is_over = True
         return result
 
-    def current_episode(self) -> Episode:
-        if self.episode == len(self.trajectory.episodes):
-            self.trajectory.episodes.append(Episode(success=False if self.game else None))
-        return self.trajectory.episodes[self.episode]
+    def _end_normally(self) -> None:
+        episodes = self.trajectory.episodes
+        if not self._path.last_call or self.episode < len(episodes):
+            rule = "it must end each episode with `yield from play.finish(answer)`"
+            raise self._spec.agent.broke(f"{rule}, and left {self.episode}")
+        if len(episodes) < self.settings.episodes:
+            episodes[-1].turns[-1].solved = True
 
-    def check_nothing_forgotten(self) -> None:
-        if self._unstarted:
-            raise self._speaker.broke(f"play.{self._unstarted}(...) does nothing without `yield from` before it")
+    def _end_after_overflow(self) -> Agent[None]:
+        """Finishes the episode under way without an answer, and leaves the later ones empty."""
+        self.trajectory.overflowed = True
+        episodes = self.trajectory.episodes
+        if self.episode < len(episodes) and self._path.last_call:
+            yield from self.finish(None)
+        while len(episodes) < self.settings.episodes:
+            episodes.append(self._new_episode())
+
+    def _show_finished_calls(self) -> None:
+        """Shows the watcher the calls so far. It sees each one late, once the replies of its tools are in."""
+        while self._watch and self._unwatched_calls:
+            call = self._unwatched_calls.pop(0)
+            self._watch(call.request.episode, call)
+
+    # Holding agents and rewards to their contract.
+
+    def _check_nothing_forgotten(self) -> None:
+        if self._unstarted_method:
+            method = f"play.{self._unstarted_method}(...)"
+            raise self._running_part.broke(f"{method} does nothing without `yield from` before it")
+
+    def _check_may_generate(self, actions: Sequence[str]) -> None:
+        spec = self._spec
+        if self._running_part is not spec.agent:
+            raise self._running_part.broke("a reward may score tokens, but not generate them")
+        undeclared = [tag for tag in spec.calls.tags(actions) if tag not in spec.tags]
+        if undeclared:
+            raise spec.agent.broke(f"it stops at the tag {undeclared[0]!r}, so it needs @declare(tags={undeclared})")
+        self._check_episode()
+        if self._call_count == spec.max_calls:
+            raise spec.agent.broke(f"a rollout has at most {spec.max_calls} calls: raise @declare(extra_calls=...)")
 
     def _check_episode(self) -> None:
+        part = self._running_part
+        count = self.settings.episodes
         if self._path.is_over:
-            raise self._speaker.broke("each branch plays to the rollout's end, so nothing can be played after them")
-        if self.episode >= (count := self.settings.episodes):
-            raise self._speaker.broke(f"it reached the episode index {self.episode}, but config.episodes is {count}")
+            raise part.broke("each branch plays to the rollout's end, so nothing can be played after them")
+        if self.episode >= count:
+            raise part.broke(f"it reached the episode index {self.episode}, but config.episodes is {count}")
 
-    def _tokens(self, what: str, tokens: Any) -> Tokens:
-        if not self._speaker.built_in:
-            ids = isinstance(tokens, tuple | list) and tokens and all(isinstance(t, numbers.Integral) for t in tokens)
-            known = ids and min(tokens) >= 0 and max(tokens) < self.chat.size
-            self._speaker.require(known, f"{what} must be some token ids, such as play.chat gives", tokens)
+    def _checked_tokens(self, what: str, tokens: Any) -> Tokens:
+        if not self._running_part.built_in:
+            rule = f"{what} must be some token ids, such as play.chat gives"
+            self._running_part.require(_are_token_ids(tokens, self.chat.size), rule, tokens)
         return tuple(tokens)
 
-    def _show(self) -> None:
-        while self._watch and self._unshown:
-            call = self._unshown.pop(0)
-            self._watch(call.request.episode, call)
+
+def _are_token_ids(tokens: Any, vocabulary_size: int) -> bool:
+    if not (isinstance(tokens, tuple | list) and tokens):
+        return False
+    if not all(isinstance(token, numbers.Integral) for token in tokens):
+        return False
+    return min(tokens) >= 0 and max(tokens) < vocabulary_size
+
+
+def run_guarded(part: Part, generator: Agent[Any], on_workers: bool = False) -> Agent[Any]:
+    """Runs a user's generator from one request to the next, under its part's time limit and error handling."""
+
+    def resume(reply: Any) -> tuple[bool, Any]:
+        """Returns whether the generator has ended, and its result or else its next request."""
+        try:
+            return False, generator.send(reply)
+        except StopIteration as end:
+            return True, end.value
+
+    reply = None
+    while True:
+        if on_workers:
+            has_ended, value = yield on_a_worker(part.run, resume, reply)
+        else:
+            has_ended, value = part.run(resume, reply)
+        if has_ended:
+            return value
+        rule = "it must write `yield from play.METHOD(...)`, and yield nothing else"
+        part.require(isinstance(value, Request), rule, value)
+        reply = yield value

@@ -6,11 +6,16 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.templates import check_placeholders
 from mrsearch_jax.schema import ROLLOUTS, Section, field
 
+# The placeholders that the prompts may have, and those that they must have.
 _EVERYWHERE = ("question", "answer", "episode", "episodes", "tools")  # {answer} is the model's latest
-_OWN = {"observation": ("passages",), "passage": ("rank", "id", "title", "text")}
-_OWN["page"] = ("id", "title", "page", "pages", "text")
+_ONLY_IN = {
+    "observation": ("passages",),
+    "passage": ("rank", "id", "title", "text"),
+    "page": ("id", "title", "page", "pages", "text"),
+}
+_REQUIRED = {"question": "{question}", "observation": "{passages}", "passage": "{text}", "page": "{text}"}
 
-# In place of the defaults that speak of tags, when the model calls tools in its own format.
+# With native calls, these replace the defaults that speak of tags.
 _NATIVE = {
     "question": "Work out the answer to the question below, with the help of your tools. When you are sure, write the "
     "answer alone, in as few words as you can, like this: <answer>Marie Curie</answer>.\n\nQuestion: {question}",
@@ -65,19 +70,17 @@ class Prompts(Section):
 
     def suited_to(self, is_native: bool, can_open: bool) -> "Prompts":
         """Returns the prompts as an agent uses them. Only those that are at their defaults change."""
-        others = (_NATIVE if is_native else {}) | ({"passage": "[{id}] {title}: {text}"} if can_open else {})
-        suited = self.with_values({name: text for name, text in others.items() if self[name] == getattr(Prompts, name)})
+        defaults = dict(_NATIVE) if is_native else {}
+        if can_open:
+            defaults["passage"] = "[{id}] {title}: {text}"
+        changes = {name: text for name, text in defaults.items() if self[name] == getattr(Prompts, name)}
+        suited = self.with_values(changes)
         if can_open and "{id}" not in suited.passage:
             raise UserError("config.prompts.passage must contain {id}, which the model needs for the `open` tool")
         return suited
 
     def __post_init__(self) -> None:
-        for name, placeholder in (
-            ("question", "{question}"),
-            ("observation", "{passages}"),
-            ("passage", "{text}"),
-            ("page", "{text}"),
-        ):
+        for name, placeholder in _REQUIRED.items():
             if placeholder not in getattr(self, name):
                 raise UserError(f"config.prompts.{name} must contain {placeholder}")
         for name, template in vars(self).items():
@@ -85,4 +88,5 @@ class Prompts(Section):
 
     @staticmethod
     def placeholders(name: str) -> tuple[str, ...]:
-        return _EVERYWHERE + _OWN.get(name, ())
+        """Returns the placeholders that the prompt `name` may have."""
+        return _EVERYWHERE + _ONLY_IN.get(name, ())

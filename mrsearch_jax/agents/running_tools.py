@@ -1,4 +1,4 @@
-"""Running tools for the engine. Their replies are tokenised on the worker threads, which keeps the devices going."""
+"""Runs tools for the engine. Replies are tokenised on the worker threads, so that the devices need not wait."""
 
 import functools
 from collections.abc import Mapping
@@ -9,21 +9,25 @@ from mrsearch_jax.agents.observations import Observation, Observer
 from mrsearch_jax.agents.tools import JsonTool, Reply, RolloutView
 from mrsearch_jax.engine.requests import Agent, Lookup, UseTool, on_a_worker
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search import Hit
+from mrsearch_jax.search.base import Hit
 from mrsearch_jax.search.retriever import search_without, tidy
 
 
 class Asked(NamedTuple):
+    """What one rollout asks of a tool."""
+
     argument: str
-    values: Mapping[str, object]  # of the prompts' placeholders
+    values: Mapping[str, object]  # for the prompts' placeholders
     rollout: RolloutView
 
 
 @dataclass(frozen=True, eq=False)
 class ToolRunner:
+    """Runs one tool on the worker threads, and turns its replies into observations."""
+
     part: Part  # its value is the tool
     observer: Observer
-    unseen: bool = False  # no passage is shown twice
+    unseen: bool = False  # leave out the passages that the rollout has been shown before
 
     def run(self, asked: Asked) -> Agent[Observation]:
         if isinstance(self.part.value, JsonTool):
@@ -31,24 +35,25 @@ class ToolRunner:
         return (yield UseTool(self._run_batch, asked))
 
     def _run_one(self, asked: Asked) -> Observation:
-        keywords = self.part.value.keywords(asked.argument)
-        if isinstance(keywords, str):  # the model's mistake, which it is told of
+        tool = self.part.value
+        keywords = tool.keywords(asked.argument)
+        if isinstance(keywords, str):  # the model is told of its mistake
             return self._observe(keywords, asked)
-        return self._observe(self.part.run(self._bound(keywords, rollout=asked.rollout)), asked)
+        extras = {"rollout": asked.rollout} if "rollout" in self._parameters else {}
+        return self._observe(self.part.run(tool.call, keywords, extras), asked)
 
     def _run_batch(self, batch: list[Asked]) -> list[Observation]:
-        function = self._bound({}, rollouts=[asked.rollout for asked in batch])
+        function = self.part.value.function
+        if "rollouts" in self._parameters:
+            function = functools.partial(function, rollouts=[asked.rollout for asked in batch])
         replies = self.part.run(function, [asked.argument for asked in batch])
         rule = f"a tool must return a list with a reply for each of its {len(batch)} arguments"
         self.part.require(isinstance(replies, list | tuple) and len(replies) == len(batch), rule, replies)
-        return list(map(self._observe, replies, batch))
-
-    def _bound(self, keywords: Mapping[str, Any], **offered: Any) -> functools.partial:
-        wanted = {name: value for name, value in offered.items() if name in self._parameters}
-        return functools.partial(self.part.value.function, **{**keywords, **wanted})
+        return [self._observe(reply, asked) for reply, asked in zip(replies, batch, strict=True)]
 
     @functools.cached_property
     def _parameters(self) -> tuple[str, ...]:
+        """Returns the names of the parameters of the tool's function."""
         return Part(self.part.value.function, "").parameters
 
     def _observe(self, reply: Any, asked: Asked) -> Observation:
@@ -61,13 +66,13 @@ class ToolRunner:
 
 @dataclass(frozen=True, eq=False)
 class OnDevices:
-    """The search tool, when the devices scan the vectors. Worker threads encode the query, and read the passages."""
+    """The search tool when the index is on the devices. Worker threads encode the queries and read the passages."""
 
     index: Any  # an exact `DenseRetriever`
     top_k: int
     observer: Observer
-    unseen: bool
-    depth: int  # the passages that one lookup must rank, those that are then left out included
+    unseen: bool  # leave out the passages that the rollout has been shown before
+    depth: int  # how many passages one lookup ranks, including those that are then left out
 
     def run(self, asked: Asked) -> Agent[Observation]:
         vector = yield UseTool(self._encode, tidy(asked.argument))
@@ -77,12 +82,13 @@ class OnDevices:
     def _encode(self, queries: list[str]) -> list[Any]:
         return list(self.index.encode(queries))
 
-    def _read(self, found: list[tuple]) -> list[Observation]:
-        return [self.observer(self._best(rows, vector, asked), asked.values) for rows, vector, asked in found]
+    def _read(self, lookups: list[tuple]) -> list[Observation]:
+        return [self.observer(self._best_hits(rows, vector, asked), asked.values) for rows, vector, asked in lookups]
 
-    def _best(self, rows: list[int], vector: Any, asked: Asked) -> Reply:
+    def _best_hits(self, rows: list[int], vector: Any, asked: Asked) -> Reply:
         seen = asked.rollout.found if self.unseen else {}
-        if rows and self.top_k + len(seen) > self.depth:  # an agent that searches more than its settings foretell
+        needed = self.top_k + len(seen)
+        if rows and needed > self.depth:  # the agent has searched more often than its settings foretold
             return search_without(self.index.search, [tidy(asked.argument)], self.top_k, [seen])[0]
-        ranked = self.index.best_of(rows, vector, self.top_k + len(seen))
+        ranked = self.index.best_of(rows, vector, needed)
         return [hit for hit in ranked if hit.id not in seen][: self.top_k]

@@ -1,5 +1,6 @@
 """What all the rollouts of a run share."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,12 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.running_tools import OnDevices, ToolRunner
 from mrsearch_jax.agents.thinking import Thinking
-from mrsearch_jax.data import Question
+from mrsearch_jax.agents.tools import schema_of
+from mrsearch_jax.data.types import Question
 from mrsearch_jax.envs.game import Game
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search import Retriever
+from mrsearch_jax.runtime.redaction import redacted
+from mrsearch_jax.search.base import Retriever
 
 
 @dataclass(frozen=True)
@@ -39,21 +42,23 @@ class Settings:
 
 @dataclass(frozen=True)
 class RolloutSpec:
+    """The agent, and everything that it needs to play a rollout but the question."""
+
     agent: Part
-    reward: Part | None  # a game gives its own
+    reward: Part | None  # None in a game, which gives its own rewards
     tools: Mapping[str, ToolRunner]
-    calls: TagCalls  # how they are written
+    calls: TagCalls  # the format in which the model calls tools
     thinking: Thinking
     prompts: Prompts
     settings: Settings
-    options: Any  # the config's
+    options: Any  # `config.options`
     actions: tuple[str, ...]  # the tools and tags that a call may use, unless it names others
-    tags: tuple[str, ...]  # all whose closing can end a call
-    max_calls: int
+    tags: tuple[str, ...]  # every tag whose closing can end a call
+    max_calls: int  # in one rollout
     branches: int = 1  # the most paths that a rollout plays. Only training plays more than one
     retriever: Retriever | None = None
     new_game: Callable[[Question], Game] | None = None
-    on_devices: OnDevices | None = None  # it takes the place of the search tool
+    on_devices: OnDevices | None = None  # if the index is on the devices, this replaces the search tool
 
     @property
     def chat(self) -> Chat:
@@ -61,5 +66,16 @@ class RolloutSpec:
 
     @property
     def scores(self) -> tuple[str, ...]:
-        """The models that may be asked to score."""
-        return tuple(sorted({name for part in (self.agent, self.reward) if part for name in part.needs.scores}))
+        """Returns the models that the agent or the reward may ask to score tokens."""
+        parts = [part for part in (self.agent, self.reward) if part]
+        return tuple(sorted({model for part in parts for model in part.needs.scores}))
+
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """Returns each tool's schema for a run to record, without the key in `def search(query, api_key=KEY)`."""
+        schemas = [copy.deepcopy(schema_of(runner.part.value)) for runner in self.tools.values()]
+        for schema in schemas:
+            for name, parameter in schema["function"]["parameters"].get("properties", {}).items():
+                if isinstance(parameter, dict) and "default" in parameter:
+                    parameter["default"] = redacted({name: parameter["default"]})[name]
+        return schemas

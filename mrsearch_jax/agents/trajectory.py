@@ -1,91 +1,115 @@
-"""What a rollout did, in a search or in a game. Logs and evaluations store it as JSON."""
+"""The record of what a rollout did, in a search or in a game. Logs and evaluations store it as JSON."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mrsearch_jax.data import Question
 from mrsearch_jax.data.metadata import as_json
-from mrsearch_jax.engine.requests import Call, Use
-from mrsearch_jax.search import Hit
+from mrsearch_jax.data.types import Question
+from mrsearch_jax.engine.requests import Call, ToolReply, Use
+from mrsearch_jax.search.base import Hit
 
-_STORED = [each.name for each in dataclasses.fields(Call) if each.repr]
-_OPTIONAL = ("uses", "branch", "branches", "metadata")
+Watch = Callable[[int, Call], None]  # is shown each finished call, after the index of its episode
+
+_STORED_CALL_FIELDS = [each.name for each in dataclasses.fields(Call) if each.repr]
+_REQUIRED_CALL_FIELDS = ("text", "action", "argument", "tokens")
+_STORED_ONLY_IF_SET = ("uses", "replies", "branch", "branches", "metadata")
 
 
 @dataclass
 class Episode:
-    turns: list[Call] = field(default_factory=list)  # a separate reflection is the first of the episode it prepares
+    turns: list[Call] = field(default_factory=list)  # a separate reflection is the first call of the next episode
     answer: str | None = None
     reward: float = 0.0  # the sum over its calls
-    success: bool | None = None  # in games only
+    success: bool | None = None  # None, except in a game
 
 
 @dataclass
 class Trajectory:
-    """It lacks the episodes that an early stop skipped. Those lost to an overflow are there, and empty."""
+    """The episodes of one rollout. Those that an early stop skipped are absent; those lost to an overflow are empty."""
 
-    question: Question  # in a game: the task's id, its first observation, and no answers
+    question: Question  # in a game, it has the task's id, its first observation, and no answers
     episodes: list[Episode]
     overflowed: bool = False
-    branches: list["Trajectory"] = field(default_factory=list)  # the other paths, each whole, if the agent branched
+    branches: list["Trajectory"] = field(default_factory=list)  # if the agent branched, the other paths, each whole
 
     def paths(self) -> list["Trajectory"]:
-        """Itself, which is path 0, and then its branches."""
+        """Returns this trajectory, which is path 0, and then its branches."""
         return [self, *self.branches]
 
+    def turns(self) -> Iterator[Call]:
+        """Yields the calls of all the episodes of this path."""
+        for episode in self.episodes:
+            yield from episode.turns
+
     def distinct_calls(self) -> Iterator[Call]:
-        """The calls of all its paths, with a shared one only once."""
-        return (call for number, path in enumerate(self.paths()) for call in path.turns() if call.branch == number)
+        """Yields the calls of all paths. A call that several paths share comes only once."""
+        for number, path in enumerate(self.paths()):
+            yield from (call for call in path.turns() if call.branch == number)
 
     @property
     def answer(self) -> str | None:
-        """The answer of the last episode that gave one."""
+        """Returns the answer of the last episode that gave one."""
         return next((episode.answer for episode in reversed(self.episodes) if episode.answer is not None), None)
 
     @property
     def is_game(self) -> bool:
         return self.episodes[0].success is not None
 
-    def turns(self) -> Iterator[Call]:
-        return (turn for episode in self.episodes for turn in episode.turns)
-
     def to_json(self) -> dict[str, Any]:
-        def turn(call: Call) -> dict[str, Any]:
-            nested = {"hits": [dict(vars(hit)) for hit in call.hits], "uses": [dict(vars(use)) for use in call.uses]}
-            return _without_unused({name: getattr(call, name) for name in _STORED} | nested)
+        question = {
+            "id": self.question.id,
+            "question": self.question.question,
+            "golden_answers": self.question.golden_answers,
+            "metadata": self.question.metadata and as_json(self.question.metadata),
+        }
+        branches = [_path_to_json(branch) for branch in self.branches]
+        return _without_unset({"question": _without_unset(question), **_path_to_json(self), "branches": branches})
 
-        def path(of: Trajectory) -> dict[str, Any]:
-            episodes = [vars(episode) | {"turns": list(map(turn, episode.turns))} for episode in of.episodes]
-            return {"episodes": episodes, "overflowed": of.overflowed}
-
-        question = {name: getattr(self.question, name) for name in ("id", "question", "golden_answers")}
-        question["metadata"] = self.question.metadata and as_json(self.question.metadata)
-        branches = list(map(path, self.branches))
-        return _without_unused({"question": _without_unused(question), **path(self), "branches": branches})
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Trajectory":
-        def turn(fields: Mapping[str, Any]) -> Call:
-            required = {name: fields[name] for name in ("text", "action", "argument", "tokens")}
-            hits, uses = [Hit(**hit) for hit in fields["hits"]], [Use(**use) for use in fields.get("uses", ())]
-            return Call(**{**fields, **required, "hits": hits, "uses": uses})
-
-        def path(of: Mapping[str, Any]) -> Trajectory:
-            episodes = [Episode(**fields | {"turns": list(map(turn, fields["turns"]))}) for fields in of["episodes"]]
-            return cls(question, episodes, of["overflowed"])
-
-        question = Question(**stored["question"] | {"golden_answers": tuple(stored["question"]["golden_answers"])})
-        return dataclasses.replace(path(stored), branches=list(map(path, stored.get("branches", ()))))
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Trajectory":
+        golden_answers = tuple(stored["question"]["golden_answers"])
+        question = Question(**stored["question"] | {"golden_answers": golden_answers})
+        trajectory = _path_from_json(question, stored)
+        trajectory.branches = [_path_from_json(question, branch) for branch in stored.get("branches") or ()]
+        return trajectory
 
     def __reduce__(self) -> tuple:
-        """Among hosts it travels without its contexts, which are a thousand times its size."""
+        """Pickles it without its contexts, which are a thousand times its size, for the journey between hosts."""
         return Trajectory.from_json, (self.to_json(),)
 
 
-def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
+def _path_to_json(path: Trajectory) -> dict[str, Any]:
+    episodes = [vars(episode) | {"turns": list(map(_call_to_json, episode.turns))} for episode in path.episodes]
+    return {"episodes": episodes, "overflowed": path.overflowed}
 
 
-Watch = Callable[[int, Call], None]  # is shown each finished call, with its episode's index
+def _call_to_json(call: Call) -> dict[str, Any]:
+    stored = {name: getattr(call, name) for name in _STORED_CALL_FIELDS}
+    for name in ("hits", "uses", "replies"):
+        stored[name] = [dict(vars(item)) for item in stored[name]]
+    return _without_unset(stored)
+
+
+def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value or name not in _STORED_ONLY_IF_SET}
+
+
+def _path_from_json(question: Question, stored: Mapping[str, Any]) -> Trajectory:
+    episodes = []
+    for episode in stored["episodes"]:
+        turns = [_call_from_json(turn) for turn in episode["turns"]]
+        episodes.append(Episode(**episode | {"turns": turns}))
+    return Trajectory(question, episodes, stored["overflowed"])
+
+
+def _call_from_json(stored: Mapping[str, Any]) -> Call:
+    uses = stored.get("uses") or ()
+    # Earlier releases stored the size of each native call's reply with the call itself.
+    replies = stored.get("replies") or [use for use in uses if "characters" in use]
+    fields = {**stored, **{name: stored[name] for name in _REQUIRED_CALL_FIELDS}}
+    fields["hits"] = [Hit(**hit) for hit in stored["hits"]]
+    fields["uses"] = [Use(use["tool"], use["argument"]) for use in uses]
+    fields["replies"] = [ToolReply(**reply) for reply in replies]
+    return Call(**fields)

@@ -28,24 +28,31 @@ class Environment(Protocol):
     For a warm start it also needs `teach(endings: list[str], rng: random.Random) -> str`, a scripted next action.
     `endings` has the last action of each earlier episode that the model is reminded of.
 
+    If it has a `close()`, that is called once, when the instance is no longer needed. Any method may be async.
+
     Two attributes are optional. `choices` lists the actions that are possible now, for a prompt's `{choices}`.
     `needs_processes = True` puts the instances in worker processes, where each is reused for later rollouts.
     """
 
     @property
     def rules(self) -> str:
-        """What the model is told of the game and of how to write an action."""
+        """Returns what the model is told of the game, and of how to write an action."""
 
     def reset(self, task: int) -> str:
         """Starts an episode and returns its first observation. A number always means one task, hidden parts too."""
 
     def step(self, action: str) -> Step:
-        """`action` is what the model wrote between the tags, or "". Never called once the episode is over."""
+        """Takes what the model wrote between the tags, or "". It is never called once the episode is over."""
 
 
 def belongs(content: str, task: int) -> bool:
-    """A fifth of all contents are for held-out tasks alone: on a small board, different seeds often give one level."""
-    return (int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) % 5 == 0) == (task >= FIRST_HELD_OUT)
+    """Returns whether `task` may use a level or a product, given as text. A fifth of them are for held-out tasks alone.
+
+    Different task numbers are not enough to keep the sets apart, since on a small board they often give one level.
+    """
+    digest = int.from_bytes(hashlib.sha256(content.encode()).digest()[:8])
+    is_held_out = digest % 5 == 0
+    return is_held_out == (task >= FIRST_HELD_OUT)
 
 
 def check_whole(name: str, value: object, low: int, high: int) -> None:

@@ -19,7 +19,7 @@ from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.envs import FIRST_HELD_OUT
 from mrsearch_jax.envs.alfworld import AlfWorld
 from mrsearch_jax.envs.game import Game
-from mrsearch_jax.envs.instance import Instance, Make
+from mrsearch_jax.envs.instance import Instances, Make
 from mrsearch_jax.envs.minesweeper import MineSweeper
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.envs.processes import Processes
@@ -38,22 +38,30 @@ class GameTask(Task):
     def __init__(self, config: AnyConfig) -> None:
         super().__init__(config)
         self._env = EnvOptions(**as_json(config)["env"])
-        self._settings, self._is_shop = self._env.settings(), self._env.name == "webshop"
+        self._settings = self._env.settings()
+        self._is_shop = self._env.name == "webshop"
         self._processes: Processes | None = None
         self._makers: dict[str, Make] = {}
 
     def training_questions(self) -> Mixture:
         count = self._env.train_tasks
-        if self._is_shop and not (count := min(count, len(self._catalogue.training_goals))):
+        if self._is_shop:
+            count = min(count, len(self._catalogue.training_goals))
+        if not count:
             raise UserError(f"{self._env.catalogue} is too small: all of its products with goals are held out")
         return Mixture([_questions(range(count), "")])
 
     def held_out(self, limit: int) -> dict[str, list[Question]]:
         count = min(self._env.eval_tasks, limit or self._env.eval_tasks)
-        if self._is_shop and count and not (count := min(count, len(self._catalogue.held_out_goals))):
+        if not count:
+            return {}
+        if self._is_shop:
+            count = min(count, len(self._catalogue.held_out_goals))
+        if not count:
             raise UserError(f"{self._env.catalogue} is too small to hold a product out: set --config.env.eval_tasks=0")
-        name, tasks = self._env.name.rpartition(":")[2], range(FIRST_HELD_OUT, FIRST_HELD_OUT + count)
-        return {f"{name} {change}".strip(): _questions(tasks, change) for change in self._settings if count}
+        name = self._env.name.rpartition(":")[2]
+        tasks = range(FIRST_HELD_OUT, FIRST_HELD_OUT + count)
+        return {f"{name} {change}".strip(): _questions(tasks, change) for change in self._settings}
 
     @contextmanager
     def opened(self, home: Path) -> Iterator[str]:
@@ -61,6 +69,7 @@ class GameTask(Task):
             if self._is_shop:
                 products = (Passage(asin, "", product.contents) for asin, product in self._catalogue.products.items())
                 self.retriever = stack.enter_context(open_search(self.config, home, products))
+            stack.callback(self._instances.close)
             if self._env.processes or getattr(self._class.value, "needs_processes", False):
                 if self._is_shop:
                     raise UserError("config.env.processes does not suit webshop, whose games share one search index")
@@ -73,12 +82,14 @@ class GameTask(Task):
 
     def new_game(self, question: Question) -> Game:
         task, _, change = question.id.partition(" ")
-        make = self._make(change)
-        instance = self._processes.lend(make) if self._processes else Instance(make, self._class.seconds)
+        instance = (self._processes or self._instances).lend(self._make(change))
         return Game(self._env.name, instance, int(task), self._env.sparse_rewards)
 
     def _make(self, change: str) -> Make:
-        """One object for each setting, by which the processes know which instances they may reuse."""
+        """Returns the function that makes the environment of one setting.
+
+        It is the same object each time, by which the worker processes know which instances they may reuse.
+        """
         if change not in self._makers:
             self._check_keywords(change)
             self._makers[change] = functools.partial(self._maker(), **self._settings[change])
@@ -99,17 +110,20 @@ class GameTask(Task):
         return {"agent.name": self.agent, "env.name": self._class}
 
     def rollout_spec(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
-        # A single-episode baseline is shown all the fresh attempts that it is tested on. Else it would start RL from
-        # half as many demonstrated episodes as LaMer, and far behind.
-        if purpose == "warm start" and self.config.episodes == 1 and self._env.memory == "none":
-            purpose = purpose if self.config.warm_start.episodes else "evaluation"
-        members: dict[str, Any] = {
-            "reward": None,
-            "tools": {},
-            "prompts": self.config.prompts,
-            "new_game": self.new_game,
-        }
-        return self._rollout_spec(TagCalls(chat, {}), purpose, ("action",), **members)
+        # A single-episode baseline is shown all the fresh attempts that it is tested on. Otherwise it would start RL
+        # from half as many demonstrated episodes as LaMer, and far behind.
+        is_baseline = self.config.episodes == 1 and self._env.memory == "none"
+        if purpose == "warm start" and is_baseline and not self.config.warm_start.episodes:
+            purpose = "evaluation"
+        return self._rollout_spec(
+            TagCalls(chat, {}),
+            purpose,
+            actions=("action",),
+            reward=None,
+            tools={},
+            prompts=self.config.prompts,
+            new_game=self.new_game,
+        )
 
     def vocabulary(self) -> list[str]:
         tags = in_brackets(["action", "remark", *self.agent.needs.tags])
@@ -130,12 +144,13 @@ class GameTask(Task):
     def _check_keywords(self, change: str) -> None:
         try:
             signature = inspect.signature(self._maker())
-        except ValueError:  # written in C
+        except ValueError:  # the class is written in C
             return
         try:
             signature.bind(**self._settings[change])
         except TypeError as error:
-            field, known = "harder" if change else "options", ", ".join(signature.parameters) or "none"
+            field = "harder" if change else "options"
+            known = ", ".join(signature.parameters) or "none"
             raise UserError(
                 f"config.env.{field} does not suit {self._env.name}: {error}. Its options: {known}"
             ) from None
@@ -145,9 +160,14 @@ class GameTask(Task):
         return self._resolve("env.name", _BOARD_GAMES | {"webshop": WebShop, "alfworld": AlfWorld})
 
     @functools.cached_property
+    def _instances(self) -> Instances:
+        return Instances(self._class.seconds)
+
+    @functools.cached_property
     def _catalogue(self) -> Catalogue:
         return Catalogue(self._env.catalogue, self._env.attributes)
 
 
 def _questions(tasks: range, change: str) -> list[Question]:
-    return [Question(name, name, ()) for name in (f"{task} {change}".strip() for task in tasks)]
+    names = [f"{task} {change}".strip() for task in tasks]
+    return [Question(name, name, ()) for name in names]

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from mrsearch_jax.agents.actions import parse_action, plain_answer, until_stop
+from mrsearch_jax.agents.call_formats import parse_action, until_stop
 from mrsearch_jax.engine.stops import STATE_SHIFT, stop_table
+from mrsearch_jax.rewards import plain_answer
 
 STOPS = ("</search>", "</answer>")
 
@@ -46,8 +47,19 @@ def test_a_tag_in_the_reasoning_is_no_action(text, action):
         (r"\boxed{open", r"\boxed{open"),
         ("白鹭河。", "白鹭河"),
         ("。", "。"),
+        ("「白鷺川」", "白鷺川"),
+        ("「白鷺川。」", "白鷺川"),
+        ("“《红楼梦》”。", "红楼梦"),
+        ("« Tarn ».", "Tarn"),
+        ("「白」と「黒」", "「白」と「黒」"),
+        ("「」", "「」"),
         ("St. Louis, Mo.", "St. Louis, Mo."),
     ],
 )
 def test_an_answer_loses_only_its_wrapping(written, plain):
     assert plain_answer(written) == plain
+
+
+@pytest.mark.parametrize("gold", ["《红楼梦》", "白鹭河。"])
+def test_an_answer_keeps_the_wrapping_that_its_gold_answer_has(gold):
+    assert plain_answer(gold, [gold]) == gold

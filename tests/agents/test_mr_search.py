@@ -6,7 +6,7 @@ import pytest
 from toys import SMOL, Shelf
 from transformers import AutoTokenizer
 
-from mrsearch_jax.agents.actions import parse_action
+from mrsearch_jax.agents.call_formats import parse_action
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.prompts import Prompts

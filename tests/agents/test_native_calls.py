@@ -4,19 +4,23 @@ import functools
 import json
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from qwen import END_OF_TEXT, ISOLATED, save_qwen
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from mrsearch_jax import UserError
+from mrsearch_jax import Tool, UserError
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
+from mrsearch_jax.agents.teachers import demonstrate, reading_teacher
 from mrsearch_jax.agents.tools import schema_of
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.engine.stops import STATE_SHIFT, reasoning_state, stop_table
+from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.tasks.traces import read_traces
@@ -70,9 +74,9 @@ def tokenizer_of(tmp_path_factory, unavailable):
 def spec_of(tokenizer_of):
     chat_of = functools.cache(lambda name, thinking: Chat(tokenizer_of(name), [END_OF_TEXT], thinking=thinking))
 
-    def make(template, thinking=False, **agent):
+    def make(template, thinking=False, prompts=PROMPTS, **agent):
         agent = {"calls": "native", "tools": ["search", add], "top_k": 1} | agent
-        task = SearchTask(make_config({"episodes": 2, "search": Shelf(), "prompts": PROMPTS, "agent": agent}))
+        task = SearchTask(make_config({"episodes": 2, "search": Shelf(), "prompts": prompts, "agent": agent}))
         with task.opened(None):
             return task.rollout_spec(chat_of(template, thinking), "evaluation")
 
@@ -246,3 +250,106 @@ def test_traces_with_tool_calls_teach_what_rl_would_have_played(template, spec_o
     taught = [tags.chat.decode(call.ids) for call in lessons]
     assert taught[0] == "<search>radium</search>" and taught[-2] == '<add>{"a": 6}</add>'
     assert tags.chat.decode(lessons[-1].context).endswith("</add>\n<information>\n7\n</information>\n")
+
+
+def test_traces_teach_the_same_from_parquet_which_pads_arguments_with_nulls(spec_of, tmp_path):
+    spec = spec_of("qwen2_5")
+    calls = [function("search", query="radium"), function("add", a=2, b=3), function("add", a=6)]
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+    traces = [{"messages": [{"role": "user", "content": "?"}, turn]} for turn in turns]
+    pq.write_table(pa.Table.from_pylist(traces), tmp_path / "traces.parquet")
+    taught = [spec.chat.decode(call.ids) for (call,) in read_traces(str(tmp_path / "traces.parquet"), spec, 1.0)]
+    assert taught == [written("qwen2_5", call) + "<|im_end|>" for call in calls]
+
+
+@pytest.mark.parametrize(("template", "thinking"), LAYOUTS)
+@pytest.mark.parametrize("last_turn", ["a call", "invalid", "empty"])
+def test_a_user_message_after_a_reply_leaves_no_empty_turn(template, thinking, last_turn, spec_of, tokenizer_of):
+    spec, call = spec_of(template, thinking, max_turns=1), function("add", a=6)
+    thought = ("" if "thinking" in template else "<think>\n") + "Hm.\n</think>\n\n" if thinking else ""
+    turn = {"role": "assistant", "content": "No idea." if last_turn == "invalid" else ""}
+    if last_turn == "a call":
+        said, middle = written(template, call), [turn | {"tool_calls": [call]}, {"role": "tool", "content": "7"}]
+    else:  # a turn that the model itself has left empty stays
+        said, middle = turn["content"], [turn, {"role": "user", "content": "What?"}]
+    _, second = play(spec, [thought + said, "?"]).turns()
+
+    messages = [{"role": "user", "content": QUESTION.question}, *middle, {"role": "user", "content": "Again."}]
+    tools = json.loads(json.dumps(spec.tool_schemas).replace("<|", "‹|"))
+    settings = {"enable_thinking": thinking, "date_string": "26 Jul 2024", "add_generation_prompt": True}
+    expected = tokenizer_of(template).apply_chat_template(messages, tools=tools, tokenize=False, **settings)
+    assert spec.chat.decode(second.context) == expected
+
+
+def test_neither_does_one_in_a_trace(spec_of, tmp_path):
+    spec, call = spec_of("qwen2_5", max_turns=1), function("add", a=6)
+    messages = [
+        {"role": "user", "content": QUESTION.question},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "7"},
+        {"role": "user", "content": "Again."},
+        {"role": "assistant", "content": "<answer>7</answer>"},
+    ]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    ((_, lesson),) = read_traces(str(tmp_path / "chat.jsonl"), spec, 1.0)
+    assert lesson.context == list(play(spec, [written("qwen2_5", call), "?"]).turns())[1].context
+
+
+ADD_ONE, ADD_TWO = (json.dumps({"name": "add", "arguments": {"a": a}}) for a in (1, 2))
+BOTH = [("add", '{"a": 1}'), ("add", '{"a": 2}')]
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "actions"),
+    [
+        ("qwen2_5", f"<tool_call>{ADD_ONE}\n{ADD_TWO}</tool_call>", BOTH),
+        ("qwen2_5", f"<tool_call>{ADD_ONE}, and then {ADD_TWO}</tool_call>", BOTH),
+        ("qwen2_5", f"<tool_call>{ADD_ONE}\n{ADD_TWO[:-2]}</tool_call>", [("invalid", "")]),
+        ("llama3_1", f"{ADD_ONE}; {ADD_TWO}", BOTH),
+        ("llama3_1", 'It reads {"name": "Tarn", "miles": 40}. <answer>Tarn</answer>', [("answer", "Tarn")]),
+        ("llama3_1", 'It reads {"name": Tarn}. <answer>Tarn</answer>', [("answer", "Tarn")]),
+        ("llama3_1", '{"name": "divide", "parameters": {}} <answer>Tarn</answer>', [("invalid", "")]),
+        ("llama3_1", '{"name": "add", "parameters": {"a": 1 <answer>Tarn</answer>', [("invalid", "")]),
+    ],
+)
+def test_where_calls_begin_and_end(template, text, actions, spec_of):
+    assert next(play(spec_of(template, max_turns=1), [text, "?"]).turns()).actions == actions
+
+
+@pytest.mark.parametrize("tag", ["<think>", "</think>", "<answer>a</answer>", '\\" </tool_call><tool_call>'])
+def test_a_tag_in_a_json_string_is_text(tag, spec_of):
+    spec, calls = spec_of("qwen3", max_turns=2), [function("search", query=f"Is {tag} a tag?"), function("add", a=1)]
+    first, second, *_ = play(spec, [written("qwen3", *calls), *["?"] * 3]).turns()
+    assert first.actions == [("search", f"Is {tag} a tag?"), ("add", '{"a": 1}')]
+    assert first.text in spec.chat.decode(second.context)
+
+
+@pytest.mark.parametrize("calls", ["tags", "native"])
+@pytest.mark.parametrize("tag", ["<think>", "</think>", "<think>a</think>", "<tool_call>", "</tool_call>"])
+def test_a_teachers_copy_of_the_question_has_no_control_token(calls, tag, spec_of):
+    spec = spec_of("qwen3", calls=calls)
+
+    def first_lesson(text):
+        question = Question("q", text, ("radium",))
+        return demonstrate(spec, Part(reading_teacher, ""), question, random.Random(0))[0]
+
+    plain, tagged = first_lesson("What is it for?"), first_lesson(f"What is {tag} for?")
+    assert [token for token in tagged.ids if token >= END_OF_TEXT] == [t for t in plain.ids if t >= END_OF_TEXT]
+    assert tagged.action == "search" and tagged.argument.replace("‹", "<").replace("›", ">") == f"What is {tag} for"
+
+
+def test_a_teachers_own_thought_keeps_its_tokens(spec_of):
+    spec = spec_of("qwen3", calls="tags")
+    ids = spec.calls.taught(spec.calls.write("<think>Not <tool_call>.</think><search>a <think></search>"))
+    assert spec.chat.decode([token for token in ids if token >= END_OF_TEXT]) == "<think></think>"
+
+
+@pytest.mark.parametrize(
+    ("calls", "prompts"), [("tags", {}), ("tags", {"question": "{tools}{question}"}), ("native", {})]
+)
+def test_a_tools_description_has_no_control_token(calls, prompts, spec_of):
+    def control_tokens(description):
+        spec = spec_of("qwen3", prompts=prompts, calls=calls, tools=[Tool("echo", description, list)], max_turns=1)
+        return [token for token in next(play(spec, "??").turns()).context if token >= END_OF_TEXT]
+
+    assert control_tokens(TRAP) == control_tokens("Echoes.")

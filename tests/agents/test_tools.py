@@ -1,6 +1,11 @@
 """Tools that know their rollout, unseen passages, `open` and branches, with a script in the model's place."""
 
+import asyncio
+import dataclasses
+import datetime
+import enum
 import json
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -163,3 +168,94 @@ def finishing_a_shared_call(play):
 def test_a_misused_branch_is_one_clear_error(agent, message, play):
     with pytest.raises(UserError, match=message):
         play([WRONG] * 4, name=agent)
+
+
+class Bank(enum.Enum):
+    LEFT = "left"
+    RIGHT = "right"
+
+
+@dataclasses.dataclass
+class Landing:
+    bank: Bank
+    mile: int = 0
+
+
+def test_an_argument_arrives_as_its_annotated_type(play):
+    received = []
+
+    def ferry(start: Bank, stops: list[Landing], day: datetime.date | None = None) -> str:
+        received.append((start, stops, day))
+        return "Booked."
+
+    good = {"start": "left", "stops": [{"bank": "right", "mile": 2}], "day": "2024-02-29"}
+    turns = [f"<ferry>{json.dumps(good | change)}</ferry>" for change in ({}, {"day": "2023-02-29"}, {"start": "up"})]
+    booked, no_such_day, no_such_bank, *_ = play([*turns, WRONG, WRONG], tools=[ferry]).turns()
+    assert received == [(Bank.LEFT, [Landing(Bank.RIGHT, 2)], datetime.date(2024, 2, 29))]
+    assert booked.observation == "Booked." and no_such_day.observation.startswith("Error: day: ")
+    assert no_such_bank.observation == "Error: 'up' is not one of ['left', 'right']."
+
+
+def test_async_tools_and_rewards_are_awaited_on_one_event_loop(play):
+    loops = set()
+
+    async def later(value):
+        loops.add(asyncio.get_running_loop())
+        await asyncio.sleep(0)
+        return value
+
+    async def depth(place: str) -> str:
+        return await later(f"Two fathoms at the {place}.")
+
+    async def shout(texts):
+        return await later([text.upper() for text in texts])
+
+    async def reward(prediction, golden_answers):
+        return await later(len(prediction))
+
+    turns = ["<depth>weir</depth>", "<shout>ho</shout>", WRONG, RIGHT]
+    trajectory = play(turns, fields={"reward": reward}, tools=[depth, Tool("shout", "", shout)])
+    assert [call.observation for call in trajectory.turns()] == ["Two fathoms at the weir.", "HO", "", ""]
+    assert [episode.reward for episode in trajectory.episodes] == [4, 11] and len(loops) == 1
+
+
+def leave(code: str, *_):
+    sys.exit()
+
+
+async def leave_later(code: str, *_):
+    sys.exit()
+
+
+async def hang(code: str):
+    await asyncio.sleep(99)
+
+
+def leaving_agent(play):
+    yield from play.generate(play.opening())
+    sys.exit()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reward": leave_later},  # first, so that the next but one shows that the event loop has survived
+        {"reward": leave},
+        {"agent.tools": [Tool("run", "", leave_later)]},
+        {"agent.tools": [Tool("run", "", leave)]},
+        {"agent.name": leaving_agent},
+    ],
+)
+def test_sys_exit_in_a_users_code_is_an_error_that_shows_the_line(play, fields):
+    with pytest.raises(UserError, match=r"(?s)raised an exception.*test_tools.py.*sys.exit\(\).*SystemExit"):
+        play(["<run>x</run>", WRONG], fields=fields)
+
+
+def test_a_slow_async_tool_is_shown_where_it_waits(play):
+    with pytest.raises(UserError, match=r"(?s)passed the time limit.*in hang\s+await asyncio.sleep"):
+        play(["<hang>x</hang>"], fields={"code_timeout": 0.2}, tools=[hang])
+
+
+def test_a_right_answer_in_corner_brackets_is_right(play):
+    trajectory = play(["<answer>「pitchblende」。</answer>", "<answer>「coal」</answer>"])
+    assert [(episode.answer, episode.reward) for episode in trajectory.episodes] == [("pitchblende", 1), ("coal", 0)]

@@ -290,3 +290,68 @@ def test_native_calls_travel_as_tool_calls_with_their_replies_in_the_tool_role()
     assert [reply["tool_call_id"] for reply in replies] == list(
         dict.fromkeys(call["id"] for call in turn["tool_calls"])
     )
+
+
+def tide() -> str:
+    """Tells the state of the tide."""
+    return "High."
+
+
+NATIVE = {"agent.calls": "native", "agent.tools": [tide], "episodes": 2, "context_tokens": 2000}
+
+
+def answering(message, **body):
+    return 200, {"choices": [{"message": {"role": "assistant"} | message}]} | body
+
+
+@pytest.mark.parametrize("arguments", ["", None, "{}", {}])
+def test_a_tool_that_takes_nothing_is_called_with_empty_arguments(arguments):
+    call = {"id": "c", "function": {"name": "tide", "arguments": arguments}}
+    replies = [answering({"tool_calls": [call]}), *["<answer>a</answer>"] * 2]
+    with endpoint(lambda _: replies.pop(0)) as server, load_policy(server.model, NATIVE, config="demo") as policy:
+        assert next(policy.ask("x").turns()).observation == "High."
+    assert server.requests[-1]["messages"][1]["tool_calls"][0]["function"] == {"name": "tide", "arguments": "{}"}
+
+
+def test_every_turn_goes_back_with_the_reasoning_and_the_signatures_that_it_came_with():
+    signature = {"google": {"thought_signature": "AY89/é\n" * 50}}
+    calls = [{"id": f"tide:{n}", "type": "function", "function": {"name": "tide", "arguments": "{}"}} for n in (0, 1)]
+    calls[0]["extra_content"] = signature
+    turns = [
+        {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": "See </answer> 東京. " * 40},
+        {"role": "assistant", "content": "<answer>a</answer>", "reasoning_content": "", "extra_content": signature},
+        {"role": "assistant", "content": "<answer>b</answer>"},
+    ]
+    # As a chat template does, the server reads reasoning only until the user speaks again.
+    counts = [20, 400, 50]
+    replies = [answering(turn, usage={"prompt_tokens": count}) for turn, count in zip(turns, counts, strict=True)]
+    with endpoint(lambda _: replies.pop(0)) as server, load_policy(server.model, NATIVE, config="demo") as policy:
+        trajectory = policy.ask("x")
+    messages = server.requests[-1]["messages"]
+    assert [message for message in messages if message["role"] == "assistant"] == turns[:2]
+    assert [message["tool_call_id"] for message in messages if message["role"] == "tool"] == ["tide:0", "tide:1"]
+    assert [episode.answer for episode in trajectory.episodes] == ["a", "b"]
+    assert "東京" not in json.dumps(trajectory.to_json(), ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        lambda name: error(400, f"Unrecognized request argument supplied: {name}"),
+        lambda name: (400, [{"error": {"message": f'Invalid JSON payload received. Unknown name "{name}"'}}]),
+        lambda name: (422, {"detail": [{"loc": ["body", name], "msg": "Extra inputs are not permitted"}]}),
+        lambda name: error(400, "Bad request" if name != "top_k" else "top_k is unsupported"),
+    ],
+)
+def test_an_endpoint_that_knows_only_the_standard_parameters_gets_only_those(refusal, capsys):
+    def strict(request):
+        unknown = [name for name in ("chat_template_kwargs", "top_k") if name in request]
+        return refusal(unknown[0]) if unknown else "<answer>a</answer>"
+
+    changes = ALONE | {"eval_sampling": {"temperature": 0.7, "top_k": 20}}
+    with endpoint(strict) as server, load_policy(server.model, changes, config="demo") as policy:
+        assert [policy.ask(text).answer for text in "xy"] == ["a", "a"]
+    assert server.requests[0]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert len(server.requests) == 3 + 1 and server.requests[-1]["temperature"] == 0.7
+    warnings = capsys.readouterr().err
+    assert warnings.count("takes no top_k") == warnings.count("config.chat.thinking has no effect") == 1

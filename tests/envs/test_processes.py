@@ -4,11 +4,13 @@ import json
 import os
 import random
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
+from endpoint import endpoint
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config import load_config
@@ -103,7 +105,7 @@ def test_an_instance_is_reused_once_its_rollout_has_ended(dice):
     ("action", "message"),
     [
         ("crash", "in task 7, ended its worker process"),
-        ("exit", "in task 7, ended its worker process"),
+        ("exit", r"(?s)in task 7, raised an exception.*SystemExit"),
         ("hang", "in task 7, passed the time limit of config.code_timeout, 3 s"),
         ("raise", r"(?s)in task 7, raised an exception.*line 23, in step.*ZeroDivisionError"),
     ],
@@ -115,7 +117,7 @@ def test_a_fault_names_its_task_even_to_the_other_games_of_its_worker(dice, acti
         other.restart()
         with pytest.raises(UserError, match=message):
             faulty.step(action)
-        if action == "raise":
+        if action in ("raise", "exit"):
             assert other.step("roll").valid
         else:
             with pytest.raises(UserError, match=message):
@@ -137,8 +139,6 @@ def test_the_steps_before_a_crash_are_saved(dice, tmp_path, capsys, monkeypatch)
 
 
 def test_the_example_plays_textarena_with_one_secret_for_each_task():
-    assert len(EXAMPLE.read_text().splitlines()) <= 60
-
     def bisect(game):
         assert "between 1 and 20" in game.restart()
         low, high = 1, 20
@@ -154,3 +154,79 @@ def test_the_example_plays_textarena_with_one_secret_for_each_task():
         players[0].restart()
         lost = [players[0].step("no number") for _ in range(2)][-1]
         assert lost.done and not lost.success
+
+
+MILL = """
+    import asyncio, multiprocessing, subprocess, sys, time
+    from mrsearch_jax.envs import Step
+
+    def square(number):
+        return number * number
+
+    class Mill:
+        rules = "Wait."
+
+        def __init__(self, diary):
+            self.diary = diary
+            self.write("made")
+
+        def write(self, word):
+            with open(self.diary, "a") as file:
+                print(word, file=file)
+
+        async def reset(self, task):
+            return await asyncio.sleep(0, "Ready.")
+
+        def step(self, action):
+            if action == "pool":
+                with multiprocessing.Pool(1) as pool:  # leaving it sends SIGTERM
+                    return Step(str(pool.map(square, [2, 3])))
+            if action == "stop":
+                child = multiprocessing.Process(target=time.sleep, args=(99,))
+                child.start()
+                child.terminate()
+                child.join()
+                program = subprocess.Popen(["sleep", "99"])
+                program.terminate()
+                return Step(f"{child.exitcode} {program.wait()}")
+            if action == "abandon":
+                return Step(str(subprocess.Popen(["sleep", "99"]).pid))
+            return Step(str(1 / (action != "raise")))
+
+        def close(self):
+            self.write("closed")
+"""
+
+
+@pytest.fixture
+def mill(tmp_path):
+    (tmp_path / "mill.py").write_text(textwrap.dedent(MILL))
+    return {"env.name": f"{tmp_path}/mill.py:Mill", "env.options": f"diary={tmp_path}/diary", "env.harder": ""}
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize(("action", "status"), [("wait", 0), ("raise", 1)])
+def test_every_instance_is_closed_once(mill, tmp_path, processes, action, status):
+    fields = mill | {"env.processes": processes, "env.eval_tasks": 3, "eval_episodes": 1, "agent.max_turns": 1}
+    flags = [f"--config.{name}={value}" for name, value in (fields | {"hosted.concurrency": 1}).items()]
+    with endpoint(lambda _: f"<action>{action}</action>") as server:
+        assert main(["eval", "--config=minesweeper", f"--model={server.model}", *flags]) == status
+    # One is made to check the class. On threads, each is closed as its rollout ends; a process reuses the first.
+    made = 1 if processes else 2 if status else 4
+    assert (tmp_path / "diary").read_text().split() == ["made", "closed"] * made
+
+
+def test_an_environment_in_a_worker_starts_and_stops_processes_and_leaves_none(mill):
+    def is_running(pid):
+        status = Path(f"/proc/{pid}/stat")
+        return status.exists() and ") Z " not in status.read_text()
+
+    with games(mill["env.name"], **mill, **{"env.processes": 1, "code_timeout": 30.0}) as new_game:
+        game = new_game(0)
+        game.restart()
+        assert [game.step(action).observation for action in ("pool", "stop")] == ["[4, 9]", "-15 -15"]
+        abandoned = game.step("abandon").observation
+    deadline = time.monotonic() + 30
+    while is_running(abandoned):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

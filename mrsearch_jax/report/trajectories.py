@@ -2,17 +2,17 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.engine.requests import Call
+from mrsearch_jax.agents.trajectory import Episode, Trajectory
+from mrsearch_jax.data.metadata import value_as_text
+from mrsearch_jax.engine.requests import Call, ToolReply
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.report.accuracy import finite
 from mrsearch_jax.report.sampling import EvenSample
 from mrsearch_jax.report.sources import Source
-from mrsearch_jax.runtime.paths import PathLike
 from mrsearch_jax.workdir.formats import read_trajectories
 from mrsearch_jax.workdir.scores import episode_scores, final_scores
 
@@ -20,72 +20,116 @@ MAX_TRAJECTORIES = 2000
 MAX_BYTES = 20_000_000  # of all the trajectories on a page
 MAX_BYTES_EACH = 2_000_000
 
-# By whether the first episode, and the final answer, are right.
-_OUTCOMES = {(False, True): "fixed", (True, False): "broken", (True, True): "right", (False, False): "wrong"}
+# By whether the first episode, and the final answer, are right. The rarer outcomes come first.
+_OUTCOMES = {(True, False): "broken", (False, True): "fixed", (True, True): "right", (False, False): "wrong"}
 
 
 def survey(sources: Sequence[Source]) -> tuple[list[list[dict[str, Any]]], list[str]]:
-    """For each source, the count of each outcome in each step or data set; and the sample, as JSON."""
-    sample, parts = EvenSample(MAX_TRAJECTORIES, MAX_BYTES, MAX_BYTES_EACH), []
-    for index, source in enumerate(sources):
-        counts: dict[str, Counter[str]] = defaultdict(Counter)
-        for step, path in source.logs:
-            for line, dataset, branch, trajectory in _paths(path):
-                part = str(dataset) if step is None else f"step {step}"
-                try:
-                    first, final = episode_scores(trajectory, trajectory.episodes[0]), final_scores(trajectory)
-                    outcome = _OUTCOMES[first[0] == 1, final[0] == 1]
-                    place = {"source": index, "part": part, "line": line, "outcome": outcome, "branch": branch}
-                    order = (index, -(step or 0), line, branch or 0)
-                    sample.offer((index, outcome, part), order, partial(_describe, trajectory, place))
-                except (IndexError, TypeError, AttributeError) as error:
-                    raise UserError(f"{path}, line {line}: this is not a trajectory: {error!r:.200}") from error
-                counts[part][outcome] += 1
-        parts.append([{"name": part, "counts": outcomes} for part, outcomes in counts.items()])
+    """Returns the counts of outcomes in each part of each source, and the sampled rollouts as JSON.
+
+    A part is a step or a data set. Each path of a rollout counts as a trajectory, but they are sampled together.
+    """
+    sample = EvenSample(MAX_TRAJECTORIES, MAX_BYTES, MAX_BYTES_EACH)
+    parts = [_survey_source(index, source, sample) for index, source in enumerate(sources)]
     return parts, sample.kept()
 
 
-def _paths(file: PathLike) -> Iterator[tuple[int, str, int | None, Trajectory]]:
-    """Each path of each rollout, with its line, its data set and, if the rollout branches, its number."""
-    for line, (dataset, trajectory) in enumerate(read_trajectories(file), 1):
-        for number, path in enumerate(trajectory.paths()):
-            yield line, dataset, number if trajectory.branches else None, path
+def _survey_source(index: int, source: Source, sample: EvenSample) -> list[dict[str, Any]]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)  # by part and outcome
+    group_counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    columns = list(dict.fromkeys(row["column"] for row in source.accuracy if "column" in row))
+    for step, file in source.logs:
+        for line, (dataset, rollout) in enumerate(read_trajectories(file), 1):
+            part = str(dataset) if step is None else f"step {step}"
+            try:
+                outcomes = [_outcome(path) for path in rollout.paths()]
+                groups = [f"{column}={value_as_text(rollout.question, column)}" for column in columns]
+                place = {"source": index, "part": part, "line": line, "groups": groups}
+                rarest = min(outcomes, key=list(_OUTCOMES.values()).index)
+                sample.offer(
+                    strata=(index, rarest, part, *groups),
+                    order=(index, -(step or 0), line),
+                    make_text=partial(_describe_rollout, rollout, place, source.has_true_rewards),
+                    weight=len(outcomes),
+                )
+            except (IndexError, TypeError, AttributeError, ValueError) as error:
+                raise UserError(f"{file}, line {line}: this is not a trajectory: {error!r:.200}") from error
+            counts[part].update(outcomes)
+            for group in groups:
+                group_counts[part][group].update(outcomes)
+    return [{"name": part, "counts": counts[part], "groups": list(group_counts[part].items())} for part in counts]
+
+
+def _outcome(path: Trajectory) -> str:
+    first_em, _ = episode_scores(path, path.episodes[0])
+    final_em, _ = final_scores(path)
+    return _OUTCOMES[first_em == 1, final_em == 1]
 
 
 def script_json(value: Any) -> str:
-    """ASCII, and without the one character that could end a <script> element or open a comment in it."""
+    """Returns ASCII JSON without a "<", which could end a <script> element or open a comment in it."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
-def _describe(trajectory: Trajectory, place: dict[str, Any]) -> str:
-    episodes = [
-        {
-            "answer": None if episode.answer is None else str(episode.answer),
-            "right": episode_scores(trajectory, episode)[0] == 1,
-            "reward": finite(episode.reward),
-            "turns": [_describe_turn(turn) for turn in episode.turns],
-        }
-        for episode in trajectory.episodes
-    ]
-    question = trajectory.question
-    fields = {
+def _describe_rollout(rollout: Trajectory, place: dict[str, Any], has_true_rewards: bool) -> str:
+    """Returns the JSON of each path, with commas between them."""
+    question = rollout.question
+    shared = {
         "id": str(question.id),
         "question": str(question.question),
         "golden": [str(answer) for answer in question.golden_answers],
-        "is_game": trajectory.is_game,
-        "overflowed": bool(trajectory.overflowed),
-        "episodes": episodes,
+        "is_game": rollout.is_game,
+        "has_rewards": has_true_rewards or rollout.is_game,
     }
-    return script_json(place | fields)
+    described = []
+    for number, path in enumerate(rollout.paths()):
+        own = {
+            "branch": number if rollout.branches else None,
+            "outcome": _outcome(path),
+            "overflowed": bool(path.overflowed),
+            "episodes": [_describe_episode(path, episode) for episode in path.episodes],
+        }
+        described.append(script_json(place | shared | own))
+    return ",".join(described)
+
+
+def _describe_episode(path: Trajectory, episode: Episode) -> dict[str, Any]:
+    em, _ = episode_scores(path, episode)
+    return {
+        "answer": None if episode.answer is None else str(episode.answer),
+        "right": em == 1,
+        "reward": finite(episode.reward),
+        "turns": [_describe_turn(turn) for turn in episode.turns],
+    }
 
 
 def _describe_turn(turn: Call) -> dict[str, Any]:
     return {
-        **{name: str(getattr(turn, name)) for name in ("text", "action", "argument", "observation")},
-        **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage", "cut_hits")},
-        "hits": [{"id": str(hit.id), "title": str(hit.title), "text": str(hit.text)} for hit in turn.hits],
+        **{name: str(getattr(turn, name)) for name in ("text", "action", "argument")},
+        **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage", "cut_hits", "branch")},
         "cut": bool(turn.cut),
-        "branch": finite(turn.branch),
-        "more": [{"action": str(action), "argument": str(argument)} for action, argument in turn.actions[1:]],
         "signals": [(str(name), finite(value)) for name, value in turn.signals.items()],
+        "calls": _describe_calls(turn),
+    }
+
+
+def _describe_calls(turn: Call) -> list[dict[str, Any]]:
+    """Returns each action of the model's with its reply, and then the replies of any tools that the agent ran."""
+    replies = list(turn.split_replies())
+    calls = []
+    for action in turn.actions:
+        own = next((each for each in replies if (each[0].tool, each[0].argument) == action), None)
+        if own:
+            replies.remove(own)
+        calls.append(_describe_call(*own) if own else _describe_call(ToolReply(*action), "", []))
+    return calls + [_describe_call(*each) | {"by_agent": True} for each in replies]
+
+
+def _describe_call(reply: ToolReply, text: str, hits: Sequence[Any]) -> dict[str, Any]:
+    return {
+        "action": str(reply.tool),
+        "argument": str(reply.argument),
+        "observation": str(text),
+        "hits": [{"id": str(hit.id), "title": str(hit.title), "text": str(hit.text)} for hit in hits],
+        "cut_hits": finite(reply.cut_hits),
     }

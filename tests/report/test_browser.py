@@ -24,19 +24,21 @@ MARKUP = (
 def test_the_figures_are_those_of_the_files(show, runs):
     page = show(*runs)
     assert cells(page, "#runs") == [
-        ["ours", "training, 4 steps", "75.0", "3", "1", "1", "3"],
-        ["ours/test", "evaluation, 3 questions", "70.0", "3", "2", "0", "3"],
-        ["plain", "training, 1 step", "–", "1", "0", "0", "1"],
+        ["ours", "75.0", "4", "training, 4 steps", "3", "1", "1", "3"],
+        ["ours/test", "70.0", "–", "evaluation, 3 questions", "3", "2", "0", "3"],
+        ["plain", "–", "–", "training, 1 step", "1", "0", "0", "1"],
     ]
     assert cells(page, "#scores") == [
-        ["ours", "step 0", "–", "10.0", "12.5", "12.5", "–"],
-        ["ours", "step 4", "–", "40.0", "75.0", "75.0", "–"],
-        # The stored margin of nq is 5. Wilson's, for a half of one question, is 44.5. In squares and halved: 22.4.
-        ["ours/test", "mean of 2 data sets", "3", "40.0", "60.0", "70.0", "47.6 to 92.4"],
+        ["ours", "12.5", "step 0", "–", "10.0", "12.5"],
+        ["ours", "75.0", "step 4", "–", "40.0", "75.0"],
+        ["ours/test", "70.0", "mean of 2 data sets", "3", "40.0", "60.0"],
     ]
+    # The stored margin of nq is 5. Wilson's, for a half of one question, is 44.5. In squares and halved: 22.4.
+    assert texts(page, "#scores td:nth-child(2) small") == ["47.6 to 92.4"]
     assert cells(page, ".different") == [["agent.memory", '"all"', "not recorded"], ["gamma", "1.0", "0.0"]]
     page.select_option("#dataset", label="nq")
-    assert cells(page, "#scores") == [["ours/test", "nq", "2", "30.0", "70.0", "90.0", "85.0 to 95.0"]]
+    assert cells(page, "#scores") == [["ours/test", "90.0", "nq", "2", "30.0", "70.0"]]
+    assert texts(page, "#scores td:nth-child(2) small") == ["85.0 to 95.0"]
 
     assert texts(page, "#curves .entry") == ["ours 0.8", "plain 0.1 (at step 1)"]
     assert drawn(page, ".series path")[0] == ("MLML", pytest.approx([0, 0.2, 0.4, 0.8]))  # the null leaves a gap

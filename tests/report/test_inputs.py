@@ -165,6 +165,18 @@ def test_every_metric_of_a_stored_run_is_explained():
     assert [name for name in names if not explain(name)] == ["step"]
 
 
+def test_no_key_among_the_options_reaches_the_page(tmp_path):
+    def secrets(n):
+        return {"options": {"serper_api_key": f"MADE-UP-{n}", "price": n}, "env": {"options": f"password=MADE-UP-{n}"}}
+
+    runs = [write_run(tmp_path / str(n), **secrets(n)) for n in range(2)]
+    write_evaluation(runs[0] / "eval", {"nq": []}, training={"options.serper_api_key": "MADE-UP-0"}, **secrets(0))
+    write_report(runs, page := tmp_path / "page.html")
+    settings = dict(embedded(page)[0][0]["settings"])
+    assert (settings["options.serper_api_key"], settings["options.price"]) == ('"<hidden>"', "0")
+    assert "MADE-UP" not in page.read_text()
+
+
 def methods_of(*folders):
     write_report(folders, folders[0] / "page.html")
     return [source["method"] for source in embedded(folders[0] / "page.html")[0]]

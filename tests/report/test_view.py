@@ -101,7 +101,7 @@ def test_no_run_leaves_a_chart_without_a_word(show, runs, tmp_path):
     page = show(*runs, one, two)
     assert texts(page, ".absent > span") == ["Without this metric: one, two", "Not evaluated: plain"]
     page.select_option("#dataset", label="nq")
-    assert [(row[0], row[-2]) for row in cells(page, "#scores")] == [
+    assert [(row[0], row[1]) for row in cells(page, "#scores")] == [
         ("ours/test", "90.0"),
         ("one", "25.0"),
         ("two", "25.0"),
@@ -142,15 +142,7 @@ def test_seeds_have_a_mean_and_a_band(show, tmp_path):
     assert drawn(page, ".series > .line")[1][1] == pytest.approx(means)
     assert drawn(page, ".band") == [("MLLLLL", pytest.approx([*(means + spreads), *(means - spreads)[::-1]]))]
     assert texts(page, "#curves .entry") == ["other 0.1 (at step 2)", "gamma=1, 3 seeds 0.8 ± 0.2646"]
-    assert cells(page, "#scores")[0] == [
-        "gamma=1/eval, 3 seeds",
-        "nq",
-        "",
-        "30.0 ± 26.5",
-        "40.0 ± 17.3",
-        "40.0 ± 17.3",
-        "",
-    ]
+    assert cells(page, "#scores")[0] == ["gamma=1/eval, 3 seeds", "40.0 ± 17.3", "nq", "", "30.0 ± 26.5", "40.0 ± 17.3"]
     assert page.locator("#accuracy .band").count() == 1
 
     page.uncheck("#runs label:has-text('run2') input >> nth=0")
@@ -169,8 +161,8 @@ def test_scores_have_intervals(show, tmp_path):
     evaluation = write_evaluation(tmp_path / "eval", {"nq": [], "hops": []}, scores)
     held_out = {"nq": questions_digest([searching("right").question] * 20)}
     page = show(write_run(tmp_path / "run", [row], recorded={"held_out": held_out}), evaluation)
-    trained, mean = (row[-1] for row in cells(page, "#scores"))
-    assert trained == wilson(20, 20) and texts(page, "#scores small")[0] == wilson(5, 20)
+    trained, mean = texts(page, "#scores td:nth-child(2) small")
+    assert trained == wilson(20, 20) and texts(page, "#scores small")[1] == wilson(5, 20)
     assert [float(end) / 100 for end in mean.split(" to ")] == pytest.approx(
         bootstrap_interval(*rights.values()), abs=0.005
     )

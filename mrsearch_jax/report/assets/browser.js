@@ -3,14 +3,18 @@
 const PAGE = 25;
 const EXCERPT = 60; // characters on each side of a match
 const partNames = unique(sources.flatMap(({ parts }) => parts.map(({ name }) => name)));
+const groupsIn = (parts) => unique(parts.flatMap(({ groups }) => groups.map(([name]) => name))).sort();
+const groupNames = groupsIn(sources.flatMap(({ parts }) => parts));
 const texts = new Map();
 let matching = [];
 let lastOpened = null; // the trajectory to which a link leads
 let sought = null; // the pattern of the text filter, as one group
 
+// Returns all the text of a trajectory that the filter searches.
 function textOf(trajectory) {
   if (!texts.has(trajectory)) {
-    const ofTurn = (turn) => [turn.text, turn.action, turn.argument, turn.observation, turn.hits.map(Object.values)];
+    const ofCall = ({ action, argument, observation, hits }) => [action, argument, observation, hits.map(Object.values)];
+    const ofTurn = ({ text, calls }) => [text, calls.map(ofCall)];
     const ofEpisode = ({ turns, answer }) => [turns.map(ofTurn), answer ?? ""];
     const signals = turnsOf(trajectory).map((turn) => turn.signals.map(([name]) => name));
     const pieces = [trajectory.question, trajectory.episodes.map(ofEpisode), trajectory.golden, trajectory.id, signals];
@@ -28,7 +32,8 @@ function markSought(body) {
     const matches = [...block.textContent.matchAll(new RegExp(sought, "giu"))];
     if (!matches.length) continue;
     block.closest(".folded")?.setAttribute("open", "");
-    const [walker, nodes] = [document.createTreeWalker(block, NodeFilter.SHOW_TEXT), []];
+    const walker = document.createTreeWalker(block, NodeFilter.SHOW_TEXT);
+    const nodes = [];
     while (walker.nextNode()) nodes.push(walker.currentNode);
     let start = 0; // of the node, within the block
     for (const node of nodes) {
@@ -82,24 +87,34 @@ function openRow(index) {
   row.open = true;
 }
 
-// Opens the trajectories for which `isOpen` holds, or else the first.
+// Narrows a menu of `names` to those that are `offered`. Returns the chosen name, or null for all.
+function narrowMenu(id, names, offered) {
+  const isOffered = new Set(offered);
+  setOptions(byId(id), [["", "all"], ...[...names.entries()].filter(([, name]) => isOffered.has(name))]);
+  return names[byId(id).value] ?? null;
+}
+
+// Lists the trajectories that pass the filters, and opens those for which `isOpen` holds; by default, the first.
 function applyFilters(isOpen = (_, index) => index === 0) {
   const fromSource = (index) => ["", String(index)].includes(byId("source").value);
-  const parts = sources.filter((_, index) => fromSource(index)).flatMap((source) => source.parts);
-  const offered = new Set(parts.map(({ name }) => name));
-  setOptions(byId("part"), [["", "all"], ...[...partNames.entries()].filter(([, name]) => offered.has(name))]);
-  const inPart = (name) => byId("part").value === "" || partNames[byId("part").value] === name;
+  const offeredParts = sources.filter((_, index) => fromSource(index)).flatMap((source) => source.parts);
+  const offeredNames = offeredParts.map(({ name }) => name);
+  const part = narrowMenu("part", partNames, offeredNames);
+  const parts = offeredParts.filter(({ name }) => part === null || name === part);
+  const group = narrowMenu("group", groupNames, groupsIn(parts));
+  const outcome = byId("outcome").value;
+  const text = byId("text").value.trim();
 
-  const [outcome, text] = [byId("outcome").value, byId("text").value.trim()];
+  const passesMenus = (trajectory) =>
+    fromSource(trajectory.source) &&
+    (part === null || trajectory.part === part) &&
+    (group === null || trajectory.groups.includes(group)) &&
+    (outcome === "" || trajectory.outcome === outcome);
+  const kept = trajectories.filter(passesMenus);
   sought = text ? new RegExp(`(${text.split(/\s+/).map(loosely).join("\\s+")})`, "iu") : null;
-  const kept = trajectories.filter((t) => fromSource(t.source) && inPart(t.part) && ["", t.outcome].includes(outcome));
   matching = text ? kept.filter((trajectory) => sought.test(textOf(trajectory))) : kept;
 
-  const leftOut =
-    storedCount(
-      parts.filter(({ name }) => inPart(name)),
-      outcome,
-    ) - kept.length;
+  const leftOut = storedCount(parts, outcome, group) - kept.length;
   const rest = text
     ? `; ${whole(leftOut)} left out of this page were not searched`
     : `; ${whole(leftOut)} more left out`;
@@ -121,9 +136,11 @@ function showWhatIsLeftOut() {
 
 setOptions(byId("source"), [["", "all"], ...sources.map(({ name }, index) => [index, name])]);
 setOptions(byId("part"), [["", "all"]]);
+setOptions(byId("group"), [["", "all"]]);
+byId("group").parentNode.hidden = !groupNames.length;
 setOptions(byId("outcome"), [["", "all"], ...Object.entries(OUTCOMES)]);
 byId("tints").hidden = !largestAdvantage.some(Boolean);
 showWhatIsLeftOut();
-for (const id of ["source", "part", "outcome"]) byId(id).addEventListener("change", () => applyFilters());
+for (const id of ["source", "part", "group", "outcome"]) byId(id).addEventListener("change", () => applyFilters());
 byId("text").addEventListener("input", () => applyFilters());
 byId("more").addEventListener("click", () => showMore()[0].firstChild.focus());

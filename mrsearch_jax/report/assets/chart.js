@@ -1,15 +1,17 @@
 // A line chart whose legend reads out the values under the pointer or a finger, or where the arrow keys lead.
 
-// Round numbers that enclose low and high.
+// Returns round numbers that enclose low and high.
 function ticks(low, high, wanted, least = 0) {
   if (high - low <= Math.max(Math.abs(high) * 1e-9, 1e-100)) {
     const margin = Math.max(Math.abs(high) / 10, least) || 1;
-    [low, high] = [low >= 0 ? Math.max(0, low - margin) : low - margin, high === 1 ? high : high + margin]; // shares end at 1
+    low = low >= 0 ? Math.max(0, low - margin) : low - margin;
+    if (high !== 1) high += margin; // shares end at 1
   }
   const rough = Math.max((high - low) / wanted, least);
   const unit = 10 ** Math.floor(Math.log10(rough));
   const step = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.999);
-  const [first, last] = [Math.floor(low / step + 1e-9), Math.ceil(high / step - 1e-9)];
+  const first = Math.floor(low / step + 1e-9);
+  const last = Math.ceil(high / step - 1e-9);
   return Array.from({ length: last - first + 1 }, (_, n) => (first + n) * step);
 }
 
@@ -20,7 +22,7 @@ const scale = (low, high, from, to) => (value) =>
 
 const isKnown = ([, value]) => value !== null;
 
-// The stretches between the gaps, which values of null leave.
+// Returns the stretches between the gaps, which values of null leave.
 function stretches(points) {
   const found = [[]];
   for (const point of points) {
@@ -30,11 +32,20 @@ function stretches(points) {
   return found.filter((stretch) => stretch.length);
 }
 
-// A smoothed line has the true one behind it, and its dots stay on the true values.
-function drawLine({ colour, faint, points, smooth }, x, y) {
+// Returns a function that keeps a band within the range that `values` can have: a share lies between 0 and 1, and a
+// count is never negative.
+function clampLike(values) {
+  const [least, most] = extent(values);
+  const floor = least >= 0 ? 0 : -Infinity;
+  const ceiling = least >= 0 && most <= 1 ? 1 : Infinity;
+  return (value) => Math.min(Math.max(value, floor), ceiling);
+}
+
+// Draws one series. A smoothed line has the true one behind it, and its dots stay on the true values.
+function drawLine({ colour, faint, points, smooth }, x, y, clamp) {
   const trace = (stretch) => `M${stretch.map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}`;
   const line = (own) => svg("path", { d: stretches(own).map(trace).join(""), ...stroke(colour, faint) });
-  const edge = (stretch, side) => stretch.map(([at, value, spread]) => [at, value + side * spread]);
+  const edge = (stretch, side) => stretch.map(([at, value, spread]) => [at, clamp(value + side * spread)]);
   const outline = (stretch) => `${trace([...edge(stretch, 1), ...edge(stretch, -1).reverse()])}Z`;
   const hasBand = points.some((point) => point.length > 2);
   const band = () => svg("path", { class: "band", d: stretches(smooth ?? points).map(outline).join("") });
@@ -50,7 +61,7 @@ function drawLine({ colour, faint, points, smooth }, x, y) {
   );
 }
 
-// The true value at `at`, or else the latest before it.
+// Returns the legend's entry for a series, with its true value at `at`, or else the latest one before that.
 function legendEntry({ name, colour, faint, points, smooth }, at, { xName, format }) {
   const index = points.findLastIndex(([own]) => own <= at);
   const [own = at, value = null, spread] = points[index] ?? [];
@@ -65,16 +76,19 @@ function legendEntry({ name, colour, faint, points, smooth }, at, { xName, forma
 }
 
 // Each of `series` has a name, a colour and sorted [x, y] points, or [x, y, spread] for a band. It may be `faint`, and
-// have `smooth` points as well.
+// have `smooth` points as well. If it is a mean, `seedValues` are the values that it was made from.
 function drawChart(place, series, { label, xName, format, empty }) {
   const known = series.flatMap(({ points }) => points.filter(isKnown));
-  const values = known.flatMap(([, value, spread = 0]) => [value - spread, value + spread]);
+  const clamp = clampLike([...known.map(([, value]) => value), ...series.flatMap(({ seedValues }) => seedValues ?? [])]);
+  const values = known.flatMap(([, value, spread = 0]) => [clamp(value - spread), clamp(value + spread)]);
   if (!values.length) return place.replaceChildren(html("p", { class: "empty" }, empty));
 
   const xs = unique(series.flatMap(({ points }) => points.map(([at]) => at))).sort((a, b) => a - b);
   const yTicks = ticks(...extent(values), 5);
   const left = 10 + 7.5 * Math.max(...yTicks.map((tick) => format(tick).length));
-  const [width, height, bottom] = [Math.max(place.clientWidth, 240), 250, 214];
+  const width = Math.max(place.clientWidth, 240);
+  const height = 250;
+  const bottom = 214;
   const xTicks = ticks(xs[0], xs.at(-1), width / 70, 1).filter((at) => at >= xs[0] && at <= xs.at(-1));
   const x = scale(xs[0], xs.at(-1), left + 10, width - 16);
   const y = scale(yTicks[0], yTicks.at(-1), bottom, 10);
@@ -89,7 +103,7 @@ function drawChart(place, series, { label, xName, format, empty }) {
     xTicks.map((tick) => svg("text", { x: x(tick), y: bottom + 17, "text-anchor": "middle" }, String(tick))),
     svg("text", { x: (left + width) / 2, y: height - 3, "text-anchor": "middle" }, xName),
     cursor,
-    series.map((line) => drawLine(line, x, y)),
+    series.map((line) => drawLine(line, x, y, clamp)),
   );
   picture.setAttribute("aria-label", `${label}. The arrow keys read out values.`);
   const legend = html("div", { class: "legend", "aria-live": "polite" });

@@ -1,4 +1,4 @@
-// The data, and the making of elements. Stored text enters the page only as text nodes, never as markup.
+// Reads the data, and makes elements. Stored text enters the page only as text nodes, never as markup.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -50,41 +50,50 @@ function swatch(index, faint = false) {
   return svg("svg", { class: "swatch", width: 24, height: 10, "aria-hidden": "true" }, line);
 }
 
-// The first cell of each row is its heading. The frame takes focus, so that keys can scroll a wide table.
+// Returns a table in which the first cell of each row is its heading.
 function table(label, kind, headings, rows) {
-  const row = ([first, ...rest]) =>
-    html(
-      "tr",
-      {},
-      html("th", { scope: "row" }, first),
-      rest.map((cell) => html("td", {}, cell)),
-    );
-  const head = html(
-    "thead",
-    {},
-    html(
-      "tr",
-      {},
-      headings.map((heading) => html("th", { scope: "col" }, heading)),
-    ),
-  );
+  const columnHeading = (text) => html("th", { scope: "col" }, text);
+  const cell = (content) => html("td", {}, content);
+  const row = ([first, ...rest]) => html("tr", {}, html("th", { scope: "row" }, first), rest.map(cell));
+  const head = html("thead", {}, html("tr", {}, headings.map(columnHeading)));
+  const body = html("tbody", {}, rows.map(row));
+  // The frame takes focus, so that keys can scroll a wide table.
   const frame = { class: "frame", tabindex: 0, role: "region", "aria-label": label };
-  return html("div", frame, html("table", { class: kind }, head, html("tbody", {}, rows.map(row))));
+  return html("div", frame, html("table", { class: kind }, head, body));
 }
 
-// Takes [value, label] pairs, and keeps the choice if it is still on offer.
+// Fills a menu from [value, label] pairs, and keeps the choice if it is still on offer.
 function setOptions(select, options) {
   const chosen = select.value;
+  const elements = options.map(([value, label]) => html("option", { value }, label));
   select.replaceChildren();
-  fill(
-    select,
-    {},
-    options.map(([value, label]) => html("option", { value }, label)),
-  );
+  fill(select, {}, elements);
   if (options.some(([value]) => String(value) === chosen)) select.value = chosen;
 }
 
-// Of all the trajectories in the files, be they on this page or not.
-function storedCount(parts, outcome = "") {
-  return sum(parts.map(({ counts }) => (outcome ? (counts[outcome] ?? 0) : sum(Object.values(counts)))));
+// Counts the trajectories in the files, be they on this page or not. A group is a column's value, such as "type=easy".
+function storedCount(parts, outcome = "", group = null) {
+  const countsOf = (part) => (group === null ? part.counts : (new Map(part.groups).get(group) ?? {}));
+  const total = (counts) => (outcome ? (counts[outcome] ?? 0) : sum(Object.values(counts)));
+  return sum(parts.map(countsOf).map(total));
 }
+
+// Returns a link within the page, to the present view with other values for some of the fields that view.js saves.
+function viewLink(section, changes, ...children) {
+  const link = html("a", { href: `#${section}` }, children);
+  function update() {
+    const view = currentView();
+    for (const [name, values] of Object.entries(changes)) {
+      view.delete(name);
+      for (const value of values) view.append(name, value);
+    }
+    link.hash = `${section}&${view}`;
+  }
+  for (const event of ["focus", "pointerenter", "click"]) link.addEventListener(event, update);
+  return link;
+}
+
+// Trajectories go by name, so that a link outlasts a newer report of the same runs. A URL holds no lone surrogate.
+const inUrl = (name) => new URLSearchParams({ name }).get("name");
+const placeOf = ({ source, part, line, branch }) =>
+  inUrl(`${sources[source].name}/${part}/${line}${branch ? `.${branch}` : ""}`);

@@ -1,16 +1,24 @@
-// The sections above the trajectories: runs, curves, accuracy and settings.
+// The sections above the trajectories: runs, curves, accuracy, breakdowns and settings.
 
 const ticked = sources.map(() => html("input", { type: "checkbox", checked: "", autocomplete: "off" }));
 const swatches = sources.map(() => html("span"));
 const curves = sources.map((source) => new Map(source.curves));
 const datasets = unique([null, ...sources.flatMap(({ accuracy }) => accuracy.map(({ dataset }) => dataset))]);
+const columnOf = ({ part, column }) => `${part}, by ${column}`;
+const columns = unique(sources.flatMap(({ accuracy }) => accuracy.filter((row) => "column" in row).map(columnOf)));
 
 const tickedSources = () => [...sources.keys()].filter((source) => ticked[source].checked);
 
-// A score, with its interval below it.
+// Returns a score, with its interval below it.
 const withInterval = (score, interval) => [percent(score), interval?.length > 0 && html("small", {}, range(interval))];
 
-// Takes pairs of a reason, and the sources that it keeps off a chart.
+// Returns the mean and the standard deviation of a share over seeds, as percentages.
+function withSpread(values) {
+  const figures = overSeeds(values);
+  return figures[0] === null ? NOTHING : figures.map(percent).join(PLUS_MINUS);
+}
+
+// Says which sources a chart leaves out, given pairs of a reason and the sources to which it applies.
 function showAbsent(place, ...reasons) {
   const names = (absent) => absent.map((source, n) => [n > 0 && ", ", html("bdi", {}, sources[source].name)]);
   const lines = reasons.filter(([, absent]) => absent.length);
@@ -23,13 +31,14 @@ function showRuns() {
     const lastStep = Math.max(0, ...source.curves.map(([, points]) => points.at(-1)[0]));
     return [
       html("label", {}, ticked[index], swatches[index], html("bdi", {}, source.name)),
-      source.is_run ? `training, ${counted(lastStep, "step")}` : `evaluation, ${counted(latest.count, "question")}`,
       withInterval(latest?.final, latest?.interval),
+      whole(latest?.step ?? null),
+      source.is_run ? `training, ${counted(lastStep, "step")}` : `evaluation, ${counted(latest.count, "question")}`,
       ...["", "fixed", "broken"].map((outcome) => whole(storedCount(source.parts, outcome))),
       whole(trajectories.filter((trajectory) => trajectory.source === index).length),
     ];
   });
-  const headings = ["Name", "Kind", "Held-out score, %", "Trajectories", "Fixed", "Broken", "On this page"];
+  const headings = ["Name", "Held-out score, %", "At step", "Kind", "Trajectories", "Fixed", "Broken", "On this page"];
   byId("runs-table").append(table("Runs", "figures", headings, rows));
   for (const { name, notes } of sources) {
     byId("notes").append(...notes.map((note) => html("li", {}, html("bdi", {}, name), `: ${note}`)));
@@ -95,35 +104,67 @@ function showAccuracy() {
   showScores(groups);
 }
 
-// A method's mean comes before its seeds.
+// Shows the table of scores, in which a method's mean comes before its seeds.
 function showScores(groups) {
   const episodes = [...Array(Math.max(0, ...groups.flat().map((row) => row.by_episode.length))).keys()];
   const named = ({ source, is_start }, name) => [swatch(colourOf(source), is_start), html("bdi", {}, name)];
   const ofOne = (row) => [
     named(row, sources[row.source].name),
+    withInterval(row.final, row.interval),
     row.label,
     whole(row.count),
     ...episodes.map((n) => withInterval(row.by_episode[n], row.episode_intervals[n])),
-    html("b", {}, percent(row.final)),
-    range(row.interval) || NOTHING,
   ];
-  const spread = (values) => {
-    const figures = overSeeds(values);
-    return figures[0] === null ? NOTHING : figures.map(percent).join(PLUS_MINUS);
-  };
   const ofMethod = (seeds) => [
     html("b", {}, named(seeds[0], `${methodOf(seeds)}, ${seeds.length} seeds`)),
+    withSpread(seeds.map((row) => row.final)),
     seeds[0].label,
     "",
-    ...episodes.map((n) => spread(seeds.map((row) => row.by_episode[n]))),
-    html("b", {}, spread(seeds.map((row) => row.final))),
-    "",
+    ...episodes.map((n) => withSpread(seeds.map((row) => row.by_episode[n]))),
   ];
   const cells = groups.flatMap((seeds) => [...(seeds.length > 1 ? [ofMethod(seeds)] : []), ...seeds.map(ofOne)]);
   const numbered = episodes.map((n) => `Episode ${n + 1}`);
-  const headings = ["Name", "Measured", "Questions", ...numbered, "Final", "95% interval"];
+  const headings = ["Name", "Final", "Measured", "Questions", ...numbered];
   byId("scores-table").replaceChildren(table("Held-out scores", "figures", headings, cells));
   byId("scores").hidden = !groups.length;
+}
+
+// Shows the scores of `eval --by`, with a row for each value of the chosen column, and a column for each method.
+function showBreakdown() {
+  const chosen = columns[byId("column").value];
+  const isChosen = (row) => "column" in row && columnOf(row) === chosen;
+  const evaluations = tickedSources()
+    .map((source) => ({ source, rows: sources[source].accuracy.filter(isChosen) }))
+    .filter(({ rows }) => rows.length);
+  const groups = bySeeds(evaluations);
+
+  function heading(seeds) {
+    const name = seeds.length > 1 ? `${methodOf(seeds)}, ${seeds.length} seeds` : sources[seeds[0].source].name;
+    return [swatch(colourOf(seeds[0].source)), html("bdi", {}, name)];
+  }
+  function cell(seeds, value) {
+    const rows = seeds.map((seed) => seed.rows.find((row) => row.value === value));
+    if (rows.includes(undefined)) return NOTHING;
+    const scores = rows.map((row) => row.final);
+    const bar = html("span", { class: `bar colour-${colourOf(seeds[0].source) % COLOURS}` });
+    bar.style.setProperty("--share", sum(scores) / scores.length);
+    return [seeds.length > 1 ? withSpread(scores) : withInterval(rows[0].final, rows[0].interval), bar];
+  }
+
+  const allRows = evaluations.flatMap(({ rows }) => rows);
+  const values = unique(allRows.map(({ value }) => value)).sort(new Intl.Collator("en", { numeric: true }).compare);
+  const rows = values.map((value) => {
+    const having = allRows.filter((row) => row.value === value);
+    const { part, column } = having[0];
+    const filters = { source: [], part: [part], group: [`${column}=${value}`], outcome: [], text: [], open: [], at: [] };
+    const counts = unique(having.map(({ count }) => counted(count, "question"))).join(" or ");
+    const label = [viewLink("browser", filters, html("bdi", {}, value)), html("small", {}, counts)];
+    return [label, ...groups.map((seeds) => cell(seeds, value))];
+  });
+  const content = rows.length
+    ? table("Scores by value", "figures", ["Value", ...groups.map(heading)], rows)
+    : html("p", { class: "empty" }, "No ticked evaluation has these scores.");
+  byId("breakdown-table").replaceChildren(content);
 }
 
 // Runs are compared with runs and evaluations with evaluations, since the two record different things.
@@ -134,7 +175,8 @@ function appendSettings(place, kind, group, isOpen) {
     .sort()
     .map((name) => [name, ...settings.map((own) => own.get(name) ?? "not recorded")]);
   const differs = ([, ...values]) => unique(values).length > 1;
-  const [different, shared] = [rows.filter(differs), rows.filter((row) => !differs(row)).map((row) => row.slice(0, 2))];
+  const different = rows.filter(differs);
+  const shared = rows.filter((row) => !differs(row)).map((row) => row.slice(0, 2));
   if (different.length) {
     const label = `Where the ${kind}s differ`;
     const headings = ["Setting", ...group.map(({ name }) => name)];
@@ -162,21 +204,22 @@ function showFigures() {
   swatches.forEach((place, source) => place.replaceChildren(swatch(colourOf(source))));
   showCurves();
   showAccuracy();
+  showBreakdown();
   showSettings();
 }
 
 const metricNames = metrics.map(([name]) => name);
 setOptions(byId("metric"), [...metricNames.entries()]);
-setOptions(
-  byId("dataset"),
-  datasets.map((name, index) => [index, name ?? "mean of all"]),
-);
-const telling = ["eval/em", "reward"].find((name) => curves.some((own) => own.get(name)?.length > 2));
-byId("metric").value = Math.max(0, metricNames.indexOf(telling ?? "reward"));
-byId("curves").hidden = document.querySelector("nav a").hidden = !metrics.length;
+setOptions(byId("dataset"), [...datasets.map((name) => name ?? "mean of all").entries()]);
+setOptions(byId("column"), [...columns.entries()]);
+const defaultMetric = ["eval/em", "reward"].find((name) => curves.some((own) => own.get(name)?.length > 2));
+byId("metric").value = Math.max(0, metricNames.indexOf(defaultMetric ?? "reward"));
+byId("curves").hidden = !metrics.length;
+document.querySelector("nav a[href='#curves']").hidden = !metrics.length;
+byId("breakdown").hidden = !columns.length;
 byId("seed-controls").hidden = methods.length === sources.length;
 showRuns();
-for (const id of ["runs", "curves", "accuracy"]) byId(id).addEventListener("change", showFigures);
+for (const id of ["runs", "curves", "accuracy", "breakdown"]) byId(id).addEventListener("change", showFigures);
 // A phone also resizes as its toolbar hides, which must not clear a reading.
 let drawnWidth = innerWidth;
 addEventListener("resize", () => {

@@ -33,26 +33,20 @@ function modelText({ text, advantage }, { source }) {
   return node;
 }
 
-function turnFacts({ tokens, reward, advantage, signals, cut }) {
+function turnFacts({ tokens, reward, advantage, signals, cut }, { has_rewards }) {
   const facts = [
     ...signals.map(([name, value]) => html("span", { class: "signal" }, html("bdi", {}, name), ` ${figure(value)}`)),
-    `reward ${figure(reward)}`,
+    has_rewards && `reward ${figure(reward)}`,
     advantage !== null && `advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`,
     counted(tokens, "token") + (cut ? ", cut at the limit" : ""),
   ];
-  return html(
-    "span",
-    { class: "facts" },
-    facts.filter(Boolean).map((fact) => html("span", {}, fact)),
-  );
+  const elements = facts.filter(Boolean).map((fact) => html("span", {}, fact));
+  return html("span", { class: "facts" }, elements);
 }
 
 function turnHeading({ action, argument = "" }, facts = null) {
-  const kind = html(
-    "span",
-    { class: action === "invalid" ? "action invalid" : "action" },
-    ACTIONS.get(action) ?? action,
-  );
+  const classes = action === "invalid" ? "action invalid" : "action";
+  const kind = html("span", { class: classes }, ACTIONS.get(action) ?? action);
   const content = ["reflect", "start"].includes(action) ? null : html("b", { class: "argument text" }, argument);
   return html("div", { class: "heading" }, kind, content, facts);
 }
@@ -92,7 +86,8 @@ function isBoard(text) {
 
 // Marks the cells that differ from the board before, if that has the same shape.
 function withChanges(board, before) {
-  const [rows, earlier] = [board, before].map(boardRows);
+  const rows = boardRows(board);
+  const earlier = boardRows(before);
   return rows.map((cells, row) => {
     const comparable = rows.length === earlier.length && cells.length === earlier[row].length;
     const marked = cells.map((cell, n) => (comparable && cell !== earlier[row][n] ? html("mark", {}, cell) : cell));
@@ -111,37 +106,91 @@ function reply(text, golden) {
   return html("details", { class: "folded" }, html("summary", {}, opening, counted(text.length, "character")), page);
 }
 
-// What came back from a call, whichever tool it went to. `text` is its observation, as it is to be shown.
-function results(turn, { golden }, text = turn.observation && reply(turn.observation, golden)) {
-  const hasPassages = turn.hits.length > 0 || turn.cut_hits > 0;
-  if (hasPassages || text) return [text, hasPassages && passages(turn, golden)];
-  return [turn.action === "search" && html("p", { class: "hint" }, "No passages were found.")];
+// Returns what came back from one call of a tool or a game. `text` is its observation, as it is to be shown.
+function results(call, { golden }, text = call.observation && reply(call.observation, golden)) {
+  const hasPassages = call.hits.length > 0 || call.cut_hits > 0;
+  if (hasPassages || text) return [text, hasPassages && passages(call, golden)];
+  return [call.action === "search" && html("p", { class: "hint" }, "No passages were found.")];
 }
 
-function turnSection(turn, trajectory, result = results(turn, trajectory)) {
-  const shared = turn.branch < trajectory.branch && html("p", { class: "hint" }, `Shared with path ${turn.branch}.`);
-  const headings = [turnHeading(turn, turnFacts(turn)), turn.more.map((use) => turnHeading(use))];
-  return html("div", { class: "turn" }, headings, shared, modelText(turn, trajectory), result);
+// Returns what came back in a turn. Where there were several calls, each is shown with its own reply.
+function turnResults(turn, trajectory) {
+  const own = turn.calls.filter(({ by_agent }) => !by_agent);
+  const listed = own.length > 1 ? turn.calls : turn.calls.slice(1);
+  const callSection = (call) => {
+    const origin = call.by_agent ? html("span", { class: "hint" }, "run by the agent") : null;
+    return html("div", { class: "call" }, turnHeading(call, origin), results(call, trajectory));
+  };
+  // Earlier releases counted the shortened passages only for a whole turn.
+  const unplaced = turn.cut_hits - sum(turn.calls.map(({ cut_hits }) => cut_hits));
+  const shortened = unplaced > 0 && html("p", { class: "hint" }, `${counted(unplaced, "passage")} shortened`);
+  return [own.length === 1 && results(own[0], trajectory), listed.map(callSection), shortened].flat();
+}
+
+function turnSection(turn, trajectory, result = turnResults(turn, trajectory)) {
+  const callCount = turn.calls.filter(({ by_agent }) => !by_agent).length;
+  const heading = turnHeading(callCount > 1 ? { action: `${callCount} calls` } : turn, turnFacts(turn, trajectory));
+  const others = pathsSharing(turn, trajectory);
+  const sharing = others.length > 0 && html("p", { class: "hint sharing" }, `Shared with ${pathNames(others)}.`);
+  const classes = others.length ? "turn shared" : "turn";
+  return html("div", { class: classes }, heading, sharing, modelText(turn, trajectory), result);
 }
 
 function reflection(turn, trajectory) {
   const remark = html("blockquote", { class: "text" }, turn.argument || html("i", {}, "It left no remark."));
-  return turnSection(turn, trajectory, [remark, results(turn, trajectory)]);
+  return turnSection(turn, trajectory, [remark, turnResults(turn, trajectory)]);
 }
 
-const anyTurn = (turn, trajectory) => (turn.action === "reflect" ? reflection : turnSection)(turn, trajectory);
+function anyTurn(turn, trajectory) {
+  const section = turn.action === "reflect" ? reflection(turn, trajectory) : turnSection(turn, trajectory);
+  return [partingBefore(turn, trajectory), section];
+}
+
+// Returns the other paths of the trajectory's rollout. The page has all of them or none.
+function siblingsOf(trajectory) {
+  if (trajectory.branch === null) return [];
+  const { source, part, line } = trajectory;
+  const isOfRollout = (other) => other.source === source && other.part === part && other.line === line;
+  return trajectories.filter((other) => other !== trajectory && isOfRollout(other));
+}
+
+// Returns the other paths that have this turn too: in the same place, and first played on the same path.
+function pathsSharing(turn, trajectory) {
+  const index = turnsOf(trajectory).indexOf(turn);
+  return siblingsOf(trajectory).filter((other) => turnsOf(other)[index]?.branch === turn.branch);
+}
+
+const pathNames = (paths) => `${paths.length > 1 ? "paths" : "path"} ${paths.map(({ branch }) => branch).join(", ")}`;
+
+// Returns a mark, with links to the paths that have shared everything up to this turn, but not the turn itself.
+function partingBefore(turn, trajectory) {
+  const turns = turnsOf(trajectory);
+  const previous = turns[turns.indexOf(turn) - 1];
+  const before = previous ? pathsSharing(previous, trajectory) : siblingsOf(trajectory);
+  const after = pathsSharing(turn, trajectory);
+  const leaving = before.filter((other) => !after.includes(other));
+  if (!leaving.length) return null;
+  const links = leaving.flatMap((other, n) => {
+    const view = { outcome: [], text: [], open: [trajectory, other].map(placeOf), at: [placeOf(other)] };
+    return [n > 0 && ", ", viewLink("browser", view, `path ${other.branch}`)];
+  });
+  return html("p", { class: "parting" }, `Here path ${trajectory.branch} parts from `, links, ".");
+}
 
 // Boards follow the one on which every episode starts: side by side, or each beside its text if the model wrote much.
 function gameTurns(turns, trajectory) {
   const { question: start } = trajectory;
-  const before = (n) => turns.slice(0, n).findLast((turn) => isBoard(turn.observation))?.observation ?? start;
-  const replies = turns.map((turn, n) =>
-    results(turn, trajectory, turn.observation && observation(turn.observation, before(n))),
-  );
+  const observations = turns.map(({ calls }) => calls[0].observation);
+  const replies = observations.map((text, n) => {
+    const before = observations.slice(0, n).findLast(isBoard) ?? start;
+    return results(turns[n].calls[0], trajectory, text && observation(text, before));
+  });
   if (!isBoard(start) || !turns.length) return turns.map((turn, n) => turnSection(turn, trajectory, replies[n]));
   const isWordy = turns.some(({ text }) => text.length > CARD_CHARACTERS);
-  const card = (turn, n) =>
-    html("div", { class: "turn" }, turnHeading(turn), replies[n], modelText(turn, trajectory), turnFacts(turn));
+  const card = (turn, n) => {
+    const below = [modelText(turn, trajectory), turnFacts(turn, trajectory)];
+    return html("div", { class: "turn" }, turnHeading(turn), replies[n], below);
+  };
   return html(
     "div",
     { class: isWordy ? "moves wordy" : "moves cards" },
@@ -163,7 +212,7 @@ function episodeSection(episode, n, trajectory) {
     `Episode ${n + 1}`,
     html("span", { class: `badge ${episode.right ? "right" : "wrong"}` }, verdict(episode, trajectory)),
     episode.answer !== null && html("span", { class: "answer text" }, episode.answer),
-    html("span", { class: "facts" }, `reward ${figure(episode.reward)}`),
+    trajectory.has_rewards && html("span", { class: "facts" }, `reward ${figure(episode.reward)}`),
   );
   const firstMove = trajectory.is_game ? episode.turns.findIndex(({ action }) => action !== "reflect") : -1;
   const listed = firstMove < 0 ? episode.turns : episode.turns.slice(0, firstMove);
@@ -177,40 +226,35 @@ function episodeSection(episode, n, trajectory) {
 }
 
 function trajectoryBody(trajectory) {
-  const { is_game, question, golden, overflowed, episodes } = trajectory;
+  const { is_game, question, golden, overflowed, has_rewards, episodes } = trajectory;
+  const withoutRewards = "The run's own reward was not computed. To see it, evaluate with eval_reward=true.";
   const answers = golden.map((answer, n) => [n > 0 && DOT, html("b", { class: "text" }, answer)]);
   return html(
     "div",
     { class: "body" },
     is_game ? !isBoard(question) && observation(question) : html("p", { class: "golden" }, "Gold answers: ", answers),
+    !has_rewards && html("p", { class: "hint" }, withoutRewards),
     overflowed && html("p", { class: "notice" }, "The context overflowed, which ended this rollout."),
     episodes.map((episode, n) => episodeSection(episode, n, trajectory)),
   );
 }
 
-// Closed, and as yet without its body.
+// Returns a closed row, which has no body yet.
 function trajectoryRow(trajectory) {
-  const { source, part, line, branch, outcome, episodes, is_game, id, question } = trajectory;
+  const { source, part, groups, line, branch, outcome, episodes, is_game, id, question } = trajectory;
   const verdicts = episodes.map((episode) => verdict(episode, trajectory)).join(", ");
   const marks = episodes.map(({ right }) =>
     html("span", { class: right ? "right" : "wrong" }, right ? "\u25cf" : "\u25cb"),
   );
   const title = is_game ? `Task ${id}${isBoard(question) ? "" : DOT + question.split("\n", 1)[0]}` : question;
+  const names = [sources[source].name, part, ...groups].map((name) => [html("bdi", {}, name), DOT]);
   const summary = html(
     "summary",
     {},
     html("span", { class: `badge ${outcome}`, title: OUTCOMES[outcome] }, outcome),
     html("span", { class: "marks", role: "img", title: verdicts, "aria-label": `Episodes: ${verdicts}` }, marks),
     html("span", { class: "question text" }, title),
-    html(
-      "span",
-      { class: "place" },
-      html("bdi", {}, sources[source].name),
-      DOT,
-      html("bdi", {}, part),
-      DOT,
-      `line ${line}${branch === null ? "" : `, path ${branch}`}`,
-    ),
+    html("span", { class: "place" }, names, `line ${line}`, branch !== null && `, path ${branch}`),
   );
   return html("details", { class: "trajectory" }, summary);
 }

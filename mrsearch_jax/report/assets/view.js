@@ -1,42 +1,48 @@
 // Keeps the view in the URL's fragment, such as #curves&metric=loss&hide=run-2. The controls have autocomplete="off",
 // or the browser would restore them by itself, and tell nobody.
 
-const SELECTS = ["seeds", "metric", "smoothing", "dataset", "source", "part", "outcome"];
+const SELECTS = ["seeds", "metric", "smoothing", "dataset", "column", "source", "part", "group", "outcome"];
 const defaults = new Map(SELECTS.map((id) => [id, byId(id).selectedIndex]));
 
-// Things go by name, so that a link outlasts a newer report of the same runs. A URL can hold no lone surrogate.
-const inUrl = (name) => new URLSearchParams({ name }).get("name");
-const placeOf = ({ source, part, line }) => inUrl(`${sources[source].name}/${part}/${line}`);
 const firstPlace = () => matching[0] && placeOf(matching[0]);
 const fragment = () => location.hash.slice(1);
 const sectionInUrl = () => [...document.querySelectorAll("section")].find(({ id }) => fragment().split("&")[0] === id);
 
-function saveView() {
+function currentView() {
   const view = new URLSearchParams();
   for (const id of SELECTS) {
     // The default metric, like the first trajectory, may be another one in a newer report, so both are always named.
     const isNamed = byId(id).selectedIndex !== defaults.get(id) || (id === "metric" && metrics.length);
     if (isNamed) view.set(id, byId(id).selectedOptions[0].textContent);
   }
-  sources.forEach(({ name }, source) => ticked[source].checked || view.append("hide", name));
+  for (const [source, { name }] of sources.entries()) {
+    if (!ticked[source].checked) view.append("hide", name);
+  }
   if (byId("text").value) view.set("text", byId("text").value);
   const open = matching.filter((_, index) => byId("list").children[index]?.open);
   for (const place of open.length ? open.map(placeOf) : [""]) view.append("open", place);
   if (open.includes(lastOpened)) view.set("at", placeOf(lastOpened));
+  return view;
+}
+
+function saveView() {
   const url = new URL(location.href);
-  url.hash = [sectionInUrl()?.id, String(view)].filter(Boolean).join("&");
+  url.hash = [sectionInUrl()?.id, String(currentView())].filter(Boolean).join("&");
   if (url.href !== location.href || !history.state) history.replaceState("saved", "", url);
 }
 
-// What the page does not have is left at its default.
+// Shows the view that the URL names. Whatever the page does not have is left at its default.
 function restoreView() {
   const view = new URLSearchParams(fragment());
   setOptions(byId("part"), [["", "all"], ...partNames.entries()]);
+  setOptions(byId("group"), [["", "all"], ...groupNames.entries()]);
   for (const id of SELECTS) {
     const named = [...byId(id).options].findLast((option) => inUrl(option.textContent) === view.get(id));
     byId(id).selectedIndex = named?.index ?? defaults.get(id);
   }
-  sources.forEach(({ name }, source) => (ticked[source].checked = !view.getAll("hide").includes(inUrl(name))));
+  for (const [source, { name }] of sources.entries()) {
+    ticked[source].checked = !view.getAll("hide").includes(inUrl(name));
+  }
   byId("text").value = (view.get("text") ?? "").slice(0, byId("text").maxLength);
   showFigures();
   const open = view.getAll("open");

@@ -75,10 +75,6 @@ class Trajectory:
         trajectory.branches = [_path_from_json(question, branch) for branch in stored.get("branches") or ()]
         return trajectory
 
-    def __reduce__(self) -> tuple:
-        """Pickles it without its contexts, which are a thousand times its size, for the journey between hosts."""
-        return Trajectory.from_json, (self.to_json(),)
-
 
 def _path_to_json(path: Trajectory) -> dict[str, Any]:
     episodes = [vars(episode) | {"turns": list(map(_call_to_json, episode.turns))} for episode in path.episodes]

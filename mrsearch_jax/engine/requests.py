@@ -92,6 +92,7 @@ class Call:
     rescored: Sequence[float] = field(default=(), repr=False, compare=False)  # the trainer's log-probabilities
     values: Sequence[float] = field(default=(), repr=False, compare=False)  # the critic's, for each token
     token_advantages: Sequence[float] = field(default=(), repr=False, compare=False)  # set only with a critic
+    origin: Any = field(default=None, repr=False, compare=False)  # set by `Trainer.rollout`; see train/replay.py
 
     @classmethod
     def of(cls, request: Generate, ids: Tokens = (), log_probs: tuple[float, ...] = ()) -> "Call":

@@ -71,10 +71,16 @@ def plain_answer(answer: str, golden_answers: Iterable[str] = ()) -> str:
 
     Quotes and final marks stay if a gold answer has them too, as the title of a book may.
     """
-    answer = _unboxed(answer)
-    if any(_unquoted(gold) != gold.strip() for gold in golden_answers):
-        return answer
-    return _unquoted(answer)
+    golds = [gold.strip() for gold in golden_answers]
+    answer = _unboxed(answer).strip()
+    unwrappers = [unwrap for unwrap in (_without_final_marks, _unquoted) if all(unwrap(gold) == gold for gold in golds)]
+    while True:
+        inside = answer
+        for unwrap in unwrappers:
+            inside = unwrap(inside)
+        if inside in ("", answer):
+            return answer
+        answer = inside
 
 
 def _unboxed(answer: str) -> str:
@@ -93,17 +99,17 @@ def _unboxed(answer: str) -> str:
 
 
 def _unquoted(answer: str) -> str:
-    """Returns `answer` without the non-ASCII quotes around it and the marks at its end, unless nothing else is left."""
-    answer = answer.strip()
-    while True:
-        inside = answer.rstrip(_SENTENCE_ENDS).strip()
-        quoted = inside.removesuffix(".")
-        quotes = quoted[:1] + quoted[-1:]
-        if quotes in _QUOTES and quotes[0] not in quoted[1:-1]:  # unlike 「A」と「B」
-            inside = quoted[1:-1].strip()
-        if inside in ("", answer):
-            return answer
-        answer = inside
+    """Returns `answer` without one pair of non-ASCII quotes around it."""
+    quoted = answer.removesuffix(".")
+    quotes = quoted[:1] + quoted[-1:]
+    inside = quoted[1:-1]
+    if quotes not in _QUOTES or quotes[0] in inside:  # as in 「A」と「B」
+        return answer
+    return inside.strip()
+
+
+def _without_final_marks(answer: str) -> str:
+    return answer.rstrip(_SENTENCE_ENDS).strip()
 
 
 def _folded(text: str) -> str:

@@ -60,6 +60,6 @@ def test_an_answer_loses_only_its_wrapping(written, plain):
     assert plain_answer(written) == plain
 
 
-@pytest.mark.parametrize("gold", ["《红楼梦》", "白鹭河。"])
-def test_an_answer_keeps_the_wrapping_that_its_gold_answer_has(gold):
-    assert plain_answer(gold, [gold]) == gold
+@pytest.mark.parametrize(("written", "gold"), [("《红楼梦》。", "《红楼梦》"), ("「白鹭河。」", "白鹭河。")])
+def test_an_answer_keeps_the_wrapping_that_its_gold_answer_has(written, gold):
+    assert plain_answer(written, [gold]) == plain_answer(gold, [gold]) == gold

@@ -99,7 +99,7 @@ def trajectory_with(**fields):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", '{"format": 5}', "has format 5, and this release reads 4"),
+        ("run.json", '{"format": 99}', "has format 99, and this release reads"),
         ("test/results.json", '{"format": 2}', "has format 2, and this release reads 1"),
         ("run.json", '{"format": 1, "config": {}, "inputs": {}, "held_out": {"a": 1}}', "cannot read"),
         ("run.json", "[]", "cannot read"),

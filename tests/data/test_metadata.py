@@ -143,10 +143,12 @@ def test_sources_mix_by_weight_in_whole_epochs_wherever_a_run_resumes(weights):
     mixture = Mixture([range(5), range(5, 8), range(8, 108)], weights)
     shares = np.array([float(weight or 1) for weight in weights]) / float(sum(weight or 1 for weight in weights))
     drawn = [place for step in range(1, 101) for place in mixture.batch(7, 0, step)]
-    assert drawn == mixture.batch(700, 0, 1) != mixture.batch(700, 1, 1)
-    sources = np.searchsorted([5, 8], drawn, side="right")
+    in_order = [place for step in range(1, 701) for place in mixture.batch(1, 0, step)]  # a larger batch is shuffled
+    assert np.array_equal(*(np.sort(np.reshape(each, (100, 7))) for each in (drawn, in_order)))
+    assert sorted(drawn) == sorted(mixture.batch(700, 0, 1)) and drawn[:7] != mixture.batch(7, 1, 1)
+    sources = np.searchsorted([5, 8], in_order, side="right")
     assert np.abs(np.eye(3)[sources].cumsum(axis=0) - np.arange(1, 701)[:, None] * shares).max() < 1.5
-    second = [place for place in drawn if 5 <= place < 8]
+    second = [place for place in in_order if 5 <= place < 8]
     assert all(sorted(second[start : start + 3]) == [5, 6, 7] for start in range(0, len(second) - 2, 3))
     sampled = Counter(np.searchsorted([5, 8], mixture.sample(random.Random(0), 2000), side="right"))
     np.testing.assert_allclose([sampled[source] / 2000 for source in range(3)], shares, atol=0.04)

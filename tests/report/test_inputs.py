@@ -99,7 +99,7 @@ def trajectory_with(**fields):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", '{"format": 5}', "has format 5, and this release reads 4"),
+        ("run.json", '{"format": 99}', "has format 99, and this release reads"),
         ("test/results.json", '{"format": 2}', "has format 2, and this release reads 1"),
         ("run.json", '{"format": 1, "config": {}, "inputs": {}, "held_out": {"a": 1}}', "cannot read"),
         ("run.json", "[]", "cannot read"),
@@ -163,6 +163,18 @@ def test_limits_that_sampling_cannot_meet_are_refused(run, monkeypatch, module, 
 def test_every_metric_of_a_stored_run_is_explained():
     names = {name for line in (STORED / "metrics.jsonl").read_text().splitlines() for name in json.loads(line)}
     assert [name for name in names if not explain(name)] == ["step"]
+
+
+def test_no_key_among_the_options_reaches_the_page(tmp_path):
+    def secrets(n):
+        return {"options": {"serper_api_key": f"MADE-UP-{n}", "price": n}, "env": {"options": f"password=MADE-UP-{n}"}}
+
+    runs = [write_run(tmp_path / str(n), **secrets(n)) for n in range(2)]
+    write_evaluation(runs[0] / "eval", {"nq": []}, training={"options.serper_api_key": "MADE-UP-0"}, **secrets(0))
+    write_report(runs, page := tmp_path / "page.html")
+    settings = dict(embedded(page)[0][0]["settings"])
+    assert (settings["options.serper_api_key"], settings["options.price"]) == ('"<hidden>"', "0")
+    assert "MADE-UP" not in page.read_text()
 
 
 def methods_of(*folders):

@@ -9,8 +9,7 @@ from mrsearch_jax.agents.observations import Observation, Observer
 from mrsearch_jax.agents.tools import JsonTool, Reply, RolloutView
 from mrsearch_jax.engine.requests import Agent, Lookup, UseTool, on_a_worker
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search.base import Hit
-from mrsearch_jax.search.retriever import search_without, tidy
+from mrsearch_jax.search.base import Hit, search_without, tidy
 
 
 class Asked(NamedTuple):

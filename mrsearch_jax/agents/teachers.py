@@ -10,7 +10,7 @@ import re
 from mrsearch_jax.agents.play import Play
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.spec import RolloutSpec
-from mrsearch_jax.data import Question
+from mrsearch_jax.data.types import Question
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.rewards import f1
 from mrsearch_jax.runtime.parts import Part

@@ -26,11 +26,12 @@ def turn_printer() -> Callable[[int, Call], None]:
             )
         style = {"answer": "green", "invalid": "red", "reflect": "yellow"}.get(turn.action, "cyan")
         console.print(plain(f"  {turn.text.strip()}", style))
-        if turn.observation:
-            console.print(plain(textwrap.indent(turn.observation[:1000], " " * 6), "dim"))
-        for hit in turn.hits:
-            text = " ".join(f"{hit.title}: {hit.text}".split())
-            console.print(plain(f"      {text[:160]}{'...' if len(text) > 160 else ''}", "dim"))
+        for _, observation, hits in turn.split_replies():
+            if observation:
+                console.print(plain(textwrap.indent(observation[:1000], " " * 6), "dim"))
+            for hit in hits:
+                text = " ".join(f"{hit.title}: {hit.text}".split())
+                console.print(plain(f"      {text[:160]}{'...' if len(text) > 160 else ''}", "dim"))
 
     return show
 

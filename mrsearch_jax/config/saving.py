@@ -14,6 +14,7 @@ from mrsearch_jax.config.loading import Overrides, changed, make_config
 from mrsearch_jax.data.layouts import absolute_source
 from mrsearch_jax.envs.options import EnvOptions
 from mrsearch_jax.runtime.paths import expand_home
+from mrsearch_jax.runtime.redaction import with_secrets
 from mrsearch_jax.runtime.templates import escape_unknown
 
 TINY = "tiny"
@@ -96,7 +97,7 @@ def lost_option(config: AnyConfig) -> str | None:
 
 def from_json(saved: Mapping[str, Any], overrides: Overrides = ()) -> ConfigDict:
     """Returns a stored config, after `overrides`. Fields that its release did not have get their defaults."""
-    fields = dict(flatten(saved))
+    fields = dict(flatten(with_secrets(saved)))
     if fields.get("engine.cache_kernel") == "two_cores":  # format 2 could name this form of the paged kernel
         fields["engine.cache_kernel"] = "paged"
     for field, text in fields.items():

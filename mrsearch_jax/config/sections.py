@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mrsearch_jax.schema import EVALUATION, MODEL, ROLLOUTS, TRAINING, WARM_START, Section, field
-from mrsearch_jax.search.retriever import MAX_TOP_K
+from mrsearch_jax.search.base import MAX_TOP_K
 
 _UPDATES = WARM_START | TRAINING
 

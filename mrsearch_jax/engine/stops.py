@@ -5,15 +5,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from mrsearch_jax.engine.json_strings import with_json_states
+
 END = 1  # the bit of end tokens; stop string i has bit 2 << i
 STATE_SHIFT = 16
 
 
-def stop_table(token_texts: Sequence[str], stops: Sequence[str], end_tokens: Iterable[int]) -> np.ndarray:
+def stop_table(
+    token_texts: Sequence[str], stops: Sequence[str], end_tokens: Iterable[int], quotes_json: bool = False
+) -> np.ndarray:
     """`table[state, token]` is `next_state << STATE_SHIFT | bits of the stops that end inside the token`.
 
     A state is the longest end of the text so far that begins some stop string; state 0 is the empty one. Between
     <think> and </think> a stop string is only quoted, so there are other states there, which look for </think> alone.
+    With `quotes_json`, it is only quoted inside a JSON string too.
     """
     if len(stops) >= STATE_SHIFT or not all(stop and stop.isascii() for stop in stops):
         raise ValueError(f"there can be at most {STATE_SHIFT - 1} stop strings, of ASCII characters: {stops}")
@@ -29,11 +34,13 @@ def stop_table(token_texts: Sequence[str], stops: Sequence[str], end_tokens: Ite
     ended = np.array(
         [stop_bits(stops, filter(text.endswith, () if mode else stops)) & ~END for mode, text in found], np.int32
     )
+    if quotes_json:
+        after_byte, ended = with_json_states(after_byte, ended)
 
     encoded = [text.encode() for text in token_texts]
     lengths = np.array([len(text) for text in encoded])
     starts, characters = np.cumsum(lengths) - lengths, np.frombuffer(b"".join(encoded), np.uint8)
-    states = np.repeat(np.arange(len(found), dtype=np.int32)[:, None], len(encoded), axis=1)
+    states = np.repeat(np.arange(len(ended), dtype=np.int32)[:, None], len(encoded), axis=1)
     bits = np.zeros_like(states)
     for offset in range(lengths.max()):
         tokens = np.flatnonzero(lengths > offset)

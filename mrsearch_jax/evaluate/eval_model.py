@@ -73,7 +73,7 @@ class _Hosted(EvalModel):
         config = task.config
         if multihost.count() > 1:
             raise UserError("a hosted model needs no accelerators: evaluate it from one host")
-        self._model = HostedModel(model, config.hosted, config.eval_sampling, config.chat.system)
+        self._model = HostedModel(model, config.hosted, config.eval_sampling, config.chat.system, config.chat.thinking)
         self.spec = dataclasses.replace(task.rollout_spec(self._model.chat, "evaluation"), on_devices=None)
         self.at_once = self._model.concurrency
         if self.spec.scores:

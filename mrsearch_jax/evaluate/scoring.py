@@ -29,6 +29,7 @@ from mrsearch_jax.evaluate.eval_model import EvalModel, make_eval_model
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.runtime.paths import PathLike, index_home, reachable, write_atomically
+from mrsearch_jax.runtime.redaction import redacted
 from mrsearch_jax.schema import EVALUATION, SPEED, WEIGHTS
 from mrsearch_jax.search.building import is_index_of
 from mrsearch_jax.step.rollouts import Groups
@@ -190,7 +191,8 @@ def evaluate(
             for field, value_of in groupings.items()
         }
     record = code.with_late_imports().record()
-    results |= {"settings": settings, "made_from": made_from} | {key: record[key] for key in ("software", "code_files")}
+    results |= {"settings": redacted(settings), "made_from": made_from}
+    results |= {key: record[key] for key in ("software", "code_files")}
 
     def write() -> None:
         results_folder.write(out, results, trajectories)

@@ -14,6 +14,7 @@ from mrsearch_jax.config.fields import SPECS, AnyConfig, Config, flatten, is_own
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import as_json, is_code, users_parts
 from mrsearch_jax.data import dataset_name
+from mrsearch_jax.runtime.redaction import redacted
 from mrsearch_jax.schema import MODEL, RESULTS, WARM_START, Affects
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.spec import parse_spec
@@ -73,7 +74,7 @@ def label(name: str, config: Config, affects: Affects) -> str:
     """Returns a name for people: that of the config, and what the run changes in it that has these effects."""
     base = re.sub(r":\w+$", "", name)
     shown = {k: v for k, v in changes(config, load_config(base)).items() if spec_of(k).affects & affects}
-    words = [f"{field.rpartition('.')[2]}={value}" for field, value in shown.items() if field != "steps"]
+    words = [f"{field.rpartition('.')[2]}={value}" for field, value in redacted(shown).items() if field != "steps"]
     return "-".join([PurePath(base).stem, *(word for word in words if re.fullmatch(r"[\w=.+-]{1,30}", word))])[:120]
 
 

@@ -16,6 +16,7 @@ from mrsearch_jax.experiments.jobs import Job
 from mrsearch_jax.experiments.results import Fields, Result, Run
 from mrsearch_jax.experiments.sweep_folder import SweepFolder
 from mrsearch_jax.runtime import progress
+from mrsearch_jax.runtime.redaction import with_references
 from mrsearch_jax.schema import RESULTS, Affects
 
 _WARM_START_ALONE = {"steps": 0, "lora.rank": 0, "data.eval": "", "env.eval_tasks": 0}
@@ -105,7 +106,8 @@ class _Arm:
     def options(self) -> dict[str, Any]:
         """Those that the warm start might read."""
         fields = self.trained.named(naming.warm_start_fields(self.config))
-        return {name: value for name, value in fields.items() if name.startswith("options.")}
+        options = {name: value for name, value in fields.items() if name.startswith("options.")}
+        return with_references({"options": options})["options"]  # sweep.json stores them
 
     @functools.cached_property
     def warm_start_kind(self) -> str:

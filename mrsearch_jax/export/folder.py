@@ -48,6 +48,7 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
         step,
         rows=read_metrics(run.path)[0],
         stops=run.read().get("stops"),
+        tool_schemas=run.read().get("tools"),
         end_tokens=card.tokenizer.convert_ids_to_tokens(card.generation["eos_token_id"]),
         hub_id=config["model"] if _is_hub_id(config["model"]) else "",
         adapter_base=base and (base if _is_hub_id(base) else Path(base).name),

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.model.plain_lora import check_plain_lora
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -17,7 +18,6 @@ ADAPTER_CONFIG = "adapter_config.json"
 # Whatever stands before these was added by a wrapper, such as torch.compile's `_orig_mod.` or PEFT's `base_model.`.
 _NAME = re.compile(r"(?:^|\.)((?:layers\.\d+|embed_tokens|lm_head)\..+|norm\.weight)$")
 _WRAPPER = re.compile(r"\._(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\b")
-_UNSUPPORTED = ("use_dora", "alpha_pattern", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens")
 _ROWS_AT_ONCE = 4096
 
 
@@ -78,11 +78,11 @@ def _open(paths: list[Path]) -> dict[str, Tensor]:
 
 def _with_adapter(tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
     settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    if settings.get("peft_type") != "LORA" or any(settings.get(name) for name in _UNSUPPORTED):
-        raise UserError(f"the adapter in {folder} is not plain LoRA: merge it with PEFT's merge_and_unload")
+    check_plain_lora(settings, folder)
     adapter, merged = _open([folder / "adapter_model.safetensors"]), dict(tensors)
     for name, tensor in adapter.items():
-        target = name.replace(".lora_A.", ".").replace(".lora_B.", ".")
+        name = name.replace(".base_layer.", ".")  # a bias that was trained beside the adapter
+        target = re.sub(r"\.lora_[AB]\.weight$", ".weight", name)
         if name in tensors or name == HEAD:  # one of `modules_to_save`
             merged[name] = tensor
         elif target not in tensors or not target.startswith("model.layers."):

@@ -2,19 +2,16 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.search.base import BackEnd, Hit, SearchError
+from mrsearch_jax.search.base import MAX_TOP_K, BackEnd, Hit, SearchError, search_without, tidy
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.options import DEFAULT_OPTIONS, SearchOptions
 from mrsearch_jax.search.spec import parse_spec
 from mrsearch_jax.search.store import require_complete
-
-MAX_QUERY_CHARACTERS = 1000  # so never more terms than Lucene's limit of 1,024 clauses
-MAX_TOP_K = 1000
 
 _Key = tuple[str, int]  # query, top k
 _Results = dict[str, list[Hit]]
@@ -45,27 +42,6 @@ def _open_back_end(spec: str, options: SearchOptions) -> BackEnd:
 
         return DenseRetriever(folder, stamp, encoder, options.nprobe)
     return EmbeddedRetriever(folder, stamp)
-
-
-def tidy(query: str) -> str:
-    """Single-spaced, short enough for any back end, and encodable even if it holds half a surrogate pair."""
-    words = query.split(maxsplit=MAX_QUERY_CHARACTERS)[:MAX_QUERY_CHARACTERS]
-    return " ".join(words)[:MAX_QUERY_CHARACTERS].encode(errors="replace").decode()
-
-
-def search_without(
-    search: Callable[[Sequence[str], int], list[list[Hit]]],
-    queries: Sequence[str],
-    top_k: int,
-    exclude: Sequence[Collection[str]],
-) -> list[list[Hit]]:
-    """Leaves ids out of any `search`, by asking it for as many more passages as could be left out."""
-    if not any(exclude):
-        return search(queries, top_k)
-    if len(exclude) != len(queries) or any(isinstance(ids, str) for ids in exclude):
-        raise UserError(f"exclude must hold a collection of ids for each of the {len(queries)} queries")
-    results = search(queries, max(top_k, min(top_k + max(map(len, exclude)), MAX_TOP_K)))
-    return [[hit for hit in hits if hit.id not in ids][:top_k] for hits, ids in zip(results, exclude, strict=True)]
 
 
 class CachedRetriever:

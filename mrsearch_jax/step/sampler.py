@@ -108,8 +108,8 @@ def layout_of(config: Config, stops: tuple[str, ...]) -> Layout:
 
 
 @functools.lru_cache(maxsize=4)
-def _stop_table(chat: Chat, stops: tuple[str, ...]) -> np.ndarray:
-    return stop_table(chat.token_texts(), stops, chat.end_tokens)
+def _stop_table(chat: Chat, stops: tuple[str, ...], quotes_json: bool) -> np.ndarray:
+    return stop_table(chat.token_texts(), stops, chat.end_tokens, quotes_json)
 
 
 def _on_devices(search: OnDevices, dtype: str, mesh: Mesh) -> DeviceIndex:
@@ -130,7 +130,7 @@ class Sampler:
         """Returns a sampler whose calls end at the closing tags of the agent in `spec`. `config` has all its sizes."""
         stops = tuple(f"</{tag}>" for tag in spec.tags)
         index = _on_devices(spec.on_devices, config.search_options.device_dtype, mesh) if spec.on_devices else None
-        return cls(config, mesh, stops, _stop_table(spec.chat, stops), spec.scores, index)
+        return cls(config, mesh, stops, _stop_table(spec.chat, stops, spec.calls.quotes_json), spec.scores, index)
 
     def __init__(
         self,

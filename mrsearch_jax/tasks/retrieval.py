@@ -17,8 +17,7 @@ from mrsearch_jax.data import Passage
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Hit, Retriever, SearchOptions, ensure_index, open_retriever
-from mrsearch_jax.search.base import UnknownId, in_order
-from mrsearch_jax.search.retriever import search_without
+from mrsearch_jax.search.base import UnknownId, in_order, search_without
 
 _Key = tuple[str, SearchOptions]
 # Trainers that search one place share its retriever, which may hold a hundred gigabytes.

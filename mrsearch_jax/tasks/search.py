@@ -28,6 +28,7 @@ from mrsearch_jax.data.mixture import Mixture, weight_of
 from mrsearch_jax.endpoints.chat import HostedCalls, HostedChat
 from mrsearch_jax.endpoints.judge import JUDGE, Judge
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.user_code import users_code
 from mrsearch_jax.search import Hit
@@ -42,6 +43,7 @@ _REWARDS = {
     "unicode_em": rewards.unicode_em,
     "unicode_f1": rewards.unicode_f1,
 }
+_UNSUITED_SHARE = 0.1  # English data sets have a few such answers too
 _WORLDS = {"relations": relations.make, "fork": fork.make, "doors": doors.make}
 _SEARCH = {
     "tags": "To look something up, write <search>your query</search>.",
@@ -73,7 +75,14 @@ class SearchTask(Task):
     def _read(self, source: str) -> Sequence[Question]:
         if (name := split_source(source)[0]) in (TRAIN, TEST):
             return self.world.train if name == TRAIN else self.world.test
-        return read_questions(source)
+        questions = read_questions(source)
+        unsuited = sum(rewards.needs_unicode_scorer(question.golden_answers) for question in questions)
+        if self.config.reward in ("em", "f1") and unsuited > _UNSUITED_SHARE * len(questions):
+            progress.warn(
+                f"{source}: exact match and F1 do not suit the script or the punctuation of {unsuited} of the "
+                f"{len(questions)} answers: add --config.reward=unicode_{self.config.reward} --config.eval_reward=true"
+            )
+        return questions
 
     @functools.cached_property
     def world(self) -> World:

@@ -61,7 +61,8 @@ def _digests(config: Config, questions: Mixture, has_users_code: bool) -> dict[s
         shares = (f"{share} from {len(pool)}" for pool, share in questions.pools)
         digests["training questions"] += ", mixed as " + ", ".join(shares)
     if has_users_code and any(question.metadata for question in questions):
-        digests["their metadata"] = metadata_digest(questions)
+        # Up to format 4 this was "their metadata", read by other rules. That digest cannot be compared.
+        digests["the questions' metadata"] = metadata_digest(questions)
     teacher = config.warm_start.teacher
     # A source that is gone is its own digest. A run that is past its warm start can do without its traces.
     if config.warm_start.steps and is_traces(teacher) and (traces := source_digest(teacher)) != teacher:

@@ -74,7 +74,8 @@ class OpenRun:
         found = retrieval_inputs(self.task, retrieval)
         if reference := self.step.frozen.get("reference"):
             found["the weights of reference_model"] = weights_digest(reference)
-        self.journal.begin(found, {"stops": sampler.layout.stops}, parent.past if parent else None)
+        facts = {"stops": sampler.layout.stops, "tools": self.spec.tool_schemas}  # for an export's model card
+        self.journal.begin(found, facts, parent.past if parent else None)
         logged = {name for row in self.journal.rows for name in row}
         sampler.signals_seen |= {name.removeprefix("signal/") for name in logged if name.startswith("signal/")}
         if resumed:

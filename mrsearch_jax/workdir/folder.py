@@ -19,6 +19,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.model import hugging_face
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import PathLike, is_remote, local_copy, reachable, write_atomically, writing
+from mrsearch_jax.runtime.redaction import missing_variable
 from mrsearch_jax.runtime.signing import sign
 from mrsearch_jax.workdir import code_copies, lease
 from mrsearch_jax.workdir.best import best_step
@@ -80,6 +81,8 @@ class Workdir:
         if not trust:
             multihost.on_first(lambda: check_trusted(run, overrides, self.path))
         config = from_json(code_copies.config_on_copies(self.path, run) if trust else run["config"], overrides)
+        if variable := missing_variable(config.to_dict()):
+            raise UserError(f"the run in {self.path} took a secret from the environment variable {variable}: set it")
         if name := lost_option(config):
             raise UserError(
                 f"config.{name} was an object that only its own program has: set it again, or give --config"

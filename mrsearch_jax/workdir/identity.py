@@ -12,6 +12,7 @@ from mrsearch_jax.config.fields import SPECS, Config, flatten, spec_of
 from mrsearch_jax.config.resolver import is_inline
 from mrsearch_jax.config.saving import as_json, from_json, is_code
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.redaction import redacted, with_references
 from mrsearch_jax.schema import EVALUATION, WEIGHTS
 from mrsearch_jax.workdir.formats import Row
 
@@ -34,7 +35,7 @@ class Identity:
         }
         before = stored["inputs"]
         changes |= {name: (before[name], now) for name, now in self.inputs.items() if before.get(name, now) != now}
-        if changes:
+        if changes := redacted(changes):
             described = "; ".join(f"{name} ({there!r} there, {now!r} now)" for name, (there, now) in changes.items())
             raise UserError(f"{place} holds another run: {described}. Use a new workdir")
         if not self.config.allow_code_change and (differences := self.code.differences(stored)):
@@ -88,7 +89,7 @@ class Identity:
             **before,
             **self.facts,
             **code,
-            "config": as_json(self.config),
+            "config": with_references(as_json(self.config)),
             "inputs": before.get("inputs", {}) | self.inputs,
             "code_changes": changes,
             "code_at_close": {} if differences else before.get("code_at_close", {}),

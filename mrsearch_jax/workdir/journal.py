@@ -14,6 +14,7 @@ from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime import multihost, progress
 from mrsearch_jax.runtime.paths import PathLike, is_remote
+from mrsearch_jax.runtime.redaction import redacted
 from mrsearch_jax.workdir import best, curve, without_base
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.formats import RUN_FORMAT, Row, read_metrics
@@ -122,7 +123,7 @@ class Journal:
             for step in range(1, parent.step + 1):
                 self.log_outcomes(step, parent.outcomes[step - 1] if same and parent.outcomes else [])
         if self._config.wandb_project and multihost.is_first():
-            self._tracker = self._stack.enter_context(closing(Tracker(as_json(self._config), workdir)))
+            self._tracker = self._stack.enter_context(closing(Tracker(redacted(as_json(self._config)), workdir)))
             for step, metrics in numbers_from(self.rows, first_new if self._tracker.is_resumed else 0):
                 self._tracker.write(step, metrics)
 

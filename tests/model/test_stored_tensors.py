@@ -78,6 +78,9 @@ def save_adapter(base, place, **settings):
         "init_lora_weights": False,
     } | settings
     model = peft.get_peft_model(torch_model(base), peft.LoraConfig(**settings))
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and "lora_A" not in name:  # as if it had been trained
+            weight.data += torch.randn_like(weight) / 10
     model.save_pretrained(place)
     return logits(model)
 
@@ -89,6 +92,7 @@ def save_adapter(base, place, **settings):
         ("model/lora_adapter", "model", {"use_rslora": True}),
         ("model/lora_adapter", "model/lora_adapter", {}),
         ("apart", "apart", {"rank_pattern": {"q_proj": 2}}),
+        ("apart", "apart", {"init_lora_weights": "orthogonal", "bias": "all"}),
     ],
 )
 def test_an_adapter_is_added(folder, tmp_path, place, named, settings):
@@ -99,9 +103,25 @@ def test_an_adapter_is_added(folder, tmp_path, place, named, settings):
 
 @pytest.mark.parametrize(
     ("place", "settings", "message"),
-    [(".", {"use_dora": True}, "not plain LoRA"), ("step-9", {}, "adapter in step-9/")],
+    [
+        (".", {"use_dora": True}, "not plain LoRA, since it has use_dora=True"),
+        (".", {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights='pissa_niter_4'"),
+        (".", {"init_lora_weights": "olora"}, "init_lora_weights='olora'"),
+        (".", {"lora_bias": True, "target_modules": ["q_proj"]}, "lora_bias=True"),
+        ("step-9", {}, "adapter in step-9/"),
+    ],
 )
 def test_an_adapter_in_doubt_is_never_left_out_in_silence(folder, tmp_path, place, settings, message):
     save_adapter(folder, folder / place, **settings)
     with pytest.raises(UserError, match=message):
+        as_we_read_it(folder, tmp_path)
+
+
+def test_an_option_of_a_later_peft_is_refused_by_name_if_it_is_set(folder, tmp_path):
+    expected, file = save_adapter(folder, folder), folder / "adapter_config.json"
+    settings = json.loads(file.read_text())
+    file.write_text(json.dumps(settings | {"use_next_idea": False}))
+    np.testing.assert_allclose(as_we_read_it(folder, tmp_path), expected, atol=1e-4)
+    file.write_text(json.dumps(settings | {"use_next_idea": True}))
+    with pytest.raises(UserError, match="use_next_idea=True"):
         as_we_read_it(folder, tmp_path)

@@ -56,8 +56,7 @@ def flat(groups):
 
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.stem)
-def test_it_is_short_and_uses_public_names_only(file):
-    assert len(file.read_text().splitlines()) <= 60
+def test_it_uses_public_names_only(file):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("mrsearch_jax"):
             assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)

@@ -14,8 +14,11 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.rewards import f1
 from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.search import Retriever
 
 _NAME_OR_NUMBER = re.compile(r"(?<=[a-z,] )[A-Z\d]\w+(?: [A-Z\d]\w*){0,3}")  # not a sentence's first word
+_CAPITALISED = r"[A-ZÀ-ÖØ-Þ](?:\.|[\w-]*\w)"  # a word, or an initial
+_NAME = re.compile(rf"(?<!\w){_CAPITALISED}(?: (?:(?:of|the|de|von|van|bin) )?{_CAPITALISED}){{0,4}}")
 _SLIPS = 1 / 3  # the share of its earlier episodes in which `second_look` misreads a passage that shows the answer
 
 
@@ -90,6 +93,31 @@ def second_look(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
     return Mistake(f"<answer>{_likely_mistake(play, rng)}</answer>")
 
 
+def follow_up(retriever: Retriever | None, play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
+    """Teaches as `second_look` does, but a later search asks for the name in the passages that leads to the answer."""
+    text = second_look(play, tags, rng)
+    if not retriever or not text.startswith("<search>") or _gold_answer_shown(play):
+        return text
+    bridge = _bridge(retriever, play)
+    return f"<search>{bridge}</search>" if bridge else text
+
+
+def _bridge(retriever: Retriever, play: Play) -> str | None:
+    """Returns a name from the passages whose search would show a gold answer, and would find a page of that name."""
+    asked = play.question.question.lower()
+    names = [name for name in dict.fromkeys(_NAME.findall(_passages_read(play))) if name.lower() not in asked]
+    seen = {hit.id for call in play.trajectory.turns() for hit in call.hits}
+    results = retriever.search(names, 1, [seen] * len(names)) if names else []
+    likeness = {
+        name: f1(name, [hit.title])
+        for name, hits in zip(names, results, strict=True)
+        for hit in hits
+        if _find_gold_answer(play.question, f"{hit.title} {hit.text}")
+    }
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return best if best and likeness[best] > 0 else None
+
+
 def _passages_read(play: Play) -> str:
     return "\n".join(hit.text for call in play.trajectory.turns() for hit in call.hits)
 
@@ -98,8 +126,12 @@ def _gold_answer_shown(play: Play) -> str | None:
     """Returns it as the passages so far spell it."""
     titled = "{title}" in play.prompts.passage
     seen = " ".join(f"{hit.title * titled} {hit.text}" for call in play.trajectory.turns() for hit in call.hits)
-    for answer in play.question.golden_answers:
-        if found := re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", seen, re.IGNORECASE):
+    return _find_gold_answer(play.question, seen)
+
+
+def _find_gold_answer(question: Question, text: str) -> str | None:
+    for answer in question.golden_answers:
+        if found := re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", text, re.IGNORECASE):
             return found[0]
     return None
 

@@ -201,7 +201,7 @@ class WarmStartOptions(Section):
     teacher: Any = field(
         "",
         "A teacher, or a file of traces. Empty means the task's own.",
-        parts=("", "search_once", "second_look"),
+        parts=("", "search_once", "second_look", "follow_up"),
         file=True,
         affects=MODEL,
     )

@@ -17,7 +17,7 @@ from mrsearch_jax.agents.observations import Observer
 from mrsearch_jax.agents.open_tool import open_tool
 from mrsearch_jax.agents.running_tools import OnDevices, ToolRunner
 from mrsearch_jax.agents.spec import RolloutSpec
-from mrsearch_jax.agents.teachers import reading_teacher, second_look
+from mrsearch_jax.agents.teachers import follow_up, reading_teacher, second_look
 from mrsearch_jax.agents.tools import JsonTool, RolloutView, Tool, schema_of
 from mrsearch_jax.config.fields import listed
 from mrsearch_jax.config.resolver import resolve
@@ -106,10 +106,13 @@ class SearchTask(Task):
             if self.config.world in list(_WORLDS):
                 return Part(self.world.teacher, "the world's teacher")
             return resolve("world", self.world.teacher, {}, self.config.code_timeout)
-        search_once = functools.partial(reading_teacher, search_again=False)
-        return self._resolve(
-            "warm_start.teacher", {"": reading_teacher, "search_once": search_once, "second_look": second_look}
-        )
+        built_ins = {
+            "": reading_teacher,
+            "search_once": functools.partial(reading_teacher, search_again=False),
+            "second_look": second_look,
+            "follow_up": lambda *arguments: follow_up(self.retriever, *arguments),
+        }
+        return self._resolve("warm_start.teacher", built_ins)
 
     @functools.cached_property
     def _reward(self) -> Part:

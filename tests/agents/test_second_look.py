@@ -11,6 +11,7 @@ from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.train.warm_start import teaching
 from mrsearch_jax.workdir.models import Model
@@ -81,3 +82,17 @@ def test_a_question_that_the_passages_do_not_answer_gives_way_to_another(model):
         assert {teach(UNANSWERABLE, seed / 10)[-1].argument for seed in range(10)} == {"Marie Curie"}
         with pytest.raises(UserError, match="nothing to show for 1000 questions in a row"):
             teaching(task, model, Mixture([[UNANSWERABLE]]))[0](UNANSWERABLE, 0.5)
+
+
+class Encyclopedia:
+    PAGES = (("Radium", "It was named in Paris by the wife of Pierre Curie."), ("Pierre Curie", "He wed Marie Curie."))
+
+    def search(self, queries, top_k):
+        hits = [Hit(title, title, text, 1.0) for title, text in (*self.PAGES, ("Paris", "It is a city."))]
+        return [sorted(hits, key=lambda hit: hit.title.lower() not in query.lower())[:top_k] for query in queries]
+
+
+def test_follow_up_searches_for_the_name_that_leads_to_the_answer(model):
+    task = SearchTask(make_task(teacher="follow_up").config.with_values({"search": Encyclopedia()}))
+    (calls,) = lessons(model, task, 1)
+    assert [call.argument for call in calls] == ["Who found radium in Central Europe", "Pierre Curie", "Marie Curie"]

@@ -5,23 +5,30 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from mrsearch_jax.engine.json_strings import with_json_states
+
 END = 1  # the bit of end tokens; stop string i has bit 2 << i
 STATE_SHIFT = 16
 
 _SWITCHES = {False: "<think>", True: "</think>"}  # the tag that changes whether the model is within a thought
 
 
-def stop_table(token_texts: Sequence[str], stops: Sequence[str], end_tokens: Iterable[int]) -> np.ndarray:
+def stop_table(
+    token_texts: Sequence[str], stops: Sequence[str], end_tokens: Iterable[int], quotes_json: bool = False
+) -> np.ndarray:
     """Returns the transition table of an automaton that finds the stop strings.
 
     `table[state, token]` is `next_state << STATE_SHIFT | bits of the stops that end inside the token`.
 
     A state is the longest end of the text so far that begins some stop string; state 0 is the empty one. Between
     <think> and </think> a stop string is only quoted, so there are other states there, which look for </think> alone.
+    With `quotes_json`, it is only quoted inside a JSON string too.
     """
     if len(stops) >= STATE_SHIFT or not all(stop and stop.isascii() for stop in stops):
         raise ValueError(f"there can be at most {STATE_SHIFT - 1} stop strings, of ASCII characters: {stops}")
     after_byte, ended = _byte_automaton(stops)
+    if quotes_json:
+        after_byte, ended = with_json_states(after_byte, ended)
 
     # Run every token through it from every state, one byte at a time.
     encoded = [text.encode() for text in token_texts]

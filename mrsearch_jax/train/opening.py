@@ -74,7 +74,8 @@ class OpenRun:
         found = retrieval_inputs(self.task, retrieval)
         if reference := self.step.frozen.get("reference"):
             found["the weights of reference_model"] = weights_digest(reference)
-        self.journal.begin(found, {"stops": sampler.layout.stops}, parent.past if parent else None)
+        facts = {"stops": sampler.layout.stops, "tools": self.spec.tool_schemas}  # for an export's model card
+        self.journal.begin(found, facts, parent.past if parent else None)
         logged = {name for row in self.journal.rows for name in row}
         sampler.signals_seen |= {name.removeprefix("signal/") for name in logged if name.startswith("signal/")}
         if resumed:
@@ -117,7 +118,14 @@ class OpenRun:
         saved = self.journal.saved
         assert saved is not None
         progress.note(f"Resuming after step {saved}.")
-        self.step.state = self.model.restore(self.step.abstract_state, saved)
+        like = self.step.abstract_state
+        optimizers = {name: learner._replace(weights=None) for name, learner in like.items()}
+        if self.step.parts.by_field["optimizer.name"].built_in or workdir.checkpoints.fits(saved, optimizers):
+            self.step.state = self.model.restore(like, saved)
+        else:  # it has been edited, or is from before format 5 and saw the layers stacked
+            progress.warn("the checkpoint has a state of another form for config.optimizer.name, which starts afresh")
+            weights = self.model.restore({name: each._replace(optimizer=()) for name, each in like.items()}, saved)
+            self.step.start_optimizers(weights)
         self.step.steps_done = saved
         self.journal.lacks_base = self.model.lacks_base(saved)
         self.part_states.loads(workdir.checkpoints.parts(saved))

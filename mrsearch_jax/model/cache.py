@@ -43,19 +43,19 @@ class CachedDecoder:
         platform = decoder.backend.platform
         self._is_unrolled = platform != "tpu"
         self._dense = _dense_transposed if platform == "cpu" else dense
-        self._decoder = for_compute(decoder.merged() if decoder.dtype == "float32" else decoder, decoder.dtype)
+        if decoder.dtype == "float32":
+            decoder = decoder.merged()
+        self._decoder = for_compute(decoder, decoder.dtype)
         # The barriers keep XLA from casting, gathering or slicing the weights inside a loop.
         if self._is_unrolled:
-            layers = [self._sliced(index) for index in range(decoder.architecture.layers)]
+            # Each layer is sliced first. Otherwise XLA gathers all the layers at once, and in float32.
+            layers = [for_compute(_sliced(decoder, n), decoder.dtype) for n in range(decoder.architecture.layers)]
             if platform == "cpu":
                 layers = jax.tree.map(jnp.transpose, layers)
             self._layers = jax.lax.optimization_barrier(layers)
         else:
             self._decoder = jax.lax.optimization_barrier(self._decoder)
         self.head = self._decoder.head
-
-    def _sliced(self, index: int) -> Layer:
-        return jax.tree.map(lambda stacked: stacked[index], (self._decoder.layers, self._decoder.adapters))
 
     def empty_cache(self, pages: int, page_tokens: int) -> Cache:
         """Returns a cache with so many pages for each layer and data shard."""
@@ -102,6 +102,10 @@ class CachedDecoder:
             stacked = (decoder.layers, decoder.adapters)
             (x, pools[0]), _ = jax.lax.scan(scanned_layer, (x, pools[0]), (stacked, first_pages))
         return dataclasses.replace(cache, pools=pools), x[:, -S * T :].reshape(B, S, T, -1)
+
+
+def _sliced(decoder: Decoder, index: int) -> Layer:
+    return jax.tree.map(lambda stacked: stacked[index], (decoder.layers, decoder.adapters))
 
 
 def _dense_transposed(x_BTD: jax.Array, weight_FD: jax.Array) -> jax.Array:

@@ -40,7 +40,7 @@ class Hardware(NamedTuple):
 
         The share for a GPU is checked against its compiler. A TPU gets a wider margin.
         """
-        share = 0.9 if self.target.platform == "gpu" else 0.77
+        share = 0.9 if self.target.platform == "gpu" else 0.78
         return share * self.chip_bytes - GIB
 
 
@@ -97,15 +97,15 @@ class _Fit:
         self.config = config.with_values({"mesh.data": data, "mesh.model": model})
         rollouts = max(config.questions_per_step * config.group_size // data, 1) if training else _MOST_SLOTS
 
-        if hardware.chip_bytes:
-            self._choose_slots_and_pool(rollouts)
-            if not asked.micro_batch_tokens and not self._update_fits():
-                self._set(micro_batch_tokens=config.context_tokens)
-        slots = self.config.engine.slots or CPU_SLOTS
-        self._set(slots=slots, prefill_tokens=asked.prefill_tokens or 2 * slots)
+        if hardware.chip_bytes and not asked.micro_batch_tokens and not self._update_fits():
+            self._set(micro_batch_tokens=config.context_tokens)
         if asked.remat is None:
             self._set(remat=False)
             self._set(remat=not (hardware.chip_bytes and self._update_fits()))
+        if hardware.chip_bytes:
+            self._choose_slots_and_pool(rollouts)
+        slots = self.config.engine.slots or CPU_SLOTS
+        self._set(slots=slots, prefill_tokens=asked.prefill_tokens or 2 * slots)
 
         self.divides_batch = not training or config.questions_per_step % data == 0
         self.bytes = least_bytes(self._estimate())
@@ -123,9 +123,11 @@ class _Fit:
         config = self.config
         arrays = self._estimate()
         free_bytes = self._hardware.usable_bytes - sum(arrays["always"].values()) - arrays["sampling"]["weights"]
-        if self._hardware.target.platform == "gpu" and config.mesh.data > 1:
-            # XLA copies the sharded weights into the layout that the update gathers, and may do so before sampling.
-            free_bytes -= arrays["always"]["weights"]
+        if self._hardware.target.platform == "gpu":
+            # XLA may prepare the update before it samples: it gathers the weights, and changes their shards' layout.
+            free_bytes -= arrays["updating"].get("weights", 0)
+            if config.mesh.data > 1:
+                free_bytes -= arrays["always"]["weights"]
         free_tokens = int(free_bytes // cached_token_bytes(config, self._architecture, self._hardware.target))
         expected = expected_context(config)
 

@@ -57,7 +57,8 @@ def test_paper_3b_on_an_h100_copies_no_weights_and_no_cache(planned):
 
 
 def test_paper_7b_fits_eight_h100s(planned):
-    assert planned("paper_7b", "h100-8")[0]["slots"] >= 64
+    report, text = planned("paper_7b", "h100-8")
+    assert report["slots"] >= 64 and "f32[28,3584,18944]" not in text  # no card holds all layers' master weights
 
 
 def test_a_deterministic_step_on_an_a100_keeps_its_kernels(planned):

@@ -46,6 +46,10 @@ def test_the_pool_takes_the_free_memory_and_the_slots_follow_the_expected_contex
     assert chosen("paper_3b", "h100", engine={"cache_tokens": 10 * 4400}).engine.slots == 8
 
 
+def test_the_index_on_the_devices_does_not_cost_the_papers_run_its_activations():
+    assert chosen("paper_7b", "v5p-32", search_options={"on_devices": True}).engine.remat is False
+
+
 def test_what_a_config_says_stays():
     engine = {"slots": 5, "remat": True, "cache_tokens": 10000, "prefill_tokens": 16, "micro_batch_tokens": 9000}
     config = chosen("paper_7b", "v5p-32", engine=engine, mesh={"model": 2})

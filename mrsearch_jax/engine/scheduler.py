@@ -215,7 +215,7 @@ class Scheduler:
                 return
 
     def _fill_slots_without_blocking(self, is_idle: bool) -> None:
-        """Takes the replies that have come, and fills slots. `is_idle` says that no shard has just computed anything."""
+        """Takes the replies that have come, and fills slots. `is_idle` says that no shard has just computed."""
         self._submit_tools()
         if self._waiting and len(self._running) + len(self._ready) < self._layout.slots:
             # A fast tool gets a moment to reply. Waiting longer would hold up every shard, unless none has work.

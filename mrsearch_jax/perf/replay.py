@@ -110,7 +110,8 @@ class Replay:
         self, seconds_of: Callable[[Round], Counter[str]], search_seconds: float, search_rate: float = math.inf
     ) -> Counter[str]:
         """Returns the seconds of sampling, by kind of work. `seconds_of` prices one round, and so moves the clock."""
-        search: Any = _VirtualSearch(search_seconds, search_rate)
+        own_rate = search_rate * len(self._shards) / self._config.mesh.data  # the other shards search too
+        search: Any = _VirtualSearch(search_seconds, own_rate)
         schedulers = [_VirtualScheduler(self._layout, rollouts, search, False) for rollouts in self._shards]
         reports = [self._layout.blank_report()] * len(schedulers)
         total: Counter[str] = Counter()

@@ -24,10 +24,10 @@ def paper(**changes):
     return freeze(load_config("paper_7b", changes))
 
 
-def sampled(delay, rate=math.inf, lengths=Lengths(), pool=0):  # noqa: B008
+def sampled(delay, rate=math.inf, lengths=Lengths(), pool=0, shards=1):  # noqa: B008
     """Returns the seconds, if a round takes 0.05, and the tokens that were prefilled."""
     engine = {"slots": 8, "prefill_tokens": 192, "cache_tokens": pool}
-    config = paper(questions_per_step=16, mesh={"data": 1}, engine=engine)
+    config = paper(questions_per_step=16, mesh={"data": shards}, engine=engine)
     replay = Replay(config, engine_layout(config), lengths)
     return replay.sample(lambda _: Counter(host=0.05), delay, rate).total(), replay.prefilled_tokens
 
@@ -43,9 +43,10 @@ def test_a_pool_for_the_expected_contexts_does_not_thrash(lengths, most):
     assert tight < most * roomy
 
 
-def test_a_retrievers_capacity_bounds_the_sampling():
+@pytest.mark.parametrize("shards", [1, 8])  # of which only some are replayed
+def test_a_retrievers_capacity_bounds_the_sampling(shards):
     searches = 16 * 5 * 3 * 2
-    assert searches / 2 <= sampled(0.0, rate=2)[0] < 1.2 * searches / 2
+    assert searches / 2 <= sampled(0.0, rate=2, shards=shards)[0] < 1.2 * searches / 2
 
 
 def test_the_capacity_follows_the_retriever():

@@ -26,6 +26,7 @@ from mrsearch_jax.engine.host import _ravel, _unravel
 from mrsearch_jax.engine.messages import Orders, Report, Slots
 from mrsearch_jax.engine.requests import Rollout
 from mrsearch_jax.engine.scheduler import Scheduler
+from mrsearch_jax.model.attention.tpu import SplashAttention
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.perf.plan import architecture_of, sized_for
 from mrsearch_jax.perf.replay import play_round
@@ -91,12 +92,13 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
         slots: Slots = orders.slots
         numbers = zip(slots.rollout.tolist(), slots.call.tolist(), strict=True)
         texts = [turns["answer" if call % 3 == 2 else "search"][(31 * r + 7 * call) % 500] for r, call in numbers]
-        [report], counts = play_round(layout, [orders], np.array([[*map(len, texts)]]))
+        [report], work = play_round(layout, [orders], np.array([[*map(len, texts)]]))
         for slot, (first, start, end) in enumerate(
             zip(orders.first_step, slots.offset, report.slots.offset, strict=True)
         ):
             report.tokens[slot, first : first + end - start] = texts[slot][start:end]
-        busy = (counts["mixed"] + counts["decode"]) * STEP_SECONDS + counts["tile_places"] * PREFILL_TOKEN_SECONDS
+        prefilled = (work.prefill_passes + work.mixed_passes) * layout.prefill_tokens
+        busy = (work.mixed_passes + work.decode_passes) * STEP_SECONDS + prefilled * PREFILL_TOKEN_SECONDS
         return report, busy or SEARCH_SECONDS
 
     layout = layout_of(config, tuple(f"</{tag}>" for tag in spec.tags))
@@ -118,7 +120,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
     mesh = SimpleNamespace(shape={"data": 1, "model": config.mesh.model})
     host = SimpleNamespace(mesh=mesh, state=SimpleNamespace(rollouts=Rollouts({0: rollouts}), signals_seen=set()))
     shape = (config.questions_per_step, config.group_size, spec.max_calls)
-    rows = Rows(host, row_tokens(config), Backend("tpu", True, split_rows=config.engine.split_rows))
+    rows = Rows(host, row_tokens(config), Backend("tpu", SplashAttention(), split_rows=config.engine.split_rows))
     calls = _ShardCalls(host, shape)
     with timing("rows"):
         _ravel(calls.records((), "", 0, None))

@@ -40,7 +40,7 @@ class Config(Section):
     )
     dtype: str = field(
         "auto",
-        "The type of compute. `auto` is float32 on a CPU and bfloat16 elsewhere. In `float32`, products "
+        "The type of compute. `auto` is bfloat16, but float32 on a CPU or a pre-Ampere GPU. In `float32`, matmuls "
         "are not rounded to a shorter type on any device.",
         choices=("auto", "float32", "bfloat16"),
         static=True,

@@ -175,7 +175,7 @@ def update(
             batch = _micro_batch(row, credit, weights_QGC)
             if is_rescored:
                 on_policy = _on_tokens(is_first & is_fresh_QGC, row) > 0
-                batch = batch._replace(sampler_log_probs=as_float(row.log_probs), is_own_past=on_policy)
+                batch = batch._replace(sampler_log_probs=as_float(row.log_probs), on_policy=on_policy)
             return *on_shortest_rows(functools.partial(learning[name].gradients, model), batch, lengths), failed
 
         grads = {}

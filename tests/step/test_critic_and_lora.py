@@ -13,7 +13,7 @@ from toys import make_config_for, make_trainer, save_random_model, torch_model, 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config.loading import changed
 from mrsearch_jax.model.architecture import Architecture
-from mrsearch_jax.model.cache import CachedDecoder
+from mrsearch_jax.model.cache import CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.hugging_face import _LAYER_NAMES
 from mrsearch_jax.model.lora import ADAPTED
@@ -108,7 +108,8 @@ def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_pat
     naive = Naive(folder, trainer.state["policy"].weights.adapters, model.card.architecture.known_tokens)
     for step in (1, 2):
         rollouts, metrics = trainer(step, toy_groups(REWARDS))
-        figures, advantage = naive.step(list(rollouts))
+        rollouts = list(rollouts)
+        figures, advantage = naive.step(rollouts)
         names = ("loss", "grad_norm", "critic_loss", "critic_grad_norm")
         np.testing.assert_allclose([metrics[name] for name in names], figures, rtol=2e-3, atol=1e-4)
         assert rollouts[0].calls[0].advantage == pytest.approx(advantage, abs=1e-3)
@@ -162,7 +163,8 @@ def test_bfloat16_does_not_round_a_young_adapter_away():
 
     def sampled(model):
         cached = CachedDecoder(model)
-        return cached(cached.empty_cache(1, 128), ids[None], ids[None], np.zeros((1, 1, 1), int))[1][0]
+        tiles = Tiles(ids[None], ids[None], np.zeros((1, 1, 1), int))
+        return cached.one_pass(cached.empty_cache(1, 128), tiles)[1][0]
 
     with jax.set_mesh(make_mesh(1, 1)):
         for run in (sampled, lambda model: model(ids, ids)):

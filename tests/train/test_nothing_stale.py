@@ -88,18 +88,9 @@ def test_a_fork_reads_its_questions_again_and_keeps_other_scores_apart(warm_conf
 
 def test_a_fork_applies_a_change_of_the_engine_or_the_mesh(warm_config):
     with Trainer(warm_config()) as trainer:
-        changes = {
-            "engine.split_rows": True,
-            "engine.skip_blocks": True,
-            "engine.cache_kernel": "ragged",
-            "mesh.model": 2,
-        }
+        changes = {"engine.split_rows": True, "mesh.model": 2}
         policy = trainer.fork(changes)._compiled_step.models["policy"]
-        assert (policy.backend.split_rows, policy.backend.skip_blocks, policy.backend.cache_kernel) == (
-            True,
-            True,
-            "ragged",
-        )
+        assert policy.backend.split_rows
         assert len(policy.layers.query[...].sharding.device_set) == 2
         before = trainer._compiled_step.models["policy"].layers.query[...]
         assert policy.layers.query[...].tolist() == before.tolist()

@@ -127,7 +127,7 @@ def main(questions_file: str, corpus_file: str, *flags: str) -> None:
         for mini_batch in range(config.ppo.mini_batches):
             needed = np.indices(shape)[0].ravel() % config.ppo.mini_batches == mini_batch
             for index in range(rows._pack(calls.segments, "trained", 0, needed)):
-                _ravel(rows._fetch(0, index))
+                _ravel(rows._fetch((), 0, index))
     seconds["callbacks"] = seconds["exchanges"] + seconds["rows"]
     sampled = sum(call.tokens for rollout in rollouts for call in rollout.calls)
     counts = {"rounds": rounds, "sampled_tokens": sampled, "prefilled_tokens": scheduler.counts["prefilled_tokens"]}

@@ -26,7 +26,7 @@ _plugin_numbers = itertools.count()
 def resolve(field: str, spec: Any, built_ins: Mapping[str, Any], seconds: float = 0) -> Part:
     """Returns the part that `spec`, the value of the config's `field`, names. A call of it may take `seconds`."""
     if not isinstance(spec, str):
-        return Part(spec, _label(spec), "yours", seconds)
+        return Part(spec, _label(spec), built_in=False, seconds=seconds)
     if spec in built_ins:
         return Part(built_ins[spec], spec)
     check_name(field, spec, list(built_ins))
@@ -45,7 +45,7 @@ def resolve(field: str, spec: Any, built_ins: Mapping[str, Any], seconds: float 
     if name not in found and not hasattr(module, name):
         raise UserError(f"cannot load {spec}: {place} has no function or class named {name}")
     value = found[name] if name in found else getattr(module, name)
-    return Part(value, spec, "yours", seconds)
+    return Part(value, spec, built_in=False, seconds=seconds)
 
 
 def _objects_in(config: Any) -> dict[str, Any]:

@@ -159,9 +159,15 @@ class PpoOptions(Section):
     dual_clip: float = field(3.0, "The largest ratio that a negative advantage is weighed by.", ge=1, affects=TRAINING)
     old_log_probs: str = field(
         "auto",
-        "Whose log-probabilities the ratio starts from. `auto` is `sampler` in float32, and else `trainer`.",
+        "Whose log-probabilities the ratio starts from. `auto` is `trainer`, but `sampler` in float32 without a cap.",
         choices=("auto", "sampler", "trainer"),
         static=True,
+        affects=TRAINING,
+    )
+    importance_cap: float = field(
+        0.0,
+        "Weigh each token by the trainer's probability over the sampler's, up to this (truncated importance sampling).",
+        off=0,
         affects=TRAINING,
     )
     kl_weight: float = field(0.0, "The weight of the divergence from the reference.", off=0, affects=TRAINING)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Row(NamedTuple):
     records: Array  # which call sampled the target; -1 where nothing is trained
     values: Array  # under a critic, the bits of its value before the target, and of the target's advantage
     advantages: Array
+    signals: Any = None  # by name, the bits of the token signals that the loss reads
 
 
 @dataclass
@@ -42,14 +43,15 @@ class Segment:
         return self.calls[0][1].request.context[:-1]
 
 
-def blank_row(*shape: int) -> Row:
-    row = Row(*np.zeros((len(Row._fields), *shape), np.int32))
+def blank_row(*shape: int, signals: Sequence[str] = ()) -> Row:
+    columns = np.zeros((len(Row._fields) - 1, *shape), np.int32)
+    row = Row(*columns)._replace(signals={name: np.zeros(shape, np.int32) for name in signals})
     row.records[:] = -1
     return row
 
 
 def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
-    """One rollout's calls, in order. A call that extends the one before joins its segment; any other starts one.
+    """Returns the sequences of one rollout's calls. A call joins the segment of the one before if it extends that.
 
     A segment ends with the last call given, so leaving out the calls that need no training drops their tails.
     """
@@ -62,14 +64,16 @@ def segments_of(calls: Iterable[tuple[int, Call]]) -> list[Segment]:
 
 
 def _extends(context: tuple[int, ...], call: Call) -> bool:
-    """Whether it starts with all that the call read, and goes on."""
-    before, read = call.request.context, call.ids[:-1]
-    start, end = len(before), len(before) + len(read)
+    """Returns whether `context` starts with all that the call read, and goes on."""
+    before = call.request.context
+    read = call.ids[:-1]
+    start = len(before)
+    end = start + len(read)
     return len(context) > end and context[start:end] == read and context[:start] == before
 
 
 def pack(segments: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:
-    """Whichever of three orders leaves least to compute.
+    """Returns the segments in rows of `length`, in whichever of three orders leaves least to compute.
 
     Longest first packs tightly. Prompt by prompt, a group shares its prompt. Call by call, rollouts that made the same
     search share its results too, at the price of reading some sampled tokens twice.
@@ -84,7 +88,7 @@ def pack(segments: Sequence[Segment], length: int, share: bool) -> list[list[Seg
 
 
 def _first_fit(ordered: Sequence[Segment], length: int, share: bool) -> list[list[Segment]]:
-    """Each segment joins the first of the rows with room in which it shares most."""
+    """Puts each segment into the first of the rows with room in which it shares the longest prefix."""
     rows: list[list[Segment]] = []
     room = np.full(len(ordered), length)
     common = np.zeros(len(ordered), int)  # tokens that a row's last segment and the present one both start with
@@ -102,7 +106,7 @@ def _first_fit(ordered: Sequence[Segment], length: int, share: bool) -> list[lis
 
 
 def spans(segments: Sequence[Segment]) -> Iterator[tuple[int, Call, slice]]:
-    """For each call in a row: its record, and the positions at which its tokens are predicted."""
+    """Yields each call in a row, with its record and the positions at which its tokens are predicted."""
     start = 0
     for segment in segments:
         for record, call in segment.calls:
@@ -111,15 +115,19 @@ def spans(segments: Sequence[Segment]) -> Iterator[tuple[int, Call, slice]]:
         start += segment.size
 
 
-def fill_row(segments: Sequence[Segment], length: int) -> Row:
-    row, start = blank_row(length), 0
+def fill_row(segments: Sequence[Segment], length: int, signals: Sequence[str] = ()) -> Row:
+    row = blank_row(length, signals=signals)
+    start = 0
     for segment in segments:
         end = start + segment.size
         row.tokens[start:end] = as_array(segment.tokens)[segment.shared :]
         row.positions[start:end] = np.arange(segment.shared, len(segment.tokens))
         start = end
     for record, call, span in spans(segments):
-        row.targets[span], row.records[span] = as_array(call.ids), record
+        row.targets[span] = as_array(call.ids)
+        row.records[span] = record
+        for name in signals:  # a call's single number goes to each of its tokens
+            row.signals[name].view(np.float32)[span] = call.signals.get(name, 0)
         row.log_probs.view(np.float32)[span] = call.log_probs
         row.old_log_probs.view(np.float32)[span] = call.rescored or call.log_probs
         if call.token_advantages:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from mrsearch_jax.model.attention import BLOCK_TOKENS
 from mrsearch_jax.model.decoder import Decoder, Head, Trainable
 from mrsearch_jax.model.sharding import copy_for_each_device, for_compute, spread
-from mrsearch_jax.rl.loss import Batch, Objective, entropy, kl_estimate, value_loss
+from mrsearch_jax.rl.loss import Batch, Objective, Signals, entropy, kl_estimate, value_loss
 
 
 class MicroBatch(NamedTuple):
@@ -30,6 +30,7 @@ class MicroBatch(NamedTuple):
     returns: jax.Array | None = None
     sampler_log_probs: jax.Array | None = None  # None if they are the old ones
     on_policy: jax.Array | None = None  # true in the first update, where the old policy is the present one
+    signals: dict[str, jax.Array] | None = None  # the token signals that the loss has declared
 
 
 class Sums(NamedTuple):
@@ -58,6 +59,7 @@ def summed_names(objective: Objective, has_reference: bool) -> list[str]:
     floats, ints = (jax.ShapeDtypeStruct((2, 8), kind) for kind in (jnp.float32, jnp.int32))
     outputs = dict.fromkeys(["log_probs", "entropy", *["reference"] * has_reference], floats)
     batch = MicroBatch(ints, ints, ints, floats, floats, floats, ints)  # type: ignore[arg-type]
+    batch = batch._replace(signals=dict.fromkeys(objective.token_signals, floats))  # type: ignore[arg-type]
     return list(jax.eval_shape(functools.partial(_weighted_loss, objective), outputs, batch)[1].weighted)
 
 
@@ -221,7 +223,9 @@ def _weighted_loss(objective: Objective, outputs: Outputs, chunk: MicroBatch) ->
         declared["entropy"] = outputs["entropy"]
     if objective.call_sums:
         declared["call_sums"] = jnp.where(trained, jnp.asarray(chunk.calls), -1)
-    batch = Batch(trained, chunk.targets, old_log_probs, advantages, declared, sampled)
+    batch = Batch(
+        trained, chunk.targets, old_log_probs, advantages, declared, sampled, Signals(masked(chunk.signals or {}))
+    )
     losses, metrics = objective.loss(batch, log_probs)
     metrics = metrics | {"sampler_kl": kl_estimate(sampled, log_probs)}
     if objective.kl_weight is not None:

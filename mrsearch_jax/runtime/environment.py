@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.compile_cache import use_compile_cache
 
 GPU_MEMORY_SHARE = 0.9
 
@@ -62,6 +63,7 @@ def prepare_jax() -> None:
     flag = re.search(r"device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     if os.environ.get("JAX_NUM_CPU_DEVICES", flag[1] if flag else "1") != "1":
         os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count() or 0)))
+    use_compile_cache()
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is absent
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

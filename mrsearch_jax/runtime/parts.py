@@ -25,12 +25,13 @@ class Requirements:
     reference: bool = False  # loss: `batch.reference_log_probs`
     entropy: bool = False  # loss: `batch.entropy`
     call_sums: bool = False  # loss: `batch.sum_over_call`
+    token_signals: tuple[str, ...] = ()  # loss: the names in `batch.signals`
     all_rows: bool = True  # loss: it may have a gradient where the advantage is 0
 
 
 def declare(**needs: Any) -> Callable[[Declared], Declared]:
     """A decorator for an agent, a reward or a loss. Its keywords are the fields of `Requirements`."""
-    for name in {"tags", "scores"} & needs.keys():
+    for name in {"tags", "scores", "token_signals"} & needs.keys():
         needs[name] = (needs[name],) if isinstance(needs[name], str) else tuple(needs[name])
     declared = Requirements(**needs)
     if unknown := set(declared.scores) - {"policy", "reference"}:
@@ -49,12 +50,8 @@ def declare(**needs: Any) -> Callable[[Declared], Declared]:
 class Part:
     value: Any
     label: str  # for messages; a user's part has its file in it
-    digest: str = ""  # of a user's code; a built-in part has none
+    built_in: bool = True
     seconds: float = 0  # that a call on the host may take; 0 is no limit
-
-    @property
-    def built_in(self) -> bool:
-        return not self.digest
 
     @property
     def needs(self) -> Requirements:

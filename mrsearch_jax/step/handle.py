@@ -47,17 +47,17 @@ class Rows:
             rollouts.counts[f"{counter}_row_tokens"] += sum(segment.size for row in rows for segment in row)
         return -(-len(rows) // self._per_shard)
 
-    def fetch(self, index: jax.Array) -> tuple[Row, jax.Array]:
-        """Returns the rows of one micro-batch, [B, T], and a fault flag."""
-        like = blank_row(self._per_shard, self._length)
-        rows, fault = self._host.call(self._fetch, self._host.per_shard(index), like)
+    def fetch(self, index: jax.Array, signals: Sequence[str] = ()) -> tuple[Row, jax.Array]:
+        """Returns the rows of one micro-batch, [B, T], with these token signals, and a fault flag."""
+        like = blank_row(self._per_shard, self._length, signals=signals)
+        rows, fault = self._host.call(functools.partial(self._fetch, signals), self._host.per_shard(index), like)
         rows = jax.tree.map(all_shards, rows)
         if self._backend.split_rows:
             rows = jax.lax.with_sharding_constraint(rows, OWN_ROWS)
         return rows, fault
 
-    def _fetch(self, shard: int, index: np.ndarray) -> Row:
-        rows = [fill_row(segments, self._length) for segments in self._micro_batch(shard, index)]
+    def _fetch(self, signals: Sequence[str], shard: int, index: np.ndarray) -> Row:
+        rows = [fill_row(segments, self._length, signals) for segments in self._micro_batch(shard, index)]
         return jax.tree.map(lambda *columns: np.stack(columns), *rows)
 
     def score(
@@ -185,7 +185,7 @@ class _ShardCalls:
                 records.branch[place] = call.branch
                 records.paths[place] = call.paths
                 for name in signals:
-                    records.signals[name].view(np.float32)[place] = call.signals.get(name, 0)
+                    records.signals[name].view(np.float32)[place] = np.mean(call.signals.get(name, 0))
                 if call.advantage is not None:
                     past.has_advantage[place] = True
                     past.advantage.view(np.float32)[place] = call.advantage

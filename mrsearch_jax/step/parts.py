@@ -17,7 +17,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.rl import credit
 from mrsearch_jax.rl.credit import Records, episode_advantages, over_paths, path_shares
 from mrsearch_jax.rl.gigpo import gigpo_advantages
-from mrsearch_jax.rl.loss import Batch, Objective, clipped_surrogate, cross_entropy
+from mrsearch_jax.rl.loss import Batch, Objective, clipped_surrogate, cross_entropy, truncated_importance
 from mrsearch_jax.rl.unstacked import on_unstacked_weights
 from mrsearch_jax.runtime.parts import declare
 from mrsearch_jax.step.programs import unless_off
@@ -52,7 +52,11 @@ def ppo(batch: Batch, log_probs: jax.Array, config: Config) -> tuple[jax.Array, 
     own = config.ppo
     log_ratio = log_probs - batch.old_log_probs
     losses, clipped = clipped_surrogate(log_ratio, batch.advantages, own.clip_low, own.clip_high, own.dual_clip)
-    return losses, {"clip_share": clipped}
+    if (cap := unless_off(own.importance_cap)) is None:
+        return losses, {"clip_share": clipped}
+    assert batch.sampler_log_probs is not None
+    weights, capped = truncated_importance(batch.old_log_probs, batch.sampler_log_probs, cap)
+    return weights * losses, {"clip_share": clipped, "importance_clip_share": capped}
 
 
 def adamw(learning_rate: Any, config: Config) -> optax.GradientTransformation:
@@ -95,6 +99,8 @@ class TracedParts:
         self.estimator, self.loss, self._optimizer, self._schedule = self.by_field.values()
         self.max_calls = max_calls
         self.branches = branches
+        if config.ppo.importance_cap and (config.ppo.old_log_probs == "sampler" or config.ppo.importance_cap < 1):
+            raise UserError("config.ppo.importance_cap must be at least 1, and needs the trainer's ppo.old_log_probs")
         if branches > 1 and self.has_critic:
             raise UserError("the estimator gae follows one path through a rollout, but this agent branches")
 
@@ -159,7 +165,9 @@ class TracedParts:
             for name, x in [("its losses", losses), *((f"its metric {name!r}", x) for name, x in metrics.items())]:
                 rule = f"{name} must have a value for each token, as log_probs has (the step takes the mean)"
                 part.require(getattr(x, "shape", None) == log_probs.shape, rule, getattr(x, "shape", x))
-            return losses, {name if name == "clip_share" else f"loss/{name}": x for name, x in metrics.items()}
+            return losses, {
+                name if part.built_in or name == "clip_share" else f"loss/{name}": x for name, x in metrics.items()
+            }
 
         return Objective(
             loss,
@@ -168,6 +176,7 @@ class TracedParts:
             entropy_weight=unless_off(config.ppo.entropy_weight),
             entropy=part.needs.entropy,
             call_sums=part.needs.call_sums,
+            token_signals=part.needs.token_signals,
         )
 
     def learning_rate(self, steps_done: jax.Array, config: Config) -> jax.Array:

@@ -30,6 +30,7 @@ from mrsearch_jax.sizing.memory import row_tokens
 from mrsearch_jax.step.critic import Whitening, critic_advantages
 from mrsearch_jax.step.handle import RolloutsHandle, Rows
 from mrsearch_jax.step.parts import TracedParts
+from mrsearch_jax.step.programs import unless_off
 from mrsearch_jax.step.sampler import SamplingInputs, SamplingLoop
 
 State = dict[str, Learner]  # "policy"; "reference" if the starting policy is needed as one; "critic" under GAE
@@ -159,7 +160,8 @@ def update(
 
     # In bfloat16 the sampler rounds otherwise than the trainer, so PPO's ratio starts from the trainer's own
     # log-probabilities. The first update is on-policy, and needs no second forward pass for them. Later ones do.
-    is_rescored = ppo.old_log_probs == "trainer" or (ppo.old_log_probs == "auto" and policy.dtype != "float32")
+    minds_mismatch = policy.dtype != "float32" or unless_off(ppo.importance_cap) is not None
+    is_rescored = ppo.old_log_probs == "trainer" or (ppo.old_log_probs == "auto" and minds_mismatch)
     is_fresh_QGC = ~rollouts.past.is_stale
     if is_rescored and (ppo.epochs > 1 or ppo.mini_batches > 1 or ppo.mini_batch_calls):
         is_later_QGC = (mini_batch_QGC > 0) | (ppo.epochs > 1)
@@ -171,7 +173,7 @@ def update(
         micro_batches, fault = rollouts.pack((weights_QGC > 0) & is_trained_QGC)
 
         def micro_batch(name: str, model: Decoder, index: jax.Array) -> tuple[Trainable, Sums, jax.Array]:
-            row, failed = rollouts.rows.fetch(index)
+            row, failed = rollouts.rows.fetch(index, parts.loss.needs.token_signals)
             batch = _micro_batch(row, credit, weights_QGC)
             if is_rescored:
                 on_policy = _on_tokens(is_first & is_fresh_QGC, row) > 0
@@ -264,6 +266,7 @@ def _micro_batch(row: Row, credit: Credit, weights_QGC: jax.Array) -> MicroBatch
         advantages=_on_tokens(credit.advantages, row),
         weights=_on_tokens(weights_QGC, row),
         calls=row.records,
+        signals=jax.tree.map(as_float, row.signals),
     )
     return credit.whitening.complete(batch, row) if credit.whitening else batch
 

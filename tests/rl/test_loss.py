@@ -5,12 +5,13 @@ import optax
 import pytest
 from flax import nnx
 
+from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.rl.gradients import MicroBatch, gradients, on_shortest_rows
-from mrsearch_jax.rl.loss import Objective, clipped_surrogate, kl_estimate
+from mrsearch_jax.rl.loss import Batch, Objective, clipped_surrogate, kl_estimate
 from mrsearch_jax.rl.update import Learner, apply_gradients
 from mrsearch_jax.step.parts import ppo
 
@@ -73,3 +74,13 @@ def test_rows_are_cut_to_the_shortest_length_that_keeps_every_shards_targets(las
     weights[0, 0] = weights[1, last_trained] = 1
     batch = MicroBatch(*[jnp.asarray(weights)] * 6)
     assert on_shortest_rows(lambda cut: (cut.tokens.shape[1], cut.weights.sum()), batch, [8, 4, 2]) == (length, 2)
+
+
+def test_importance_weights_equal_a_hand_computed_case():
+    """The sampler gave each token 0.2. The trainer gives 0.1, 0.3 and 0.8, so the ratios are 0.5, 1.5 and 4."""
+    trainer, sampler = jnp.log(jnp.array([0.1, 0.3, 0.8])), jnp.log(jnp.full(3, 0.2))
+    batch = Batch(jnp.ones(3, bool), jnp.zeros(3, int), trainer, jnp.array([1.0, -2.0, 3.0]), {}, sampler)
+    config = Config().with_values({"ppo.importance_cap": jnp.float32(2)})
+    grads, metrics = jax.grad(lambda new: (lambda x, m: (x.sum(), m))(*ppo(batch, new, config)), has_aux=True)(trainer)
+    np.testing.assert_allclose(grads, [-0.5 * 1, 1.5 * 2, -2 * 3], rtol=1e-6)
+    assert metrics["importance_clip_share"].tolist() == [False, False, True]

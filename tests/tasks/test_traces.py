@@ -88,7 +88,7 @@ def test_chat_messages_give_the_same_tokens(spec, read, layout):
 def test_plain_text_is_a_lesson_only_for_an_agent_of_the_users_and_ends_with_the_end_token(spec, read, tmp_path):
     with pytest.raises(UserError, match="has a valid call"):
         read(chat("Hello", "Hi"))
-    own = dataclasses.replace(spec, agent=Part(spec.agent.value, "mine", "a digest"))
+    own = dataclasses.replace(spec, agent=Part(spec.agent.value, "mine", built_in=False))
     [(context, ids)] = tokens(*read_traces(str(tmp_path / "traces.jsonl.gz"), own, 1))
     assert context == spec.chat.opening("Hello") and ids[:-1] == spec.chat.encode("Hi")
     assert ids[-1] in spec.chat.end_tokens

@@ -12,6 +12,7 @@ from mrsearch_jax.runtime.user_code import on_host, users_code
 Declared = TypeVar("Declared")
 
 MAX_BRANCHES = 16
+MAX_RETRIES = 10
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Requirements:
     extra_calls: int = 1  # agent: its calls in an episode, beyond `agent.max_turns`
     branches: int = 1  # agent: the most paths that `play.branch` makes of one rollout
     scores: tuple[str, ...] = ()  # agent or reward: the models that `play.score` may ask, "policy" or "reference"
+    retries: int = 0  # tool or retriever: it is safe to repeat, so a call that fails is tried again so often
     reference: bool = False  # loss: `batch.reference_log_probs`
     entropy: bool = False  # loss: `batch.entropy`
     call_sums: bool = False  # loss: `batch.sum_over_call`
@@ -29,7 +31,7 @@ class Requirements:
 
 
 def declare(**needs: Any) -> Callable[[Declared], Declared]:
-    """A decorator for an agent, a reward or a loss. Its keywords are the fields of `Requirements`."""
+    """A decorator for an agent, a reward, a tool or a loss. Its keywords are the fields of `Requirements`."""
     for name in {"tags", "scores"} & needs.keys():
         needs[name] = (needs[name],) if isinstance(needs[name], str) else tuple(needs[name])
     declared = Requirements(**needs)
@@ -37,6 +39,8 @@ def declare(**needs: Any) -> Callable[[Declared], Declared]:
         raise ValueError(f"scores may name 'policy' and 'reference', not {min(unknown)!r}")
     if not (isinstance(declared.branches, int) and 1 <= declared.branches <= MAX_BRANCHES):
         raise ValueError(f"branches must be from 1 to {MAX_BRANCHES}, not {declared.branches!r}")
+    if not (isinstance(declared.retries, int) and 0 <= declared.retries <= MAX_RETRIES):
+        raise ValueError(f"retries must be from 0 to {MAX_RETRIES}, not {declared.retries!r}")
 
     def decorate(part: Any) -> Any:
         part.mrsearch_needs = declared

@@ -90,3 +90,15 @@ def judging(is_right):
         return f"Let me see.\n**{code}**: {'Correct' if is_right(json.loads(case)) else 'Incorrect'}."
 
     return script
+
+
+def grading(score):
+    """A judge with a rubric. `score(criterion, case)` gives each criterion's."""
+
+    def script(request):
+        system, case = (message["content"] for message in request["messages"][:2])
+        code = re.search(r'"(\w+): S1', system)[1]
+        criteria = map(json.loads, re.findall(r'^\d+\. (".*")$', system, re.MULTILINE))
+        return f"Let me see.\n{code}: {', '.join(str(score(each, json.loads(case))) for each in criteria)}"
+
+    return script

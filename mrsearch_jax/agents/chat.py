@@ -23,6 +23,7 @@ PLAIN_TEMPLATE = (
 )
 
 _TAG = re.compile(r"</?\w+>")
+_MOST_TOKENS_OF_A_PIECE = 32  # a run of broken characters ends there, so that splitting it stays quick
 _DATE = datetime.datetime(2024, 7, 26)  # in place of today's date. Llama 3's templates fall back on this one
 _THINKING_OFF = "{%- if enable_thinking is not defined %}{%- set enable_thinking = false %}{%- endif -%}\n"
 _THINKING_ON = _THINKING_OFF.replace("false", "true")
@@ -136,6 +137,29 @@ class Chat:
             if "\ufffd" not in text:
                 return text
         return self._plain.decode(tokens, skip_special_tokens=False)
+
+    def transcript(self, context: Tokens) -> str:
+        """Returns a context as text for people to read."""
+        return self.decode(context)
+
+    def split(self, tokens: Tokens) -> tuple[str, ...]:
+        """Returns the text that each token adds. A character that spans several tokens belongs to the last of them."""
+        if self._decodes_token_by_token:
+            pieces = tuple(map(self._token_text, tokens))
+            if "\ufffd" not in "".join(pieces):
+                return pieces
+        texts = []
+        start = 0  # of the tokens before the next piece, without which a decoder may drop its space
+        done = 0
+        for end in range(1, len(tokens) + 1):
+            text = self.decode(tokens[start:end])
+            if text.endswith("\ufffd") and end < len(tokens) and end - done < _MOST_TOKENS_OF_A_PIECE:
+                texts.append("")
+            else:
+                texts.append(text[len(self.decode(tokens[start:done])) :])
+                start = done
+                done = end
+        return tuple(texts)
 
     def token_texts(self) -> list[str]:
         """Returns each token's text as it reads after other text. Some decoders drop a first token's space."""

@@ -22,6 +22,7 @@ class Observation(NamedTuple):
     text: str  # as the model sees it
     cut_hits: int  # how many of the passages were shortened
     whole_hits: Sequence[Hit] = ()  # as the tool returned them
+    error: str = ""  # the type of the exception, if the tool failed
 
 
 @dataclass(frozen=True, eq=False)

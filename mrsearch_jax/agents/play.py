@@ -15,7 +15,7 @@ from mrsearch_jax.agents.chat import Tokens
 from mrsearch_jax.agents.observations import Observation
 from mrsearch_jax.agents.prompts import Prompts
 from mrsearch_jax.agents.running_tools import Asked
-from mrsearch_jax.agents.scoring import checked_number, checked_signals
+from mrsearch_jax.agents.scoring import checked_components, checked_number, checked_signals
 from mrsearch_jax.agents.spec import RolloutSpec
 from mrsearch_jax.agents.tools import RolloutView, Tool, usage_of
 from mrsearch_jax.agents.trajectory import Episode, Trajectory, Watch
@@ -44,7 +44,7 @@ class _Path:
     is_over: bool = False
 
     def branch(self, number: int) -> "_Path":
-        """Returns a copy that shares this path's calls and finished episodes."""
+        """Returns a copy that shares this path's calls, its finished episodes and its `tool_runs`."""
         finished = self.trajectory.episodes[: self.episode]
         unfinished = self.trajectory.episodes[self.episode :]
         copies = [dataclasses.replace(episode, turns=list(episode.turns)) for episode in unfinished]
@@ -91,6 +91,14 @@ class Play:
         self._silent_contexts: list[Tokens] = []  # those after which the model wrote nothing
         self._watch = watch
         self._unwatched_calls: list[Call] = []
+
+    @classmethod
+    def for_group_reward(cls, reward: Part, plays: Sequence["Play"]) -> "Play":
+        """Returns what the reward of a group scores tokens through. It belongs to none of the rollouts `plays`."""
+        play = cls(dataclasses.replace(plays[0]._spec, new_game=None), plays[0].question)
+        play._running_part = reward
+        play._silent_contexts = [context for each in plays for context in each._silent_contexts]
+        return play
 
     @property
     def trajectory(self) -> Trajectory:
@@ -254,14 +262,19 @@ class Play:
         view = RolloutView(self.question, self.trajectory, state, self.options, spec.retriever, path.found)
         runner = spec.on_devices if tool == "search" and spec.on_devices else spec.tools[tool]
 
-        seen = yield from runner.run(Asked(argument, self._placeholders(), view))
+        # A reward that uses a tool must not take a failure for its reply.
+        is_forgiven = spec.forgives_tools and self._running_part is spec.agent
+        seen = yield from runner.run(Asked(argument, self._placeholders(), view, is_forgiven))
+        if spec.tools[tool].failures:
+            runs, failures = self.trajectory.tool_runs.get(tool, (0, 0))
+            self.trajectory.tool_runs[tool] = (runs + 1, failures + bool(seen.error))
         path.found |= {hit.id: hit for hit in seen.whole_hits}
         call = path.last_call
         if call and call.request.episode == self.episode:
             call.hits += seen.hits
             call.observation += seen.text
             call.cut_hits += seen.cut_hits
-            call.replies.append(ToolReply(tool, argument, len(seen.hits), len(seen.text), seen.cut_hits))
+            call.replies.append(ToolReply(tool, argument, len(seen.hits), len(seen.text), seen.cut_hits, seen.error))
         return seen
 
     # Ending episodes and paths.
@@ -279,10 +292,7 @@ class Play:
 
         episode.answer = answer
         if self._spec.reward:
-            self._running_part = self._spec.reward
             reward, components = yield from self._ask_reward(self._spec.reward)
-            self._check_nothing_forgotten()
-            self._running_part = self._spec.agent
             episode.turns[-1].reward += reward
             episode.turns[-1].signals |= components
         episode.reward = sum(call.reward for call in episode.turns)
@@ -308,13 +318,25 @@ class Play:
         else:
             function = reward.bound(answer or "", golden_answers)
 
-        value = yield on_a_worker(reward.run, function)
-        if isinstance(value, Generator):  # it scores tokens
-            value = yield from run_guarded(reward, value, on_workers=True)
+        signals_before = [(call, copy.copy(call.signals)) for call in self.trajectory.turns()]
+        value = yield from self.run_reward(reward, function)
+        for call, before in signals_before:  # the agent's are checked at the rollout's end, under its own name
+            checked_signals(reward.broke, _set_since(before, call.signals), len(call.ids))
         if isinstance(value, Mapping):
-            components = checked_signals(reward, value)
+            components = checked_components(reward.broke, value)
             return sum(components.values()), components
-        return checked_number(reward, "a reward", value), {}
+        return checked_number(reward.broke, "a reward", value), {}
+
+    def run_reward(self, reward: Part, function: Callable[[], Any]) -> Agent[Any]:
+        """Calls a reward's function on a worker thread, passes on its requests for scores, and returns its result."""
+        caller = self._running_part
+        self._running_part = reward
+        value = yield on_a_worker(reward.run, function)
+        if isinstance(value, Generator):
+            value = yield from run_guarded(reward, value, on_workers=True)
+        self._check_nothing_forgotten()
+        self._running_part = caller
+        return value
 
     @_needs_yield_from
     def branch(self, count: int, continuation: Callable[[], Agent[Any]]) -> Agent[list[Any]]:
@@ -410,6 +432,13 @@ class Play:
             rule = f"{what} must be some token ids, such as play.chat gives"
             self._running_part.require(_are_token_ids(tokens, self.chat.size), rule, tokens)
         return tuple(tokens)
+
+
+def _set_since(before: Any, signals: Any) -> Any:
+    """Returns those of `signals` that are not as they were `before`."""
+    if not (isinstance(before, Mapping) and isinstance(signals, Mapping)):
+        return {}
+    return {name: value for name, value in signals.items() if name not in before or before[name] is not value}
 
 
 def _are_token_ids(tokens: Any, vocabulary_size: int) -> bool:

@@ -1,26 +1,29 @@
 """Runs an agent for one rollout, either in the engine or with a script in the model's place."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
+from mrsearch_jax.agents import rebuilt_contexts
+from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.play import Play, run_guarded
-from mrsearch_jax.agents.scoring import checked_number, checked_signals
+from mrsearch_jax.agents.scoring import settle
 from mrsearch_jax.agents.spec import RolloutSpec
 from mrsearch_jax.agents.trajectory import Trajectory, Watch
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.engine.requests import Agent, Call, Generate, Score, UseTool, on_a_worker
-from mrsearch_jax.runtime.parts import Part
 
 Script = Callable[[Play, Generate], Call | None]  # it writes the model's next call. None ends the rollout there
 
 
 def rollout(spec: RolloutSpec, question: Question, watch: Watch | None = None) -> Agent[Trajectory]:
     """Returns the generator that plays one rollout. It does nothing, not even make a game, until it is started."""
-    return (yield from _run(spec, Play(spec, question, watch)))
+    return (yield from play_through(spec, Play(spec, question, watch)))
 
 
-def _run(spec: RolloutSpec, play: Play) -> Agent[Trajectory]:
+def play_through(spec: RolloutSpec, play: Play) -> Agent[Trajectory]:
+    """Runs the agent to its end, and returns its trajectory with all its paths."""
     agent = spec.agent.run(spec.agent.value, play)
     if not spec.agent.built_in and inspect.isgenerator(agent):
         agent = run_guarded(spec.agent, cast(Agent[Any], agent))
@@ -32,28 +35,28 @@ def _run(spec: RolloutSpec, play: Play) -> Agent[Trajectory]:
     trajectory.branches = branches
     users_parts = [part for part in (spec.agent, spec.reward) if part and not part.built_in]
     if users_parts:
-        _settle_users_changes(trajectory, users_parts[0])
+        settle(users_parts[0].broke, trajectory, spec.chat)
+    rebuilt_by_path = [_calls_with_rebuilt_contexts(path, spec.chat) for path in trajectory.paths()]
+    if any(rebuilt_by_path):
+        yield on_a_worker(rebuilt_contexts.record, spec.chat, rebuilt_by_path)
     return trajectory
 
 
-def _settle_users_changes(trajectory: Trajectory, part: Part) -> None:
-    """Checks the rewards and signals that a user's code may have set, and brings what depends on them up to date."""
-    for call in trajectory.distinct_calls():
-        call.reward = checked_number(part, "a reward", call.reward)
-        call.signals = checked_signals(part, call.signals)
-        call.paths = 0
-    for number, path in enumerate(trajectory.paths()):
-        for episode in path.episodes:
-            if episode.turns:
-                episode.reward = sum(call.reward for call in episode.turns)
-        for call in path.turns():
-            call.paths |= 1 << number
+def _calls_with_rebuilt_contexts(path: Trajectory, chat: Chat) -> list[Call]:
+    """Returns the calls whose context does not begin with all that the call before them saw and wrote."""
+
+    def continues(earlier: Call, call: Call) -> bool:
+        seen = len(earlier.context)
+        written = chat.written(earlier.ids)
+        return call.context[:seen] == earlier.context and call.context[seen : seen + len(written)] == written
+
+    return [call for earlier, call in itertools.pairwise(path.turns()) if not continues(earlier, call)]
 
 
 def scripted(spec: RolloutSpec, question: Question, script: Script) -> Trajectory:
     """Plays the real agent and tools without a model, so that the contexts are exactly those of RL. Scores are 0."""
     play = Play(spec, question)
-    agent = _run(spec, play)
+    agent = play_through(spec, play)
     reply: Any = None
     while True:
         try:

@@ -1,14 +1,16 @@
 """Runs tools for the engine. Replies are tokenised on the worker threads, so that the devices need not wait."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mrsearch_jax.agents.observations import Observation, Observer
+from mrsearch_jax.agents.tool_failures import Failures
 from mrsearch_jax.agents.tools import JsonTool, Reply, RolloutView
 from mrsearch_jax.engine.requests import Agent, Lookup, UseTool, on_a_worker
 from mrsearch_jax.runtime.parts import Part
+from mrsearch_jax.runtime.user_code import CodeFailed
 from mrsearch_jax.search.base import Hit, search_without, tidy
 
 
@@ -18,6 +20,7 @@ class Asked(NamedTuple):
     argument: str
     values: Mapping[str, object]  # for the prompts' placeholders
     rollout: RolloutView
+    is_forgiven: bool = False  # if the tool fails, the reply says so. Otherwise that is an error
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,7 @@ class ToolRunner:
     part: Part  # its value is the tool
     observer: Observer
     unseen: bool = False  # leave out the passages that the rollout has been shown before
+    failures: Failures | None = None  # if it runs a user's code. The built-in search waits out its own outages
 
     def run(self, asked: Asked) -> Agent[Observation]:
         if isinstance(self.part.value, JsonTool):
@@ -39,15 +43,22 @@ class ToolRunner:
         if isinstance(keywords, str):  # the model is told of its mistake
             return self._observe(keywords, asked)
         extras = {"rollout": asked.rollout} if "rollout" in self._parameters else {}
-        return self._observe(self.part.run(tool.call, keywords, extras), asked)
+        return self._observe_all(lambda _: [self.part.run(tool.call, keywords, extras)], [asked])[0]
 
     def _run_batch(self, batch: list[Asked]) -> list[Observation]:
+        return self._observe_all(self._replies_to_batch, batch)
+
+    def _replies_to_batch(self, batch: list[Asked]) -> list[Any]:
         function = self.part.value.function
         if "rollouts" in self._parameters:
             function = functools.partial(function, rollouts=[asked.rollout for asked in batch])
         replies = self.part.run(function, [asked.argument for asked in batch])
         rule = f"a tool must return a list with a reply for each of its {len(batch)} arguments"
         self.part.require(isinstance(replies, list | tuple) and len(replies) == len(batch), rule, replies)
+        return list(replies)
+
+    def _observe_all(self, replies_to: Callable[[list[Asked]], list[Any]], batch: list[Asked]) -> list[Observation]:
+        replies = self.failures.catching(replies_to, batch) if self.failures else replies_to(batch)
         return [self._observe(reply, asked) for reply, asked in zip(replies, batch, strict=True)]
 
     @functools.cached_property
@@ -56,6 +67,11 @@ class ToolRunner:
         return Part(self.part.value.function, "").parameters
 
     def _observe(self, reply: Any, asked: Asked) -> Observation:
+        if isinstance(reply, CodeFailed):
+            if not asked.is_forgiven:
+                raise reply
+            # The exception's text may hold a secret, so the model is shown only its type.
+            return self.observer(f"Error: {reply.kind}", asked.values)._replace(error=reply.kind)
         is_hits = isinstance(reply, list | tuple) and all(isinstance(hit, Hit) for hit in reply)
         self.part.require(is_hits or isinstance(reply, str), "a tool's reply must be text or a list of Hits", reply)
         if is_hits and self.unseen:

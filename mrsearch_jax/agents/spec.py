@@ -56,6 +56,8 @@ class RolloutSpec:
     tags: tuple[str, ...]  # every tag whose closing can end a call
     max_calls: int  # in one rollout
     branches: int = 1  # the most paths that a rollout plays. Only training plays more than one
+    group_reward: Part | None = None  # only training has one
+    forgives_tools: bool = True  # a tool's exception becomes its reply. Otherwise it is an error
     retriever: Retriever | None = None
     new_game: Callable[[Question], Game] | None = None
     on_devices: OnDevices | None = None  # if the index is on the devices, this replaces the search tool
@@ -66,8 +68,8 @@ class RolloutSpec:
 
     @property
     def scores(self) -> tuple[str, ...]:
-        """Returns the models that the agent or the reward may ask to score tokens."""
-        parts = [part for part in (self.agent, self.reward) if part]
+        """Returns the models that the agent or a reward may ask to score tokens."""
+        parts = [part for part in (self.agent, self.reward, self.group_reward) if part]
         return tuple(sorted({model for part in parts for model in part.needs.scores}))
 
     @property

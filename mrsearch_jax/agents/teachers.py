@@ -27,10 +27,13 @@ class Mistake(str):
 
 
 def demonstrate(spec: RolloutSpec, teacher: Part, question: Question, rng: random.Random) -> list[Call]:
-    """Returns the calls to learn from. There are none if the teacher ends on a mistake, or if a turn is too long."""
+    """Returns the calls to learn from. There are none after a final mistake, too long a turn or a failed tool."""
     is_lesson: list[bool] = []
 
     def write(play: Play, request: Generate) -> Call | None:
+        if play.trajectory.has_failed_tool:  # the teacher does not expect such a reply
+            is_lesson.clear()
+            return None
         text = teacher.run(teacher.value, play, request.actions, rng)
         teacher.require(isinstance(text, str) and text, "a teacher must return the text of the next call", text)
         ids = spec.calls.taught(spec.calls.write(text))
@@ -48,19 +51,19 @@ def demonstrate(spec: RolloutSpec, teacher: Part, question: Question, rng: rando
 
 
 def actions_now(play: Play) -> list[Call]:
-    """Of the episode under way."""
+    """Returns the calls of the episode under way, without its reflection."""
     return [call for call in play.current_episode().turns if call.action != "reflect"]
 
 
 def recall_last_action(play: Play, tags: tuple[str, ...]) -> str:
-    """For a call that asks for no action, such as a reflection."""
+    """Returns the text of a call that asks for no action, such as a reflection: the last call's argument."""
     last = [call.argument for call in play.trajectory.turns()][-1:]
     text = f" {''.join(last) or 'none'}"
     return f"<{tags[0]}>{text}</{tags[0]}>" if tags else text
 
 
 def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, search_again: bool = True) -> str:
-    """For any questions. It searches, and gives a gold answer only if the passages show it.
+    """Teaches on any questions. It searches, and gives a gold answer only if the passages show it.
 
     Otherwise it guesses a name or number that it has read, at random: a small model would learn a fixed guess, such
     as the title, in place of reading. Without a search engine there is nothing to read, and it gives the gold answer.
@@ -69,7 +72,8 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, searc
     if "answer" not in tags:
         return recall_last_action(play, tags)
     if "search" not in play.tools:
-        return f"<answer>{rng.choice(play.question.golden_answers)}</answer>"
+        gold = play.question.golden_answers
+        return f"<answer>{rng.choice(gold)}</answer>" if gold else Mistake("<answer>unknown</answer>")
     turns = [call for call in play.trajectory.turns() if call.action != "reflect"]
     if shown := _gold_answer_shown(play):
         return f"<answer>{shown}</answer>"
@@ -85,7 +89,7 @@ def reading_teacher(play: Play, tags: tuple[str, ...], rng: random.Random, searc
 
 
 def second_look(play: Play, tags: tuple[str, ...], rng: random.Random) -> str:
-    """For `agent.unseen_passages`. It searches for the question in every turn but an episode's last, and then answers.
+    """Searches for the question in every turn but an episode's last, and answers. It suits `agent.unseen_passages`.
 
     Only a gold answer that a passage shows is a lesson. Before the last episode it sometimes misreads on purpose,
     because a model that has only seen right first answers learns to copy its own.
@@ -145,7 +149,8 @@ def _find_gold_answer(question: Question, text: str) -> str | None:
 
 def _likely_mistake(play: Play, rng: random.Random) -> str:
     """Returns a wrong name or number from the passages that looks like the answer, so that only reading exposes it."""
-    question, gold = play.question, play.question.golden_answers[0]
+    question = play.question
+    gold = next(iter(question.golden_answers), "")
     wrong = [each for each in _NAME_OR_NUMBER.findall(_passages_read(play)) if not f1(each, question.golden_answers)]
 
     def unlikeness(guess: str) -> tuple[bool, bool, int, float]:

@@ -14,7 +14,17 @@ Watch = Callable[[int, Call], None]  # is shown each finished call, after the in
 
 _STORED_CALL_FIELDS = [each.name for each in dataclasses.fields(Call) if each.repr]
 _REQUIRED_CALL_FIELDS = ("text", "action", "argument", "tokens")
-_STORED_ONLY_IF_SET = ("uses", "replies", "branch", "branches", "metadata")
+_STORED_ONLY_IF_SET = (
+    "uses",
+    "replies",
+    "branch",
+    "branches",
+    "metadata",
+    "token_texts",
+    "rebuilt_context",
+    "error",
+    "tool_runs",
+)
 
 
 @dataclass
@@ -33,6 +43,8 @@ class Trajectory:
     episodes: list[Episode]
     overflowed: bool = False
     branches: list["Trajectory"] = field(default_factory=list)  # if the agent branched, the other paths, each whole
+    # For each tool that can fail, how often it ran and how often it failed. The counts cover all paths.
+    tool_runs: dict[str, tuple[int, int]] = field(default_factory=dict, compare=False)
 
     def paths(self) -> list["Trajectory"]:
         """Returns this trajectory, which is path 0, and then its branches."""
@@ -57,6 +69,15 @@ class Trajectory:
     def is_game(self) -> bool:
         return self.episodes[0].success is not None
 
+    @property
+    def has_gold(self) -> bool:
+        """Returns whether it can be told right from wrong: by a gold answer, or by the game."""
+        return bool(self.question.golden_answers) or self.is_game
+
+    @property
+    def has_failed_tool(self) -> bool:
+        return any(failures for _, failures in self.tool_runs.values())
+
     def to_json(self) -> dict[str, Any]:
         question = {
             "id": self.question.id,
@@ -64,8 +85,8 @@ class Trajectory:
             "golden_answers": self.question.golden_answers,
             "metadata": self.question.metadata and as_json(self.question.metadata),
         }
-        branches = [_path_to_json(branch) for branch in self.branches]
-        return _without_unset({"question": _without_unset(question), **_path_to_json(self), "branches": branches})
+        rest = {"branches": [_path_to_json(branch) for branch in self.branches], "tool_runs": dict(self.tool_runs)}
+        return _without_unset({"question": _without_unset(question), **_path_to_json(self), **rest})
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Trajectory":
@@ -73,6 +94,8 @@ class Trajectory:
         question = Question(**stored["question"] | {"golden_answers": golden_answers})
         trajectory = _path_from_json(question, stored)
         trajectory.branches = [_path_from_json(question, branch) for branch in stored.get("branches") or ()]
+        for tool, (runs, failures) in (stored.get("tool_runs") or {}).items():
+            trajectory.tool_runs[tool] = (runs, failures)
         return trajectory
 
 
@@ -84,7 +107,7 @@ def _path_to_json(path: Trajectory) -> dict[str, Any]:
 def _call_to_json(call: Call) -> dict[str, Any]:
     stored = {name: getattr(call, name) for name in _STORED_CALL_FIELDS}
     for name in ("hits", "uses", "replies"):
-        stored[name] = [dict(vars(item)) for item in stored[name]]
+        stored[name] = [_without_unset(vars(item)) for item in stored[name]]
     return _without_unset(stored)
 
 
@@ -108,4 +131,11 @@ def _call_from_json(stored: Mapping[str, Any]) -> Call:
     fields["hits"] = [Hit(**hit) for hit in stored["hits"]]
     fields["uses"] = [Use(use["tool"], use["argument"]) for use in uses]
     fields["replies"] = [ToolReply(**reply) for reply in replies]
+    fields["signals"] = {name: _as_tuple(value) for name, value in (stored.get("signals") or {}).items()}
+    fields["token_texts"] = tuple(stored.get("token_texts") or ())
+    fields["rebuilt_context"] = tuple(map(_as_tuple, stored.get("rebuilt_context") or ()))
     return Call(**fields)
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -31,7 +31,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         "--check", action="store_true", help="try each row's mesh, the folder and the retriever, and end"
     )
 
-    summary = "the paired difference in EM and F1 between two methods"
+    summary = "the paired difference in held-out scores between two methods"
     parser = commands.add_parser("compare", help=summary, description=summary)
     parser.set_defaults(run=_compare)
     parser.usage = "%(prog)s [--json] FIRST SECOND\n       %(prog)s [--json] FIRST... --against SECOND..."

@@ -21,6 +21,14 @@ def check_values(config: Config) -> None:
         raise UserError(
             "config.eval_samples is above 1, but greedy samples are all alike: set eval_sampling.temperature"
         )
+    if (
+        config.reward == "none"
+        and not config.env.name
+        and (config.agent.reveal_outcome or config.agent.stop_on_success)
+    ):
+        raise UserError(
+            "config.reward is none, so agent.reveal_outcome and agent.stop_on_success have no outcome to go by"
+        )
     if config.search_options.on_devices and config.env.name:
         raise UserError("config.search_options.on_devices is for the search tool, which a game does not have")
     if is_hosted(config.reference_model):

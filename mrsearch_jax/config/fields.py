@@ -80,8 +80,11 @@ class Config(Section):
     reward: Any = field(
         "em",
         "The reward of an episode's answer.",
-        parts=("em", "f1", "unicode_em", "unicode_f1", "judge"),
+        parts=("em", "f1", "unicode_em", "unicode_f1", "judge", "none"),
         affects=TRAINING | EVALUATION,
+    )
+    group_reward: Any = field(
+        "", "Your own reward for each of a question's rollouts, which sees them all.", parts=("",), affects=TRAINING
     )
     silence_may_pay: bool = field(
         False, "Let an episode without an answer earn more than its group's worst answer.", affects=TRAINING
@@ -110,7 +113,7 @@ class Config(Section):
         0, "Stop once so many answers in a row agree. 0 plays every episode.", affects=EVALUATION
     )
     eval_reward: bool = field(
-        False, "Call the judge, or your own reward, in evaluations too, and report it.", affects=CURVE
+        False, "Report the reward in evaluations even if every question has a gold answer.", affects=CURVE
     )
 
     checkpoint_every: int = field(10, "The steps between checkpoints.", ge=1, affects=LOGGING)
@@ -123,7 +126,9 @@ class Config(Section):
     wandb_project: str = field("", "Also log to this project of Weights & Biases.", sensitive=True, affects=LOGGING)
     logged_trajectories: int = field(8, "The trajectories that each step stores.", affects=LOGGING)
     max_futile_steps: int = field(
-        10, "Stop after so many steps in a row that cannot have taught anything. 0 never does.", affects=LOGGING
+        10,
+        "Stop after so many steps in a row that teach nothing, or in which a tool mostly fails. 0 never does.",
+        affects=LOGGING,
     )
     code_timeout: float = field(
         300.0, "The seconds that one call of your own code may take. 0 is no limit.", affects=SPEED

@@ -20,6 +20,7 @@ class Layout:
     known: dict[str, str]  # for each role, fields in order of preference. A dot leads into objects
     required: tuple[str, ...]  # a table's header is a row that names all of these roles
     wrappers: tuple[str, ...]  # keys under which a JSON document may hold the array of records
+    sufficient: tuple[str, ...] = ()  # if no row does, these will do
     unheaded: tuple[str, ...] = ()  # the columns of a table with no header
     first_row: str = ""  # what such a table begins with, and a row of unknown headings does not
     settings: tuple[str, ...] = ("sheet",)
@@ -29,7 +30,7 @@ class Layout:
         return self.named[role] if role in self.named else self.known.get(role, "").split()
 
     def get(self, record: Record, role: str) -> Any:
-        """The first of the role's fields that has a value."""
+        """Returns the first of the role's fields that has a value."""
         for name in self.names(role):
             if (value := lookup(record, name)) is not None:
                 return value
@@ -52,7 +53,7 @@ class Layout:
         return BadRecord(f"the {role} is empty" if self.is_among(role, record) else absent)
 
     def of(self, source: Source) -> tuple[str, "Layout"]:
-        """The source without its suffix, and this layout as the suffix changes it."""
+        """Returns the source without its suffix, and this layout as the suffix changes it."""
         place, suffix = split_source(source)
         named: dict[str, list[str]] = {}
         for role, name in re.findall(r"#(\w+)=([^#]+)", suffix):
@@ -76,6 +77,7 @@ QUESTIONS = Layout(
         "keep": "gold_docs.docid evidence_docs.docid",  # of BrowseComp-Plus, whose whole documents are too long
     },
     required=("question", "answer"),
+    sufficient=("question",),
     wrappers=("data", "questions", "examples"),
     unheaded=("question", "answer"),
     first_row=r"(?:\S+ +){3}.+\t.+|.+[?？]\t.+|\D.*\t\[.+\]",
@@ -102,6 +104,6 @@ def is_tfds(source: Source) -> bool:
 
 
 def absolute_source(source: Source) -> str:
-    """The same source from any working directory."""
+    """Returns a name that means the same source from any working directory."""
     place, suffix = split_source(source)
     return (place if is_tfds(place) else str(as_path(place))) + suffix

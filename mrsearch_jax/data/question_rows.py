@@ -12,6 +12,7 @@ from mrsearch_jax.data.layouts import Layout
 from mrsearch_jax.data.metadata import Metadata
 from mrsearch_jax.data.types import Question
 
+NO_ANSWER = "none"  # as in SOURCE#answer=none
 FROM_ZERO = "choices are taken to be numbered from 0: if they are not, add #numbering=1"
 
 Doubt = Callable[[str], None]  # warns that the record being read could be meant in another way
@@ -120,7 +121,7 @@ def read_row(given: Record, columns_of: Callable[[tuple[str, ...]], Columns], me
     answers = answers_in(written_answer)
     aliases = [alias for name in columns.aliases for alias in answers_in(lookup(record, name))]
     if not (answers or aliases):
-        raise columns.whole_layout.missing("answer", record)
+        _doubt_missing_answer(record, columns, doubt)
     for name in columns.answer_like:
         value = _without_worked_solution(record[name])
         if value and value is not written_answer and value not in (written_answer, *answers, *aliases):
@@ -134,6 +135,20 @@ def read_row(given: Record, columns_of: Callable[[tuple[str, ...]], Columns], me
     name = layout.get(record, "id")
     data_source = str(record.get("datasource") or "").strip()
     return Row(name, question, instruction, written_answer, answers, aliases, choices, data_source, kept)
+
+
+def _doubt_missing_answer(record: Record, columns: Columns, doubt: Doubt) -> None:
+    """Warns of a question without a gold answer, unless the source is plainly meant to have none."""
+    layout = columns.whole_layout
+    is_meant = layout.named.get("answer") == [NO_ANSWER] or any("rubric" in name and record[name] for name in record)
+    if is_meant:
+        return
+    if layout.is_among("answer", record):
+        doubt("the answer is empty, so the question has no gold answer")
+    elif columns.metadata:
+        doubt(
+            f"no field is read as a gold answer: if one holds it, add #answer=FIELD, and if none, #answer={NO_ANSWER}"
+        )
 
 
 def _with_extra_info(record: Record, layout: Layout) -> Record:
@@ -167,7 +182,7 @@ def make_question(row: Row, layout: Layout, position: int, doubt: Doubt) -> Ques
     answers = row.answers + row.aliases
     for separator in layout.named.get("separator", []):
         answers = answers_in([answer.split(separator) for answer in answers]) or answers
-    if "separator" not in layout.named and row.written_answer == answers[0]:
+    if "separator" not in layout.named and answers and row.written_answer == answers[0]:
         mark = re.search(r"\|+|;", answers[0])
         if mark:
             doubt(f"an answer holds {mark[0]!r}: if that joins several, add #separator={mark[0]}")

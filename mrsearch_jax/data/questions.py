@@ -10,7 +10,7 @@ from mrsearch_jax.data.answers import NUMBERS, answers_in, written_list
 from mrsearch_jax.data.fields import BadRecord, Doubts, Located, Record
 from mrsearch_jax.data.layouts import QUESTIONS, Layout, Source, is_tfds, split_source
 from mrsearch_jax.data.metadata import Metadata
-from mrsearch_jax.data.question_rows import FROM_ZERO, Columns, Row, make_question, read_row
+from mrsearch_jax.data.question_rows import FROM_ZERO, NO_ANSWER, Columns, Row, make_question, read_row
 from mrsearch_jax.data.records import DATA_SUFFIX, SHARD_NUMBER, read_records
 from mrsearch_jax.data.types import Question
 from mrsearch_jax.errors import UserError
@@ -22,12 +22,19 @@ _INSTRUCTION_ABOUT_TAGS = re.compile(r"(?:</\w+>|\btags)\W*Question: $")  # such
 
 
 def read_questions(source: Source) -> list[Question]:
-    """Returns all questions of a file, a dataset folder or `tfds:NAME:SPLIT`. One without an id gets its position."""
+    """Returns all questions of a file, a dataset folder or `tfds:NAME:SPLIT`.
+
+    One without an id gets its position, and one without an answer has no `golden_answers`.
+    """
     place, layout = QUESTIONS.of(source)
     with bucket_errors(place):
         questions = questions_from(read_records(place, layout), layout, place)
     if not questions:
         raise UserError(f"{place}: there are no questions in it")
+    named = layout.named.get("answer", [NO_ANSWER])
+    if named != [NO_ANSWER] and not any(question.golden_answers for question in questions):
+        fields = ", ".join(questions[0].metadata)[:200]
+        raise UserError(f"{place}: no question has an answer in {', '.join(named)}. The other fields are ({fields})")
     return questions
 
 

@@ -5,15 +5,26 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from mrsearch_jax.data.fields import Doubts, Located, as_text, field_name, warn
 from mrsearch_jax.data.files import MAX_RECORD_CHARS, TOO_LONG
 from mrsearch_jax.data.layouts import Layout
 from mrsearch_jax.errors import UserError
 
-_HEADER_WITHIN_LINES, _MAX_HEADER_CHARS = 50, 1 << 16
+_HEADER_WITHIN_LINES = 50
+_MAX_HEADER_CHARS = 1 << 16
+
+
+class _Header(NamedTuple):
+    """A way to read the top of a table."""
+
+    likelihood: float
+    line: int  # from 1. With 0, the table has no header, and `names` are assumed
+    delimiter: str
+    names: list[str]
 
 
 class NoHeader(UserError):
@@ -21,7 +32,7 @@ class NoHeader(UserError):
 
 
 def sheet_as_csv(path: Path, stream: BinaryIO, layout: Layout) -> Iterator[str]:
-    """The sheet that is named, or else the only one that holds a table of this layout."""
+    """Returns the lines of the sheet that is named, or else the only one that holds a table of this layout."""
     import python_calamine as calamine
 
     try:
@@ -32,7 +43,9 @@ def sheet_as_csv(path: Path, stream: BinaryIO, layout: Layout) -> Iterator[str]:
     except calamine.CalamineError as error:
         raise UserError(f"{path}: cannot read it as a workbook ({error!r}): save the sheet as CSV") from None
     tops = {name: "".join(map(_as_csv, rows[:_HEADER_WITHIN_LINES])).split("\n") for name, rows in sheets.items()}
-    if len(names := [name for name in sheets if _headers(tops[name], layout)]) > 1:
+    names = [name for name in sheets if _headers(tops[name], layout)]
+    names = names or [name for name in sheets if _partial_headers(tops[name], layout)]
+    if len(names) > 1:
         raise UserError(f"{path}: name one of the sheets {', '.join(names)} with FILE#sheet=NAME")
     return map(_as_csv, sheets[names[0]] if names else next(filter(None, sheets.values()), []))
 
@@ -45,19 +58,22 @@ def table_records(name: str, blocks: Iterator[str], layout: Layout) -> Iterator[
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
     top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    if not (found := _headers(top, layout)):
+    found = _headers(top, layout) or _partial_headers(top, layout)
+    if not found:
+        roles = layout.sufficient or layout.required
         raise NoHeader(
-            f"{name}, line 1: neither JSON nor a table whose header names {' and '.join(map(repr, layout.required))} "
+            f"{name}, line 1: neither JSON nor a table whose header names {' and '.join(map(repr, roles))} "
             f"in its first {_HEADER_WITHIN_LINES} lines; it begins {''.join(top).strip()[:60]!r}. Write FILE"
             f"{''.join(f'#{role}=COLUMN' for role in layout.required)}, with headings or else with numbers from 1"
         )
-    _, number, delimiter, header = max(found, key=lambda f: (f[0], -f[1], len(f[3]) if f[1] else 0))
+    _, number, delimiter, header = max(found, key=lambda f: (f.likelihood, -f.line, len(f.names) if f.line else 0))
     if not (number or layout.named):
         warn(f"{name} has no header, so its columns are read as {' and '.join(header)}")
     for column in header:
         if header.count(column) > 1 and any(layout.is_among(role, [column]) for role in layout.known):
             raise UserError(f"{name}, line {number}: several columns are named {column!r}")
-    width, doubts = max(index for index, column in enumerate(header) if column) + 1, Doubts()
+    width = max(index for index, column in enumerate(header) if column) + 1
+    doubts = Doubts()
     for place, cells in _rows(name, itertools.chain(top[number:], lines), number, delimiter, width):
         if any(cell.strip() for cell in cells[width:]):
             raise UserError(f"{place}: {len(cells)} cells under {width} headings: quote cells that hold {delimiter!r}")
@@ -71,9 +87,13 @@ def table_records(name: str, blocks: Iterator[str], layout: Layout) -> Iterator[
 
 def _rows(name: str, lines: Iterator[str], number: int, delimiter: str, width: int) -> Iterator[tuple[str, list[str]]]:
     lines, copy = itertools.tee(lines)
-    reader, skipped, doubts = _reader(lines, delimiter), number, Doubts()
+    reader = _reader(lines, delimiter)
+    skipped = number
+    doubts = Doubts()
     while True:
-        place, fault, cells = f"{name}, line {number + 1}", None, list[str]()
+        place = f"{name}, line {number + 1}"
+        fault = None
+        cells: list[str] = []
         try:
             cells = next(reader, [])
         except csv.Error as error:
@@ -97,7 +117,7 @@ def _rows(name: str, lines: Iterator[str], number: int, delimiter: str, width: i
 
 
 def _begin_as_rows(lines: list[str]) -> bool:
-    """Rather than as the lines of one quoted cell. Where the first begins with an id, all do."""
+    """Returns whether these look like rows, and not like one quoted cell. If the first has an id, all rows do."""
     starts = r'[^\s"]*\d\S*\t|\n' if re.match(r"\S*\d\S*\t", lines[0]) else r"[^\t]"
     return len(lines) > 1 and all(re.match(starts, line) and '""' not in line for line in lines)
 
@@ -106,24 +126,32 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
 
 
-def _headers(lines: list[str], layout: Layout) -> list[tuple[float, int, str, list[str]]]:
-    """How likely each is, its line (0 for none), delimiter and names. Titles, notes and "sep=" lines may precede it."""
+def _partial_headers(lines: list[str], layout: Layout) -> list[_Header]:
+    """Returns the rows that name only what suffices, such as a question. A title may too, so the fullest wins."""
+    found = _headers(lines, replace(layout, required=layout.sufficient)) if layout.sufficient else []
+    return [header._replace(likelihood=sum(map(bool, header.names))) for header in found]
+
+
+def _headers(lines: list[str], layout: Layout) -> list[_Header]:
+    """Returns every header that the table may have. Titles, notes and "sep=" lines may precede it."""
     delimiters = "".join(re.findall(r'(?im)^sep=([^\n"])', "".join(lines))) + "\t,;|"
     numbered = [int(n) for role in layout.known for n in layout.named.get(role, []) if re.fullmatch("[1-9][0-9]?", n)]
-    found: list[tuple[float, int, str, list[str]]] = []
+    found: list[_Header] = []
     for delimiter in delimiters:
         table = [next(_reader([line[:_MAX_HEADER_CHARS]], delimiter, strict=False)) for line in lines]
         for number, header in enumerate(([field_name(cell) for cell in cells] for cells in table), 1):
             roles = {role for role in layout.known if layout.is_among(role, header)}
             if not numbered and all(roles & set(group.split()) for group in layout.required):
-                found.append((len(roles), number, delimiter, header))
+                found.append(_Header(len(roles), number, delimiter, header))
         rows = [line.split("\t") for line in lines if line.strip()] if delimiter == "\t" else [*filter(any, table)]
-        if not rows or any(other == delimiter for _, _, other, _ in found):
+        if not rows or any(other.delimiter == delimiter for other in found):
             continue
-        first, width, is_even = "\t".join(rows[0])[:2000], len(rows[0]), len(set(map(len, rows))) == 1
+        first = "\t".join(rows[0])[:2000]
+        width = len(rows[0])
+        is_even = len(set(map(len, rows))) == 1
         fits = is_even and not layout.named and first.count("\t") + 1 == width == len(layout.unheaded)
         if numbered and width >= max(numbered):
-            found.append((2 * is_even + (width > 1), 0, delimiter, [str(k + 1) for k in range(width)]))
+            found.append(_Header(2 * is_even + (width > 1), 0, delimiter, [str(k + 1) for k in range(width)]))
         elif fits and re.match(layout.first_row, first):  # likelier than a header of one known word amid prose
-            found.append((1.5, 0, delimiter, list(layout.unheaded)))
+            found.append(_Header(1.5, 0, delimiter, list(layout.unheaded)))
     return found

@@ -52,6 +52,13 @@ class HostedChat(Chat):
     def decode(self, tokens: Sequence[int]) -> str:
         return _content(tokens, _TEXT)
 
+    def transcript(self, context: Tokens) -> str:
+        stretches = ((role, self.decode(tokens)) for role, tokens in _split_by_role(context))
+        return "\n\n".join(f"{role}:\n{text}" for role, text in stretches if text)
+
+    def split(self, tokens: Tokens) -> tuple[str, ...]:
+        return tuple(self.decode([token]) for token in tokens)
+
     def shorten(self, text: str, limit: int) -> Tokens:
         return self.encode(text[: 64 * limit])[:limit]
 

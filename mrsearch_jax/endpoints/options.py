@@ -52,6 +52,20 @@ class JudgeOptions(Section):
         "What counts as correct. The judge is also told the form of its input and of its verdict.",
         affects=TRAINING | EVALUATION,
     )
+    rubric: str = field(
+        "",
+        "The column of the questions that holds a rubric. A question without one is judged by its gold answers.",
+        affects=TRAINING | EVALUATION,
+    )
+    rubric_prompt: str = field(
+        "You grade answers to questions by a rubric. For each criterion, decide how far it holds of the answer, "
+        "whether it describes a merit or a fault. Go by what the answer says, and not by its length or its confidence.",
+        "How to apply a rubric. The judge is also told the criteria, and the form of its input and of its verdict.",
+        affects=TRAINING | EVALUATION,
+    )
+    show_trajectory: bool = field(
+        False, "Also show the judge the rollout's actions so far, with their replies.", affects=TRAINING | EVALUATION
+    )
     max_tokens: int = field(1024, "The longest reply, any reasoning included.", ge=16, affects=SPEED)
 
     def __post_init__(self) -> None:
@@ -69,7 +83,7 @@ def is_hosted(model: str) -> bool:
 
 
 def parse_address(model: str, place: str = "the model") -> Address:
-    """No error repeats `model`, which may hold a secret."""
+    """Returns the URL and the name in `model`. No error repeats that text, which may hold a secret."""
     url, _, name = model.strip().partition("#")
     malformed = UserError(f"{place} must be http(s)://HOST/v1#NAME, where NAME is what that endpoint calls the model")
     if "@" in url or "?" in url:

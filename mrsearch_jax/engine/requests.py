@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 Tokens = tuple[int, ...]
+Signal = float | tuple[float, ...]  # one number for a call, or one for each token that it sampled
+Piece = str | tuple[int, int]  # of a rebuilt context; see agents/rebuilt_contexts.py
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class ToolReply:
     hits: int = 0
     characters: int = 0
     cut_hits: int = 0
+    error: str = ""  # the type of the exception, if the tool failed
 
 
 @dataclass
@@ -75,12 +78,14 @@ class Call:
     observation: str = ""  # the text that came back, from tools or from a game
     reward: float = 0.0
     advantage: float | None = None  # set in training only; with a critic, it is the mean over the call's tokens
-    signals: dict[str, float] = field(default_factory=dict)
+    signals: dict[str, Signal] = field(default_factory=dict)
     cut: bool = False  # the call reached its token limit
     cut_hits: int = 0  # how many of the passages were shortened
     uses: list[Use] = field(default_factory=list)  # its native calls; `action` and `argument` repeat the first
     branch: int = 0  # the number of the first path that the call lies on
     replies: list[ToolReply] = field(default_factory=list)  # one for each run of a tool, in order
+    token_texts: tuple[str, ...] = ()  # the text of each sampled token, if a signal has a number for each
+    rebuilt_context: tuple[Piece, ...] = ()  # what the model saw, if that did not continue the call before
 
     # The other fields are not stored with a trajectory.
     request: Generate = field(default=Generate((), 0), repr=False, compare=False)
@@ -112,6 +117,11 @@ class Call:
     def invalid(self) -> bool:
         """Returns whether the model's text did not parse."""
         return self.action == "invalid" or (self.action == "reflect" and not self.argument)
+
+    def mean_signal(self, name: str) -> float:
+        """Returns the signal of that name, or its mean if it has a number for each token."""
+        value = self.signals[name]
+        return sum(value) / len(value) if isinstance(value, tuple) else value
 
     def split_replies(self) -> Iterator[tuple[ToolReply, str, list[Any]]]:
         """Yields each reply of a tool, with its own text and its own passages."""

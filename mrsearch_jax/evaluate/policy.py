@@ -1,5 +1,6 @@
 """A model that is loaded once, and then answers questions with its agent and tools."""
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -96,7 +97,7 @@ class Policy:
             stack.enter_context(task.opened(home or self._scratch.path))
             self._eval_model = make_eval_model(task, model)
             self._eval_model.load()
-            self._spec = self._eval_model.spec
+            self._spec = dataclasses.replace(self._eval_model.spec, forgives_tools=False)  # there is no run to save
             self.chat = self._spec.chat
             self._close = weakref.finalize(self, stack.pop_all().close)
 

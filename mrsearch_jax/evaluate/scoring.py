@@ -46,9 +46,16 @@ from mrsearch_jax.workdir.formats import (
     questions_digest,
     read_trajectories,
 )
-from mrsearch_jax.workdir.scores import evaluation_scores, mean_over_datasets, score_interval
+from mrsearch_jax.workdir.scores import (
+    evaluation_scores,
+    mean_over_datasets,
+    reward_scores,
+    score_interval,
+    without_tool_failures,
+)
 
 _FOLLOWED = ("em", "f1", "searches", "invalid_share", "overflow_share", "reward", "signal", JUDGE)  # during training
+_MOST_LEFT_OUT = 0.5  # if tools fail on more than this share of the questions, the others are no fair sample
 _WAVES = 16  # a part of an evaluation, the most that an interruption loses, fills every slot so many times
 
 
@@ -112,15 +119,37 @@ def _is_judged(spec: RolloutSpec) -> bool:
     return spec.reward is not None and isinstance(spec.reward.value, Judge)
 
 
-def _scores(task: Task, spec: RolloutSpec, played: Sequence[Trajectory], intervals: bool) -> dict[str, Any]:
-    scores = evaluation_scores(played, spec.settings.episodes, task.config.eval_samples, intervals)
+def _scores(task: Task, spec: RolloutSpec, trajectories: Sequence[Trajectory], intervals: bool) -> dict[str, Any]:
+    """Returns the scores of a data set, without the questions on which a tool failed."""
+    samples = task.config.eval_samples
+    played = without_tool_failures(trajectories, samples)
+    scores: dict[str, Any] = {"count": 0}
+    if played:
+        scores = evaluation_scores(played, spec.settings.episodes, samples, intervals)
+    if len(played) < len(trajectories):
+        scores["left_out"] = (len(trajectories) - len(played)) // samples
+    if not played:
+        return scores
     if task.reports_reward():
-        scores |= {"reward": sum(t.episodes[-1].reward for t in played) / len(played), **signal_means(played)}
+        scores |= reward_scores(played, spec.settings.episodes, samples, intervals) | signal_means(played)
     if _is_judged(spec):
-        verdicts_Q = np.reshape([final_verdict(t) for t in played], (-1, task.config.eval_samples)).mean(axis=1)
+        verdicts_Q = np.reshape([final_verdict(t) for t in played], (-1, samples)).mean(axis=1)
         scores[JUDGE] = float(verdicts_Q.mean())
         scores |= {f"{JUDGE}_interval": score_interval(verdicts_Q)} if intervals else {}
     return scores
+
+
+def _tool_trouble(name: str, played: Sequence[Trajectory], samples: int) -> str:
+    """Returns why these trajectories of the data set `name` cannot be scored, or "" if they can."""
+    questions = len(played) // samples
+    left_out = questions - len(without_tool_failures(played, samples)) // samples
+    if left_out <= _MOST_LEFT_OUT * questions:
+        return ""
+    tools = sorted({tool for each in played for tool, (_, failures) in each.tool_runs.items() if failures})
+    return (
+        f"the tool {' or '.join(tools)} failed on {left_out} of {questions} questions of {name}, so a score would mean "
+        "nothing. Mend the tool, or give it @declare(retries=...) if it is safe to repeat"
+    )
 
 
 def held_out_metrics(
@@ -131,20 +160,36 @@ def held_out_metrics(
     datasets: Mapping[str, Sequence[Question]],
 ) -> tuple[dict[str, float], list[Trajectory]]:
     """Returns a training run's scores and their trajectories. `eval/em` and the like are means over data sets."""
-    values = defaultdict[str, list[float]](list)
-    trajectories = []
+    samples = task.config.eval_samples
+    by_dataset = {}
     for name, questions in datasets.items():
-        total = len(questions) * task.config.eval_samples
-        with progress.bar(f"evaluating {name}", total, stride=multihost.count()) as advance:
-            groups = _rollouts(spec, questions, task.config.eval_samples)
-            played = sampler.run(models, groups, advance).all_results()
-        trajectories += played
-        scores = _scores(task, spec, played, intervals=False)
-        figures = {key: value for key, value in scores.items() if key.partition("/")[0] in _FOLLOWED}
-        figures |= {f"em_episode_{n}": em for n, em in enumerate(scores["em_by_episode"], 1)}
-        for key, value in (figures | {f"{name}/em": scores["em"]}).items():
+        with progress.bar(f"evaluating {name}", len(questions) * samples, stride=multihost.count()) as advance:
+            by_dataset[name] = sampler.run(models, _rollouts(spec, questions, samples), advance).all_results()
+    trajectories = [trajectory for played in by_dataset.values() for trajectory in played]
+    metrics: dict[str, float] = {}
+    if left_out := len(trajectories) - len(without_tool_failures(trajectories, samples)):
+        metrics["eval/left_out_share"] = left_out / len(trajectories)
+
+    values = defaultdict[str, list[float]](list)
+    for name, played in by_dataset.items():
+        if trouble := _tool_trouble(name, played, samples):  # a mean over the other data sets would not compare
+            progress.warn(f"this evaluation has no scores: {trouble}")
+            return metrics, trajectories
+        for key, value in _followed(name, _scores(task, spec, played, intervals=False)).items():
             values[f"eval/{key}"].append(value)
-    return {key: sum(each) / len(each) for key, each in values.items()}, trajectories  # a data set may lack a signal
+    # A data set may lack a figure, such as a signal.
+    return {key: sum(each) / len(each) for key, each in values.items()} | metrics, trajectories
+
+
+def _followed(dataset: str, scores: Mapping[str, Any]) -> dict[str, float]:
+    """Returns those of a data set's scores that a training run logs."""
+    figures = {key: value for key, value in scores.items() if key.partition("/")[0] in _FOLLOWED}
+    for name in ("em", "reward"):
+        figures |= {f"{name}_episode_{n}": each for n, each in enumerate(scores.get(f"{name}_by_episode", ()), 1)}
+    own = ["em"] if "em" in scores and "gold_count" not in scores else ["em", "gold_count", "reward"]
+    if "left_out" in scores:
+        own.append("count")
+    return figures | {f"{dataset}/{name}": scores[name] for name in own if name in scores}
 
 
 def evaluate(
@@ -161,9 +206,9 @@ def evaluate(
     if home and (checkpoint := Workdir.find_checkpoint(model)):
         corpus = corpus or checkpoint[0].read()["config"]["data"]["corpus"]
     task = make_task(config)
-    code = _code_of(task)
     if not (datasets := task.held_out(limit)):
         raise UserError("there is nothing to evaluate: name your questions with --config.data.eval=FILE")
+    code = _code_of(task)
     check_same_job(config, datasets)
     groupings = {field: grouping(field, [q for questions in datasets.values() for q in questions]) for field in by}
     earlier = multihost.on_first(lambda: results_folder.earlier_results(out))
@@ -231,6 +276,9 @@ def _play_in_parts(
             for first in range(len(done) // samples, len(questions), size):
                 groups = _rollouts(eval_model.spec, questions[first : first + size], samples)
                 played = eval_model.run(groups, advance, first * samples)
+                # The part is not stored, so that it is played again. A short last one is not judged by itself.
+                if trouble := _tool_trouble(name, (done + played)[-size * samples :], samples):
+                    multihost.raise_together(UserError(trouble))
                 if multihost.is_first():
                     write_atomically(folder / "code.json", json.dumps(code.with_late_imports().record()))
                     write_atomically(folder / f"{number}-{len(done)}.jsonl", json_lines(played))

@@ -53,18 +53,28 @@ def _label(run: Run, runs: Sequence[Run], field: str, by: str) -> str:
 def scale_of(metric: str) -> int:
     """Returns 100 for a share, which is shown in percent, and else 1."""
     name = metric.rpartition("/")[2]
+    if metric.startswith("failed_share/"):
+        return 100
     is_own = "signal/" in metric or metric.startswith(("loss/", "calls/"))
     return 100 if not is_own and (name.partition("_")[0] in _SHARES or name.endswith("_share")) else 1
 
 
 def title_of(metric: str) -> str:
-    return {"eval/em": "held-out EM"}.get(metric, metric) + " %" * (scale_of(metric) == 100)
+    return {"eval/em": "held-out EM", "eval/reward": "held-out reward"}.get(metric, metric) + " %" * (
+        scale_of(metric) == 100
+    )
+
+
+def default_metric(results: Sequence[Result]) -> str:
+    """Returns the held-out exact match, or the held-out reward if no question has a gold answer."""
+    has_gold = any("em" in scores for result in results for scores in result.datasets.values())
+    return "eval/em" if has_gold else "eval/reward"
 
 
 def final_value(result: Result, metric: str) -> float:
     """Returns a score of the final evaluation, such as `eval/em`, or else the metric's last logged value."""
     score = metric.removeprefix("eval/")
-    if score != metric and all(isinstance(scores.get(score), int | float) for scores in result.datasets.values()):
+    if score != metric and any(isinstance(scores.get(score), int | float) for scores in result.datasets.values()):
         return scale_of(metric) * result.score(score)
     if not (values := [row[metric] for row in result.metrics if row.get(metric) is not None]):
         logged = ", ".join(sorted({name for row in result.metrics for name in row}))
@@ -80,9 +90,10 @@ class SweepTable(NamedTuple):
         return self.markdown
 
 
-def sweep_table(results: Sequence[Result], field: str = "", by: str = "", metric: str = "eval/em") -> SweepTable:
+def sweep_table(results: Sequence[Result], field: str = "", by: str = "", metric: str = "") -> SweepTable:
     """Returns the final `metric`, with a row for each value of `field` and a column for each value of `by`."""
     arms = arms_of(results, field, by)
+    metric = metric or default_metric(results)
     digits = 1 if scale_of(metric) == 100 else 3
 
     def cell(seeds: Sequence[Result]) -> str:

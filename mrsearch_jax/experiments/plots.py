@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mrsearch_jax.agents.trajectory import Trajectory
-from mrsearch_jax.experiments.arms import arms_of, final_value, scale_of, title_of
+from mrsearch_jax.experiments.arms import arms_of, default_metric, final_value, scale_of, title_of
 from mrsearch_jax.experiments.results import Result
 from mrsearch_jax.runtime.paths import as_path
 
@@ -21,7 +21,7 @@ _DASHES: Any = ("-", "--", ":", "-.")
 _HATCHES = ("", "//", "..", "xx")
 
 
-def plot_sweep(results: Sequence[Result], field: str = "", by: str = "", metric: str = "eval/em") -> "Figure":
+def plot_sweep(results: Sequence[Result], field: str = "", by: str = "", metric: str = "") -> "Figure":
     """Draws `metric` while training and at the end, for each value of `field`, or else for each arm.
 
     `by` is a second factor. Lines are means over seeds, and bands span the lowest and the highest seed.
@@ -32,6 +32,7 @@ def plot_sweep(results: Sequence[Result], field: str = "", by: str = "", metric:
     from matplotlib.patches import Patch
 
     arms = arms_of(results, field, by)
+    metric = metric or default_metric(results)
     firsts, seconds = (list(dict.fromkeys(labels)) for labels in zip(*arms, strict=True))
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     during, after = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))

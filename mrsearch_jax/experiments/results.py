@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.paths import as_path
 from mrsearch_jax.workdir.formats import read_metrics, read_results
@@ -39,13 +40,17 @@ class Result:
         return whole_rows(self.workdir)
 
     def rollouts(self, step: int) -> list[dict[str, Any]]:
-        """The trajectories that a training step logged, as they are stored."""
+        """Returns the trajectories that a training step logged, as they are stored."""
         path = as_path(self.workdir) / "trajectories" / f"{step:06d}.jsonl"
         return [json.loads(line) for line in path.read_text().splitlines()]
 
     def score(self, name: str = "em") -> Any:
-        """A figure of the final evaluation, as the mean over data sets."""
-        return np.mean([scores[name] for scores in self.datasets.values()], axis=0).tolist()
+        """Returns a figure of the final evaluation, as the mean over the data sets that have it."""
+        values = [scores[name] for scores in self.datasets.values() if name in scores]
+        if not values:
+            known = ", ".join(dict.fromkeys(each for scores in self.datasets.values() for each in scores))
+            raise UserError(f"the evaluation in {self.evaluation} has no score {name!r}. It has {known}")
+        return np.mean(values, axis=0).tolist()
 
 
 def whole_rows(workdir: str) -> list[dict[str, Any]]:

@@ -41,7 +41,7 @@ class Table:
         return [run for *_, runs in self._rows() for run in runs]
 
     def render(self, results: Sequence[Result]) -> dict[str, str]:
-        """By file suffix. Takes the results of `runs`, in their order."""
+        """Returns the table's text by file suffix. It takes the results of `runs`, in their order."""
         cells = self._cells(iter(results))
         if self.at_desk:  # the tasks differ, so the two sources must not share a column
             ours = {cell.column for cell in cells if cell.source == "ours"}
@@ -72,11 +72,9 @@ class Table:
                 yield block["model"], row, [self._run(config, row, seed) for config, seed in pairs]
 
     def _run(self, base: str, row: dict[str, Any], seed: int) -> Run:
-        """The table's changes come before the row's variant, so they change its base and never what defines it."""
-        name, config = (
-            f"{base}:{row['variant']}",
-            load_config(base, [f"--config.{k}={v}" for k, v in self.changes.items()]),
-        )
+        """Returns a row's run. The table's changes come before its variant, so they never undo what defines it."""
+        name = f"{base}:{row['variant']}"
+        config = load_config(base, [f"--config.{k}={v}" for k, v in self.changes.items()])
         apply_variant(config, row["variant"])
         config.steps *= not row.get("untrained")
         if not self.at_desk and "model" not in self.changes:  # some untrained rows were published for other weights
@@ -105,7 +103,7 @@ def _figures(result: Result) -> dict[str, float]:
     if "pass_at" in first:  # any further data sets are harder settings
         game = result.run.config.partition(":")[0].removesuffix("_desk")
         return {f"{game}@{k}": share for k, share in enumerate(first["pass_at"], 1)}
-    figures = {_BENCHMARKS.get(name, name): s["em"] for name, s in result.datasets.items()}
+    figures = {_BENCHMARKS.get(name, name): scores["em"] for name, scores in result.datasets.items() if "em" in scores}
     return figures | ({"Avg": result.score()} if len(figures) > 1 else {})
 
 

@@ -10,7 +10,7 @@ from mrsearch_jax.config.fields import SPECS, flatten, listed
 from mrsearch_jax.config.resolver import is_inline
 from mrsearch_jax.config.saving import is_code
 from mrsearch_jax.schema import RESULTS
-from mrsearch_jax.workdir.formats import Row
+from mrsearch_jax.workdir.formats import Row, is_evaluated
 
 _SEARCH = """\
 1. Send `question` as the first user message, with the question in place of `{{question}}`.
@@ -164,7 +164,7 @@ def _published(config: Mapping[str, Any], tool_names: Sequence[str]) -> dict[str
 
 def _scores(rows: Sequence[Row], step: int) -> str:
     """Returns a table of the first evaluation, and of the last one up to `step`."""
-    evaluated = [row for row in rows if row["step"] <= step and "eval/em" in row]
+    evaluated = [row for row in rows if row["step"] <= step and is_evaluated(row)]
     if not evaluated:
         return "The run made no evaluation up to this step."
     first = evaluated[0]
@@ -179,7 +179,8 @@ def _scores(rows: Sequence[Row], step: int) -> str:
             lines.append([_code(name).replace("|", r"\|"), *figures])
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     note = "" if last["step"] == step else f" Step {step} itself was not evaluated."
-    return f"From the run's own evaluations. `em` is exact match, or in a game the share won.{note}\n\n{table}"
+    meaning = " `em` is exact match, or in a game the share won." if "eval/em" in last else ""
+    return f"From the run's own evaluations.{meaning}{note}\n\n{table}"
 
 
 def _json(value: Any) -> str:

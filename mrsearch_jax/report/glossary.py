@@ -14,6 +14,7 @@ _LINES = {
     "tokens_episode_K": "Sampled tokens in episode {}, on average.",
     "episodes": "Episodes played per rollout.",
     "calls/TOOL": "Calls of {} per rollout.",
+    "failed_share/TOOL": "The share of the calls of {} that raised an exception or ran out of time.",
     "signal/NAME": "The mean of the signal {}, over the calls that carry it.",
     "invalid_share": "The share of actions that did not parse.",
     "overflow_share": "The share of rollouts that filled their context.",
@@ -54,17 +55,21 @@ _LINES = {
     "padded_row_tokens": "Tokens in the trained rows, with padding.",
     "eval/em": "Exact match of the final answers to held-out questions, averaged over data sets. In a game, wins.",
     "eval/f1": "F1 of the final answers to held-out questions, averaged over data sets.",
-    "eval/reward": "The mean reward on held-out questions.",
-    "eval/judge": "The share of final answers to held-out questions that the judge called correct.",
+    "eval/reward": "The mean reward of the last episode on held-out questions, averaged over data sets.",
+    "eval/left_out_share": "The share of held-out questions that the scores leave out, because a tool failed on them.",
+    "eval/judge": "The judge's mean verdict on the final answers to held-out questions, from 0 to 1.",
     "eval/em_episode_K": "Exact match of episode {}'s own answers to held-out questions.",
     "eval/signal/NAME": "The mean of the signal {} on held-out questions.",
     "eval/NAME/em": "Exact match of the final answers on the data set {}.",
+    "eval/NAME/reward": "The mean reward of the last episode on the data set {}.",
+    "eval/NAME/gold_count": "The questions of the data set {} that have a gold answer, and that exact match covers.",
+    "eval/NAME/count": "The questions of the data set {} on which no tool failed, and that the scores cover.",
 }
 _PATTERNS = {re.sub("[A-Z]+", "(.+)", name): line for name, line in _LINES.items()}
 
 
 def explain(metric: str) -> str:
-    """Empty for an unknown metric."""
+    """Returns the metric's line, or "" if it is unknown."""
     for pattern, line in _PATTERNS.items():
         if match := re.fullmatch(pattern, metric):
             return line.format(*match.groups())

@@ -19,7 +19,7 @@ MAX_CURVE_POINTS = 1000
 MAX_POINTS = 400_000  # of all curves together
 MAX_PAGE_BYTES = 40_000_000
 
-_SCRIPTS = ("elements.js", "chart.js", "seeds.js", "figures.js", "trajectory.js", "browser.js", "view.js")
+_SCRIPTS = ("elements.js", "chart.js", "seeds.js", "figures.js", "shading.js", "trajectory.js", "browser.js", "view.js")
 _OPENING = b"<!doctype html>"
 
 
@@ -42,7 +42,8 @@ def write_report(folders: PathLike | Iterable[PathLike], out: PathLike = "report
             "bytes_each": trajectories.MAX_BYTES_EACH,
         },
     }
-    style, script = _asset("style.css"), "".join(map(_asset, _SCRIPTS))
+    style = _asset("style.css")
+    script = "".join(map(_asset, _SCRIPTS))
     page = Template(_asset("page.html")).substitute(
         style=style,
         style_hash=_hash(style),
@@ -59,7 +60,7 @@ def write_report(folders: PathLike | Iterable[PathLike], out: PathLike = "report
 
 
 def _check_out(out: PathLike, sources: Sequence[Source]) -> None:
-    """Only a web page, or an empty file, is ever replaced."""
+    """Raises unless `out` may be written. Only a web page, or an empty file, is ever replaced."""
     path = reachable(out)
     if path.is_dir() or (not is_remote(out) and path.exists() and not os.path.isfile(path)):  # noqa: PTH113
         raise UserError(f"{out} is not a file: name one, such as report.html")
@@ -75,7 +76,7 @@ def _check_out(out: PathLike, sources: Sequence[Source]) -> None:
 
 
 def _thin(seeds: Sequence[Source], points: int) -> None:
-    """A method's seeds keep the same steps, so that they can be averaged. Each curve keeps its ends."""
+    """Thins long curves, but keeps their ends. A method's seeds keep the same steps, so that they can be averaged."""
     for metric in {metric for source in seeds for metric, curve in source.curves.items() if len(curve) > points}:
         having = [source for source in seeds if metric in source.curves]
         steps = sorted({step for source in having for step, _ in source.curves[metric]})
@@ -92,6 +93,7 @@ def _describe(source: Source, methods: Sequence[Method]) -> dict[str, Any]:
         "name": source.name,
         "method": next(n for n, method in enumerate(methods) if any(seed is source for seed in method.sources)),
         "is_run": source.is_run,
+        "questions": source.questions,
         "settings": list(source.settings.items()),
         "curves": list(source.curves.items()),
         "accuracy": source.accuracy,
@@ -100,7 +102,7 @@ def _describe(source: Source, methods: Sequence[Method]) -> dict[str, Any]:
 
 
 def _asset(name: str) -> str:
-    """ASCII, like the data, so that the page and its hashes do not depend on the locale's encoding."""
+    """Returns a file of the page. It is ASCII, like the data, so that no hash depends on the locale's encoding."""
     return (resources.files("mrsearch_jax.report") / "assets" / name).read_text(encoding="ascii")
 
 

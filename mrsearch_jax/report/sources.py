@@ -20,7 +20,8 @@ from mrsearch_jax.workdir.formats import read_metrics, read_results, read_run
 
 MAX_SOURCES = 200
 
-_ALWAYS_COMPUTED = ("em", "f1", "unicode_em", "unicode_f1")  # the rewards that an evaluation calls without eval_reward
+# The rewards that an evaluation calls without eval_reward.
+_ALWAYS_COMPUTED = ("em", "f1", "unicode_em", "unicode_f1", "none")
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Source:
     curves: dict[str, list[tuple[float, float | None]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     run: str | None = None  # for an evaluation, the name of the run whose workdir holds it
+    questions: float | None = None  # for an evaluation, how many it scored
     has_true_rewards: bool = True  # false if its trajectories hold exact match in place of the run's own reward
 
 
@@ -122,11 +124,18 @@ def _read_evaluation(name: str, folder: epath.Path) -> Source:
         accuracy = in_evaluation(results["datasets"]) + in_breakdown(results.get("by", {}))
         step = finite(results["settings"].get("checkpoint"))
         has_true_rewards = _has_true_rewards(results)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        questions = finite(sum(finite(scores.get("count")) or 0 for scores in results["datasets"].values()))
+        left_out = sum(int(scores.get("left_out", 0)) for scores in results["datasets"].values())
+        if not results["datasets"]:
+            raise ValueError("there is no data set")
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise UserError(f"cannot read the scores in {folder / 'results.json'}: {error!r:.200}") from error
 
     source = Source(name, folder, False, settings, [row | {"step": step} for row in accuracy], logs=[])
     source.has_true_rewards = has_true_rewards
+    source.questions = questions
+    if left_out:
+        source.notes.append(f"The scores leave out {left_out:,} questions on which a tool failed.")
     if (folder / "trajectories.jsonl").exists():
         source.logs.append((None, folder / "trajectories.jsonl"))
     else:

@@ -1,6 +1,7 @@
 """Scores every stored trajectory, and chooses those that the page shows."""
 
 import json
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 
 from mrsearch_jax.agents.trajectory import Episode, Trajectory
 from mrsearch_jax.data.metadata import value_as_text
-from mrsearch_jax.engine.requests import Call, ToolReply
+from mrsearch_jax.engine.requests import Call, Piece, ToolReply
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.report.accuracy import finite
 from mrsearch_jax.report.sampling import EvenSample
@@ -22,6 +23,7 @@ MAX_BYTES_EACH = 2_000_000
 
 # By whether the first episode, and the final answer, are right. The rarer outcomes come first.
 _OUTCOMES = {(True, False): "broken", (False, True): "fixed", (True, True): "right", (False, False): "wrong"}
+_UNGRADED = "ungraded"  # without a gold answer
 
 
 def survey(sources: Sequence[Source]) -> tuple[list[list[dict[str, Any]]], list[str]]:
@@ -45,7 +47,7 @@ def _survey_source(index: int, source: Source, sample: EvenSample) -> list[dict[
                 outcomes = [_outcome(path) for path in rollout.paths()]
                 groups = [f"{column}={value_as_text(rollout.question, column)}" for column in columns]
                 place = {"source": index, "part": part, "line": line, "groups": groups}
-                rarest = min(outcomes, key=list(_OUTCOMES.values()).index)
+                rarest = min(outcomes, key=[*_OUTCOMES.values(), _UNGRADED].index)
                 sample.offer(
                     strata=(index, rarest, part, *groups),
                     order=(index, -(step or 0), line),
@@ -61,6 +63,8 @@ def _survey_source(index: int, source: Source, sample: EvenSample) -> list[dict[
 
 
 def _outcome(path: Trajectory) -> str:
+    if not path.has_gold:
+        return _UNGRADED
     first_em, _ = episode_scores(path, path.episodes[0])
     final_em, _ = final_scores(path)
     return _OUTCOMES[first_em == 1, final_em == 1]
@@ -79,6 +83,7 @@ def _describe_rollout(rollout: Trajectory, place: dict[str, Any], has_true_rewar
         "question": str(question.question),
         "golden": [str(answer) for answer in question.golden_answers],
         "is_game": rollout.is_game,
+        "has_failed_tool": rollout.has_failed_tool,
         "has_rewards": has_true_rewards or rollout.is_game,
     }
     described = []
@@ -97,7 +102,7 @@ def _describe_episode(path: Trajectory, episode: Episode) -> dict[str, Any]:
     em, _ = episode_scores(path, episode)
     return {
         "answer": None if episode.answer is None else str(episode.answer),
-        "right": em == 1,
+        "right": em == 1 if path.has_gold else None,
         "reward": finite(episode.reward),
         "turns": [_describe_turn(turn) for turn in episode.turns],
     }
@@ -108,9 +113,29 @@ def _describe_turn(turn: Call) -> dict[str, Any]:
         **{name: str(getattr(turn, name)) for name in ("text", "action", "argument")},
         **{name: finite(getattr(turn, name)) for name in ("tokens", "reward", "advantage", "cut_hits", "branch")},
         "cut": bool(turn.cut),
-        "signals": [(str(name), finite(value)) for name, value in turn.signals.items()],
+        "signals": [_describe_signal(turn, name) for name in turn.signals],
         "calls": _describe_calls(turn),
+        **({"token_texts": list(map(str, turn.token_texts))} if turn.token_texts else {}),
+        **({"context": list(map(_describe_piece, turn.rebuilt_context))} if turn.rebuilt_context else {}),
     }
+
+
+def _describe_signal(turn: Call, name: str) -> tuple[Any, ...]:
+    """Returns the signal's name and its value. One for each token has its mean there, and then its numbers."""
+    values = turn.signals[name]
+    if not isinstance(values, tuple):
+        return str(name), finite(values)
+    if not values or len(values) != len(turn.token_texts):
+        raise ValueError(f"the signal {name!r} has {len(values)} numbers for {len(turn.token_texts)} token_texts")
+    shown = [None if finite(value) is None else float(f"{value:.4g}") for value in values]
+    return str(name), None if None in shown else finite(turn.mean_signal(name)), shown
+
+
+def _describe_piece(piece: Piece) -> Piece:
+    if isinstance(piece, str):
+        return piece
+    start, end = piece
+    return operator.index(start), operator.index(end)
 
 
 def _describe_calls(turn: Call) -> list[dict[str, Any]]:
@@ -132,4 +157,5 @@ def _describe_call(reply: ToolReply, text: str, hits: Sequence[Any]) -> dict[str
         "observation": str(text),
         "hits": [{"id": str(hit.id), "title": str(hit.title), "text": str(hit.text)} for hit in hits],
         "cut_hits": finite(reply.cut_hits),
+        **({"error": str(reply.error)} if reply.error else {}),
     }

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mrsearch_jax.errors import UserError
+from mrsearch_jax.runtime.redaction import redacted
 from mrsearch_jax.runtime.threads import in_background, stop_requested
 
 NO_JAX = "it runs on the host while the step waits for it, so it must not use JAX: use NumPy"
@@ -30,11 +31,18 @@ _HIDDEN_FILES = (
 _event_loop_lock = threading.Lock()
 
 
+class CodeFailed(UserError):
+    """A user's code raised an exception or ran out of time. Unlike a broken contract, that may not happen again."""
+
+    kind = "TimeoutError"  # the name of the exception's type
+
+
 @contextlib.contextmanager
 def users_code(name: str) -> Iterator[None]:
     """Turns an exception into a `UserError` whose traceback has the user's frames and none of ours.
 
-    That includes the `SystemExit` of `sys.exit()`, which would otherwise end the run as if it had succeeded.
+    That includes the `SystemExit` of `sys.exit()`, which would otherwise end the run as if it had succeeded. Secrets
+    are hidden, since an HTTP client's error often repeats its URL.
     """
     try:
         yield
@@ -47,7 +55,12 @@ def users_code(name: str) -> Iterator[None]:
         report.stack[:] = _users_frames(report.stack) or report.stack[1:]
         hint = _hint(error)
         text = "".join(report.format(chain=not hint)).rstrip()
-        raise UserError(f"{name} raised an exception:\n{text}{hint}") from error
+        message = f"{name} raised an exception:\n{redacted(text)}{hint}"
+        if not isinstance(error, Exception):
+            raise UserError(message) from error
+        failure = CodeFailed(message)
+        failure.kind = type(error).__name__
+        raise failure from error
 
 
 def _hint(error: BaseException) -> str:
@@ -89,7 +102,7 @@ def on_host(name: str, seconds: float, function: Callable[..., Any], *arguments:
             frame = getattr(coroutine, "cr_frame", None) or sys._current_frames().get(thread_id)
             if frame:  # else it has not started, or has just ended
                 place = "".join(traceback.format_list(_users_frames(traceback.extract_stack(frame)))).rstrip()
-                raise UserError(f"{name} passed the time limit of config.code_timeout, {seconds:g} s, at\n{place}")
+                raise CodeFailed(f"{name} passed the time limit of config.code_timeout, {seconds:g} s, at\n{place}")
     return future.result()
 
 

@@ -107,7 +107,7 @@ class GameTask(Task):
         return self._resolve("warm_start.teacher", {"": functools.partial(game_teacher, self._env.memory)})
 
     def parts(self) -> dict[str, Part]:
-        return {"agent.name": self.agent, "env.name": self._class}
+        return super().parts() | {"env.name": self._class}
 
     def rollout_spec(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
         # A single-episode baseline is shown all the fresh attempts that it is tested on. Otherwise it would start RL

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +19,9 @@ from mrsearch_jax.agents.open_tool import open_tool
 from mrsearch_jax.agents.running_tools import OnDevices, ToolRunner
 from mrsearch_jax.agents.spec import RolloutSpec
 from mrsearch_jax.agents.teachers import follow_up, reading_teacher, second_look
+from mrsearch_jax.agents.tool_failures import Failures, Record
 from mrsearch_jax.agents.tools import JsonTool, RolloutView, Tool, schema_of
-from mrsearch_jax.config.fields import listed
+from mrsearch_jax.config.fields import AnyConfig, listed
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.data import Question, dataset_name, read_questions
@@ -27,6 +29,7 @@ from mrsearch_jax.data.layouts import split_source
 from mrsearch_jax.data.mixture import Mixture, weight_of
 from mrsearch_jax.endpoints.chat import HostedCalls, HostedChat
 from mrsearch_jax.endpoints.judge import JUDGE, Judge
+from mrsearch_jax.endpoints.rubric import rubric_of
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.parts import Part
@@ -42,6 +45,7 @@ _REWARDS = {
     "f1": rewards.f1,
     "unicode_em": rewards.unicode_em,
     "unicode_f1": rewards.unicode_f1,
+    "none": lambda prediction, golden_answers: 0.0,
 }
 _UNSUITED_SHARE = 0.1  # English data sets have a few such answers too
 _WORLDS = {"relations": relations.make, "fork": fork.make, "doors": doors.make}
@@ -54,10 +58,17 @@ _JSON_PIECES = ['<tool_call>{"name": "', '", "arguments": {"', '": "', '"}}</too
 
 
 class SearchTask(Task):
+    def __init__(self, config: AnyConfig) -> None:
+        super().__init__(config)
+        self._held_out_lacks_gold = False  # of the questions that `held_out` last gave
+        self._tool_records: dict[str, Record] = defaultdict(Record)
+
     def training_questions(self) -> Mixture:
         sources = listed(self.config.data.train)
         weights = list(map(weight_of, sources))
-        return Mixture(list(map(self._read, sources)), weights)
+        pools = list(map(self._read, sources))
+        self._check_reward_can_score(list(zip(sources, pools, strict=True)))
+        return Mixture(pools, weights)
 
     def held_out(self, limit: int) -> dict[str, list[Question]]:
         datasets: dict[str, list[Question]] = {}
@@ -70,7 +81,47 @@ class SearchTask(Task):
                 name = origin if origin and len(by_origin) > 1 else own_name
                 longer = source if len(by_origin) == 1 else f"{source} {name}"
                 datasets[longer if name in datasets else name] = questions[: limit or None]
+        self._held_out_lacks_gold = not all(question.golden_answers for each in datasets.values() for question in each)
+        if self.reports_reward():
+            self._check_reward_can_score([(f"the held-out {name}", each) for name, each in datasets.items()])
         return datasets
+
+    def _check_reward_can_score(self, sources: Sequence[tuple[str, Sequence[Question]]]) -> None:
+        """Raises unless every question of the named sources has the gold answer or rubric that the reward needs."""
+        reward = self.config.reward
+        column = self.config.judge.rubric if reward == JUDGE else ""
+        has_any_rubric = False
+        for name, questions in sources:
+            without_rubric = [each for each in questions if not rubric_of(each, column)] if column else questions
+            has_any_rubric |= len(without_rubric) < len(questions)
+            lacking = [question for question in without_rubric if not question.golden_answers]
+            if lacking and (cure := self._cure_for_missing_gold(column)):
+                first = lacking[0]
+                raise UserError(
+                    f"{name}: {len(lacking)} of the {len(questions)} questions have no gold answer, such as "
+                    f"{first.id!r}, {first.question!r:.80}. {cure}. If another field holds the answers, name it with "
+                    f"SOURCE#answer=FIELD; that question has ({', '.join(first.metadata)[:200]})"
+                )
+        if column and sources and not has_any_rubric:
+            progress.warn(f"{sources[0][0]}: no question has a rubric in {column!r}, so the judge goes by gold answers")
+
+    def _cure_for_missing_gold(self, rubric_column: str) -> str:
+        """Returns why the reward needs gold answers and what to do about that, or "" if it needs none."""
+        reward = self._reward
+        if self.config.reward == "none":
+            return ""
+        if self.config.reward == JUDGE:
+            if rubric_column:
+                return f"They have no rubric in {rubric_column!r} either, and the judge needs one or the other"
+            return "The judge needs one, or a rubric: name its column with --config.judge.rubric=FIELD"
+        if reward.built_in:
+            return (
+                f"The reward {reward.label} needs one. To grade by a rubric, set config.reward=judge and "
+                "config.judge.rubric; or name a reward of your own, or none"
+            )
+        if "golden_answers" in reward.parameters or not {"trajectory", "play"} & set(reward.parameters):
+            return f"{reward.label} takes the gold answers. A reward that can do without takes `trajectory` instead"
+        return ""
 
     def _read(self, source: str) -> Sequence[Question]:
         if (name := split_source(source)[0]) in (TRAIN, TEST):
@@ -131,7 +182,8 @@ class SearchTask(Task):
 
     @functools.cached_property
     def _tools(self) -> dict[str, Part]:
-        config, tools = self.config, dict[str, Part]()
+        config = self.config
+        tools: dict[str, Part] = {}
         built_ins = {"search": Tool("search", _SEARCH[config.agent.calls], self._search), "open": open_tool(None)}
         for spec in listed(config.agent.tools):
             part = resolve("agent.tools", spec, built_ins, config.code_timeout)
@@ -153,22 +205,25 @@ class SearchTask(Task):
         return self.retriever.search(queries, self.config.agent.top_k, seen)
 
     def parts(self) -> dict[str, Part]:
-        parts = {"agent.name": self.agent, "reward": self._reward} | self.environment_parts()
+        parts = super().parts() | {"reward": self._reward} | self.environment_parts()
         return parts | {f"agent.tools: {name}": part for name, part in self._tools.items()}
 
     def reports_reward(self) -> bool:
-        """In evaluations. The agent needs the reward there too, if it reveals outcomes or stops on success."""
+        """Without a gold answer, the reward is the only score. An agent needs it if it acts on its outcomes."""
         config = self.config
         needed = config.agent.reveal_outcome or config.agent.stop_on_success
-        return config.eval_reward or (needed and config.reward not in list(_REWARDS))
+        is_only_score = self._held_out_lacks_gold and config.reward != "none"
+        return config.eval_reward or is_only_score or (needed and config.reward not in list(_REWARDS))
 
     def rollout_spec(self, chat: Chat, purpose: Purpose) -> RolloutSpec:
         config = self.config
         wanted = purpose == "training" or (purpose == "evaluation" and self.reports_reward())
         is_free = purpose == "evaluation" and config.reward in list(_REWARDS)  # a warm start serves every reward
         reward = self._reward if wanted or is_free else resolve("reward", "em", _REWARDS)
-        agent, parts = config.agent, dict(self._tools)
-        is_native, can_open = agent.calls == "native", "open" in parts and parts["open"].built_in
+        agent = config.agent
+        parts = dict(self._tools)
+        is_native = agent.calls == "native"
+        can_open = "open" in parts and parts["open"].built_in
         prompts = config.prompts.suited_to(is_native, can_open)
         call_format = (HostedCalls if isinstance(chat, HostedChat) else JsonCalls) if is_native else TagCalls
         calls = call_format(chat, {name: part.value for name, part in parts.items()})
@@ -184,15 +239,27 @@ class SearchTask(Task):
             )
         if can_open:
             parts["open"] = Part(open_tool(observe), "open")
-        tools = {name: ToolRunner(part, observe, agent.unseen_passages) for name, part in parts.items()}
+        tools = {
+            name: ToolRunner(part, observe, agent.unseen_passages, self._failures_of(name, part, purpose))
+            for name, part in parts.items()
+        }
         on_devices = self._on_devices(observe) if purpose != "warm start" else None  # which has no sampler
         members = {"reward": reward, "tools": tools, "prompts": prompts, "on_devices": on_devices}
         return self._rollout_spec(calls, purpose, actions, **members)
 
+    def _failures_of(self, name: str, tool: Part, purpose: Purpose) -> Failures | None:
+        """Returns what catches the tool's exceptions, if it is the user's or asks a retriever of the user's."""
+        users = self.environment_parts().get("search") if tool.built_in else Part(tool.value.function, tool.label)
+        if not users:
+            return None
+        # A warm start passes over a demonstration in which a tool fails, so an outage would change what it teaches.
+        return Failures(name, users.needs.retries, self._tool_records[name], purpose != "warm start")
+
     def _on_devices(self, observe: Observer) -> OnDevices | None:
         if not (self.config.search_options.on_devices and self.retriever):
             return None
-        index, agent = getattr(self.retriever, "back_end", None), self.config.agent
+        index = getattr(self.retriever, "back_end", None)
+        agent = self.config.agent
         if self.retriever.kind != "dense-exact" or not hasattr(index, "best_of"):
             raise UserError("config.search_options.on_devices needs a flat dense index in a folder or a FAISS file")
         return OnDevices(index, agent.top_k, observe, agent.unseen_passages, self.config.search_depth)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -46,7 +47,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def held_out(self, limit: int) -> dict[str, list[Question]]:
-        """By data set; the first `limit` of each, or with 0 all."""
+        """Returns the held-out questions by data set: the first `limit` of each, or with 0 all."""
 
     @abc.abstractmethod
     def opened(self, home: Path) -> AbstractContextManager[str]:
@@ -63,9 +64,13 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def teacher(self) -> Part: ...
 
-    @abc.abstractmethod
+    @functools.cached_property
+    def group_reward(self) -> Part | None:
+        return self._resolve("group_reward", {}) if self.config.group_reward else None
+
     def parts(self) -> dict[str, Part]:
-        """By config field, those that RL runs on the host."""
+        """Returns the parts that RL runs on the host, by config field."""
+        return {"agent.name": self.agent} | ({"group_reward": self.group_reward} if self.group_reward else {})
 
     def check_parts(self) -> None:
         """Loads the parts that RL runs on the host, so that a mistake in one shows before the model is loaded."""
@@ -73,14 +78,14 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def vocabulary(self) -> list[str]:
-        """Pieces of text that the tiny model's tokenizer keeps whole."""
+        """Returns the pieces of text that the tiny model's tokenizer keeps whole."""
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Its part of what a score depends on."""
+        """Returns its part of what a score depends on."""
 
     def environment_parts(self) -> dict[str, Part]:
-        """By config field, the user's retriever or game, if the config names one."""
+        """Returns the user's retriever or game by its field, if the config names one."""
         names = {"search": is_own_retriever(self.config.search), "env.name": is_code("env.name", self.config.env.name)}
         return {name: self._resolve(name, {}) for name, is_users in names.items() if is_users}
 
@@ -90,12 +95,12 @@ class Task(abc.ABC):
         return tuple(source and source_digest(source) for source in sources)
 
     def index_numbers(self) -> int:
-        """How many numbers the passages' vectors have, if the devices hold them. The task must be open."""
+        """Returns how many numbers the passages' vectors have, if the devices hold them. The task must be open."""
         index = getattr(self.retriever, "back_end", None) if self.config.search_options.on_devices else None
         return math.prod(getattr(index, "shape", [0]))
 
     def reports_reward(self) -> bool:
-        """In evaluations."""
+        """Returns whether an evaluation calls the reward, and reports it. Ask for `held_out` first."""
         return self.config.eval_reward
 
     def max_calls(self, episodes: int) -> int:
@@ -105,7 +110,7 @@ class Task(abc.ABC):
         return on_a_path * self.agent.needs.branches
 
     def check_room(self, chat: Chat, questions: Sequence[Question], most_too_long: float) -> None:
-        """A question that leaves the model no room earns nothing. Past that share of them, it is an error."""
+        """Warns of questions that leave the model no room in its context, and raises past that share of them."""
         spec = self.rollout_spec(chat, "warm start")  # which calls no reward of the user's
         sample = questions[:: max(len(questions) // (8 if spec.new_game else _CHECKED), 1)]
         if too_long := [question for question in sample if not fits(spec, question)]:
@@ -146,6 +151,7 @@ class Task(abc.ABC):
             tags=tags,
             max_calls=self.max_calls(settings.episodes),
             branches=self.agent.needs.branches if purpose == "training" else 1,
+            group_reward=self.group_reward if purpose == "training" else None,
             retriever=self.retriever,
             **members,
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mrsearch_jax.agents.group_reward import rewarded_together
 from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.scoring import floor_silence
 from mrsearch_jax.agents.spec import RolloutSpec
@@ -26,7 +27,7 @@ class History(NamedTuple):
     """For each training question, sums over all its rollouts so far."""
 
     rollouts: np.ndarray
-    successes: np.ndarray  # exact matches of the final answer, or games won
+    successes: np.ndarray  # exact matches of the final answer, or games won; see `_success`
     reward: np.ndarray  # of the last episode
 
 
@@ -73,7 +74,10 @@ class Batch:
         return [self._agents_for(first) for first, *_ in self._questions]
 
     def _agents_for(self, question: Question) -> list[Agent]:
-        return [rollout(self._spec, question) for _ in range(self._config.group_size)]
+        size = self._config.group_size
+        if self._spec.group_reward:
+            return rewarded_together(self._spec, self._spec.group_reward, question, size)
+        return [rollout(self._spec, question) for _ in range(size)]
 
     def on_group(self, members: Sequence[Rollout]) -> list[Agent] | None:
         """Settles the rewards of a group that has ended. Returns the agents that replace it, if any do."""
@@ -111,11 +115,16 @@ def unplayed_calls(trajectory: Trajectory) -> list[Call]:
     ]
 
 
+def _success(path: Trajectory) -> float:
+    """Returns the exact match. Without a gold answer, it returns the last reward, held between 0 and 1."""
+    return final_scores(path)[0] if path.has_gold else min(max(path.episodes[-1].reward, 0), 1)
+
+
 def outcomes_of(positions: Sequence[Sequence[int]], draws: Sequence[Sequence[Group]]) -> list[Outcome]:
     """Returns how each question that was played has fared. A rollout that branches counts as the mean of its paths."""
 
     def outcome(position: int, group: Group) -> Outcome:
-        means = [np.mean([(final_scores(p)[0], p.episodes[-1].reward) for p in t.paths()], axis=0) for t in group]
+        means = [np.mean([(_success(p), p.episodes[-1].reward) for p in t.paths()], axis=0) for t in group]
         return Outcome(position, len(group), *np.sum(means, axis=0).tolist())
 
     return [

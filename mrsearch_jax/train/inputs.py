@@ -1,13 +1,17 @@
 """What a config's files and import paths hold, read once for a run."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mrsearch_jax.config.code import Code, users_values
-from mrsearch_jax.config.contents import source_digest
+from mrsearch_jax.config.contents import json_digest, source_digest
 from mrsearch_jax.config.fields import Config, is_traces
 from mrsearch_jax.config.resolver import resolve
 from mrsearch_jax.data import Question
 from mrsearch_jax.data.mixture import Mixture
+from mrsearch_jax.endpoints.judge import JUDGE
+from mrsearch_jax.endpoints.rubric import rubric_of
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.evaluate.scoring import check_same_job
 from mrsearch_jax.runtime import multihost, progress
@@ -43,9 +47,10 @@ def read_inputs(config: Config) -> Inputs:
         raise UserError("config.data.curriculum chooses the questions, so their sources cannot have a #weight")
     if not config.env.name:
         _warn_of_overlap(questions, held_out)
+        _check_keep_best(config.keep_best, held_out)
 
     digests = _digests(config, questions, has_users_code=bool(values))
-    identity = Identity(config, digests, code, {name: questions_digest(each) for name, each in held_out.items()})
+    identity = Identity(config, digests, code, {name: _digest(config, each) for name, each in held_out.items()})
     check_same_job(config, held_out)
     if multihost.count() > 1:
         # A part's values may differ among hosts, as the address of a local server does.
@@ -56,7 +61,7 @@ def read_inputs(config: Config) -> Inputs:
 
 def _digests(config: Config, questions: Mixture, has_users_code: bool) -> dict[str, str]:
     """Returns what a resume must find unchanged in the files that the config names."""
-    digests = {"training questions": questions_digest(questions)}
+    digests = {"training questions": _digest(config, questions)}
     if len(questions.pools) > 1:
         shares = (f"{share} from {len(pool)}" for pool, share in questions.pools)
         digests["training questions"] += ", mixed as " + ", ".join(shares)
@@ -68,6 +73,20 @@ def _digests(config: Config, questions: Mixture, has_users_code: bool) -> dict[s
     if config.warm_start.steps and is_traces(teacher) and (traces := source_digest(teacher)) != teacher:
         digests["the warm start's traces"] = traces
     return digests
+
+
+def _digest(config: Config, questions: Sequence[Question]) -> str:
+    """Returns a digest of the questions and of what they are graded by: their gold answers, and any rubrics."""
+    digest = questions_digest(questions)
+    if config.reward == JUDGE and config.judge.rubric:
+        digest += f", rubrics {json_digest([rubric_of(question, config.judge.rubric) for question in questions])}"
+    return digest
+
+
+def _check_keep_best(keep_best: str, held_out: dict[str, list[Question]]) -> None:
+    has_gold = any(question.golden_answers for each in held_out.values() for question in each)
+    if held_out and not has_gold and re.fullmatch(r"-?eval/(em|f1)(_episode_\d+)?", keep_best):
+        raise UserError(f"config.keep_best is {keep_best}, but no held-out question has a gold answer: use eval/reward")
 
 
 def _warn_of_overlap(questions: Mixture, held_out: dict[str, list[Question]]) -> None:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
+from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.agents.scoring import settle_signals
 from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.requests import Call
@@ -39,8 +41,9 @@ def _all_calls(groups: Sequence[Group]) -> list[Call]:
 class Replay:
     """Copies of the user's groups, with their edits settled, laid out as a batch."""
 
-    def __init__(self, groups: Any, config: Config, parts: TracedParts) -> None:
+    def __init__(self, groups: Any, config: Config, parts: TracedParts, chat: Chat) -> None:
         self._config = config
+        self._chat = chat
         self._parts = parts
         is_nested = isinstance(groups, Sequence) and all(isinstance(group, Sequence) for group in groups)
         if not is_nested or not all(isinstance(each, Trajectory) for group in groups for each in group):
@@ -95,6 +98,7 @@ class Replay:
         if calls > self._parts.max_calls or len(paths) > self._parts.branches:
             raise UserError(f"{place} has more calls or paths than this trainer's agent can have")
         for call in copies.values():
+            settle_signals(lambda rule: UserError(f"in {place}, {rule}"), call, self._chat)
             self._settle_advantage(call, place, is_credited)
         return paths[0]
 

@@ -59,7 +59,7 @@ def _public(method: Method) -> Method:
 class Trainer:
     """Warm-starts, or resumes the run in `workdir`. Without one it stores nothing. See docs/python.md.
 
-    A KeyboardInterrupt, or an error in a tool or a reward, leaves it usable at its last whole step.
+    A KeyboardInterrupt, or an error in a reward or another part, leaves it usable at its last whole step.
     """
 
     def __init__(self, config: AnyConfig, workdir: PathLike | None = None, *, verbose: bool = False) -> None:
@@ -161,7 +161,7 @@ class Trainer:
     @_public
     def update(self, groups: Sequence[Sequence[Trajectory]]) -> Row:
         """Takes a step on groups from `rollout`, which may be filtered, edited or old. Returns its row of metrics."""
-        batch = replay.Replay(groups, self._config, self._compiled_step.parts)
+        batch = replay.Replay(groups, self._config, self._compiled_step.parts, self._run.spec.chat)
         self._compile(batch.size)
         return self._whole_or_not_at_all(functools.partial(self._update, batch))
 

@@ -205,7 +205,7 @@ def teaching(task: Task, model: Model, questions: Mixture) -> tuple[Teach, int]:
             (question,) = questions.sample(rng, 1)
         raise UserError(
             f"config.warm_start.teacher had nothing to show for {_MOST_FAILURES} questions in a row. Check that its "
-            f"turns fit config.agent.turn_tokens, {spec.settings.turn_tokens}, and that the passages hold the answers "
+            f"turns fit config.agent.turn_tokens, {spec.settings.turn_tokens}, and that the passages hold gold answers "
             "word for word, within config.agent.observation_tokens. Or choose another teacher"
         )
 

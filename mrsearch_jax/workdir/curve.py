@@ -15,20 +15,24 @@ def plot_curve(rows: Sequence[Mapping[str, float]], path: PathLike) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    held_out = "Held-out episodes won" if is_game(rows) else "Held-out exact match"
-    panels = (("Training reward", "reward_episode_", ""), (held_out, "eval/em_episode_", "o"))
-    numbers = (re.fullmatch(r"(?:reward|eval/em)_episode_(\d+)", name) for row in rows for name in row)
+    panels = [("Training reward", "reward_episode_", "")]
+    if any("eval/reward_episode_1" in row for row in rows) and not any("eval/em" in row for row in rows):
+        panels.append(("Held-out reward", "eval/reward_episode_", "o"))
+    elif any("eval/em" in row for row in rows):
+        panels.append(("Held-out episodes won" if is_game(rows) else "Held-out exact match", "eval/em_episode_", "o"))
+    numbers = (re.fullmatch(r"(?:eval/)?(?:reward|em)_episode_(\d+)", name) for row in rows for name in row)
     episodes = max((int(found[1]) for found in numbers if found), default=1)
-    for axes, (title, prefix, marker) in zip(figure.subplots(1, 2), panels, strict=True):
-        low, high = 0.0, 1.0  # the range of a score; a game's rewards, or a user's, widen it
+    for axes, (title, prefix, marker) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        shown = [0.0, 1.0]  # the range of a score; a game's rewards, or a user's, widen it
         for n in range(1, episodes + 1):
             points = [row for row in rows if row.get(f"{prefix}{n}") is not None]
-            steps, values = ([row[key] for row in points] for key in ("step", f"{prefix}{n}"))
-            low, high = min([low, *values]), max([high, *values])
+            steps = [row["step"] for row in points]
+            values = [row[f"{prefix}{n}"] for row in points]
+            shown += values
             width = 1 + 2 * (episodes - n) / episodes  # earlier ones wider, so that equal curves all show
             axes.plot(steps, values, marker=marker, markersize=3 * width, linewidth=width, label=f"episode {n}")
-        margin = 0.02 * (high - low)
-        axes.set(title=title, xlabel="RL step", ylim=(low - margin, high + margin))
+        margin = 0.02 * (max(shown) - min(shown))
+        axes.set(title=title, xlabel="RL step", ylim=(min(shown) - margin, max(shown) + margin))
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     figure.legend(handles=axes.lines, loc="outside right center")

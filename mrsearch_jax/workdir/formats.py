@@ -20,14 +20,19 @@ RESULTS_FORMAT = 1  # of results.json and the trajectories beside it
 Row = dict[str, Any]  # one step's metrics
 
 
+def is_evaluated(row: Row) -> bool:
+    """Returns whether the row has the figures of an evaluation. Which ones it has depends on the questions."""
+    return any(name.startswith("eval/") for name in row)
+
+
 def read_run(workdir: PathLike) -> dict[str, Any]:
-    """The run's `config`, and its `inputs`: what the config's files and servers held. Other keys may be absent."""
+    """Returns run.json. It has the `config`, and the `inputs` that its files and servers held; others may be absent."""
     run = read_sections(as_path(workdir) / "run.json", RUN_FORMAT, "config", "inputs")
     return {"checksums_from": math.inf if run["format"] == 1 else 0} | run
 
 
 def read_results(folder: PathLike) -> dict[str, Any]:
-    """An evaluation's scores, under `datasets`, and its `settings`."""
+    """Returns an evaluation's scores, under `datasets`, and its `settings`."""
     path = reachable(folder) / "results.json"
     if not path.exists():
         raise UserError(f"{folder} has no results.json: name the --out folder of a finished `mrsearch eval`")
@@ -46,8 +51,9 @@ def read_sections(path: epath.Path, known_format: int, *names: str) -> dict[str,
 
 
 def read_metrics(workdir: PathLike) -> tuple[list[Row], bool]:
-    """The rows of metrics.jsonl, if there is one, and whether it ends in half a line, as after a kill."""
-    path, rows = as_path(workdir) / "metrics.jsonl", []
+    """Returns the rows of metrics.jsonl, if there is one, and whether it ends in half a line, as after a kill."""
+    path = as_path(workdir) / "metrics.jsonl"
+    rows: list[Row] = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
         if not line.strip():
             continue
@@ -66,7 +72,7 @@ def read_metrics(workdir: PathLike) -> tuple[list[Row], bool]:
 
 
 def questions_digest(questions: Sequence[Question]) -> str:
-    """How run.json records questions: by content, since their files may move."""
+    """Returns what run.json records of questions. They count by content, since their files may move."""
     content = json.dumps([(question.question, question.golden_answers) for question in questions])
     return f"{len(questions)}, {hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
@@ -78,14 +84,16 @@ def metadata_digest(questions: Iterable[Question]) -> str:
 
 def json_lines(trajectories: Iterable[Trajectory], **fields: Any) -> str:
     def line(trajectory: Trajectory) -> str:
-        em, f1 = final_scores(trajectory)
-        return json.dumps(fields | trajectory.to_json() | {"answer": trajectory.answer, "em": em, "f1": f1}) + "\n"
+        stored = fields | trajectory.to_json() | {"answer": trajectory.answer}
+        if trajectory.has_gold:
+            stored["em"], stored["f1"] = final_scores(trajectory)
+        return json.dumps(stored) + "\n"
 
     return "".join(map(line, trajectories))
 
 
 def read_trajectories(path: PathLike) -> Iterator[tuple[str, Trajectory]]:
-    """Each with its data set's name, which is empty in a training log."""
+    """Yields each trajectory after its data set's name, which is empty in a training log."""
     with as_path(path).open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:

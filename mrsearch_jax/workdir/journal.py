@@ -17,7 +17,7 @@ from mrsearch_jax.runtime.paths import PathLike, is_remote
 from mrsearch_jax.runtime.redaction import redacted
 from mrsearch_jax.workdir import best, curve, without_base
 from mrsearch_jax.workdir.folder import Workdir
-from mrsearch_jax.workdir.formats import RUN_FORMAT, Row, read_metrics
+from mrsearch_jax.workdir.formats import RUN_FORMAT, Row, is_evaluated, read_metrics
 from mrsearch_jax.workdir.futility import futile_streak
 from mrsearch_jax.workdir.identity import Identity, keep_evaluations_apart
 from mrsearch_jax.workdir.logs import Logs, StoredLogs, numbers_from
@@ -133,7 +133,10 @@ class Journal:
         self._logs.write(step, dict(metrics), trajectories[: self._config.logged_trajectories])
         if self._tracker:
             self._tracker.write(step, metrics)
-        shown = [name for name in ("reward", "searches", "grad_norm", "seconds", "eval/em") if name in metrics]
+        score = next(
+            (name for name in ("eval/em", "eval/reward", "eval/left_out_share") if name in metrics), "eval/searches"
+        )
+        shown = [name for name in ("reward", "searches", "grad_norm", "seconds", score) if name in metrics]
         progress.note(f"step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
         return dict(self.rows[-1])
 
@@ -212,7 +215,7 @@ class Journal:
     def evaluation_is_due(self, step: int) -> bool:
         config = self._config
         due = step in (0, config.steps) or (config.eval_every > 0 and step % config.eval_every == 0)
-        return due and not any(row["step"] == step and "eval/em" in row for row in self.rows)
+        return due and not any(row["step"] == step and is_evaluated(row) for row in self.rows)
 
     def check_finished(self, inputs: Mapping[str, str]) -> None:
         """Takes the place of `begin` for a run that has nothing left to do. Only a change of its code is recorded."""

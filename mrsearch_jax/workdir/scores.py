@@ -1,4 +1,7 @@
-"""Figures that summarise trajectories. In a game, winning takes the place of an exact match."""
+"""Figures that summarise trajectories.
+
+In a game, winning takes the place of an exact match. A question without a gold answer has no exact match or F1.
+"""
 
 import math
 import warnings
@@ -18,7 +21,7 @@ _RESAMPLES = 2000
 
 
 def behaviour(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    """Counts per rollout, the share of actions that are invalid, and the share of contexts that overflow."""
+    """Returns counts per rollout, the share of actions that are invalid, and the share of contexts that overflow."""
     turns = [turn for trajectory in trajectories for turn in trajectory.turns()]
     played = [episode for trajectory in trajectories for episode in trajectory.episodes if episode.turns]
     return {
@@ -35,7 +38,7 @@ def count_uses(calls: Iterable[Call], tool: str) -> int:
 
 
 def final_scores(trajectory: Trajectory) -> tuple[float, float]:
-    """EM and F1 of the last answer given; or whether any episode was won."""
+    """Returns EM and F1 of the last answer given, or whether any episode was won. Check `has_gold` first."""
     won = any(episode.success for episode in trajectory.episodes)
     return episode_scores(trajectory, Episode(answer=trajectory.answer, success=won))
 
@@ -50,8 +53,39 @@ def episode_scores(trajectory: Trajectory, episode: Episode) -> tuple[float, flo
 def evaluation_scores(
     trajectories: Sequence[Trajectory], episodes: int, samples: int = 1, intervals: bool = True
 ) -> dict[str, Any]:
-    """Takes each question's `samples` trajectories side by side. docs/evaluation.md defines every name."""
-    by_question = [trajectories[start : start + samples] for start in range(0, len(trajectories), samples)]
+    """Returns the scores that docs/evaluation.md defines. It takes each question's `samples` side by side."""
+    by_question = in_groups(trajectories, samples)
+    with_gold = [group for group in by_question if group[0].has_gold]
+    scores: dict[str, Any] = {"count": len(by_question)}
+    if 0 < len(with_gold) < len(by_question):
+        scores["gold_count"] = len(with_gold)
+    if with_gold:
+        scores |= _gold_scores(with_gold, episodes, intervals)
+    return scores | behaviour(trajectories)
+
+
+def in_groups(trajectories: Sequence[Trajectory], samples: int) -> list[Sequence[Trajectory]]:
+    """Returns the trajectories of each question."""
+    return [trajectories[start : start + samples] for start in range(0, len(trajectories), samples)]
+
+
+def without_tool_failures(trajectories: Sequence[Trajectory], samples: int) -> list[Trajectory]:
+    """Returns the trajectories of the questions on which no tool failed. The others say nothing of the model."""
+    groups = in_groups(trajectories, samples)
+    return [each for group in groups if not any(other.has_failed_tool for other in group) for each in group]
+
+
+def reward_scores(trajectories: Sequence[Trajectory], episodes: int, samples: int, intervals: bool) -> dict[str, Any]:
+    """Returns the mean reward of the last episode, and of each."""
+    rewards_QGN = np.reshape([[e.reward for e in padded(t, episodes)] for t in trajectories], (-1, samples, episodes))
+    last_Q = rewards_QGN[..., -1].mean(axis=1)
+    scores = {"reward": float(last_Q.mean()), "reward_by_episode": rewards_QGN.mean(axis=(0, 1)).tolist()}
+    # A reward has no known range, so equal values give no interval.
+    return scores | ({"reward_interval": bootstrap_interval(last_Q)} if intervals and np.ptp(last_Q) else {})
+
+
+def _gold_scores(by_question: Sequence[Sequence[Trajectory]], episodes: int, intervals: bool) -> dict[str, Any]:
+    samples = len(by_question[0])
     em_Q, f1_Q = np.array([[final_scores(t) for t in group] for group in by_question]).mean(axis=1).T
     each = [[[episode_scores(t, episode) for episode in padded(t, episodes)] for t in group] for group in by_question]
     em_QGN, f1_QGN = np.moveaxis(np.array(each), -1, 0)
@@ -60,15 +94,13 @@ def evaluation_scores(
         return {name: float(values_Q.mean())} | ({f"{name}_interval": score_interval(values_Q)} if intervals else {})
 
     scores = {
-        "count": len(by_question),
         **mean("em", em_Q),
         **mean("f1", f1_Q),
         "em_by_episode": em_QGN.mean(axis=(0, 1)).tolist(),
         "f1_by_episode": f1_QGN.mean(axis=(0, 1)).tolist(),
         "best_of_n_em": float(em_QGN.max(axis=(1, 2)).mean()),
-        **behaviour(trajectories),
     }
-    if trajectories[0].is_game:
+    if by_question[0][0].is_game:
         scores["pass_at"] = np.maximum.accumulate(em_QGN, axis=2).mean(axis=(0, 1)).tolist()
         if samples > 1:
             scores["diversity"] = float(np.mean([diversity(group) for group in by_question]))
@@ -79,12 +111,18 @@ def evaluation_scores(
 
 
 def mean_over_datasets(datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Weighs each data set alike, as the papers do. A score that some lack is the mean of those that have it."""
+    """Returns means in which each data set weighs alike, as in the papers. One that lacks a score is left out of it."""
     names = dict.fromkeys(name for scores in datasets.values() for name in scores if not name.endswith("_interval"))
     means = {
         name: np.mean([each[name] for each in datasets.values() if name in each], axis=0).tolist() for name in names
     }
-    return means | {"count": sum(scores["count"] for scores in datasets.values())}
+    totals = {"count": sum(scores["count"] for scores in datasets.values())}
+    if "left_out" in means:
+        totals["left_out"] = sum(scores.get("left_out", 0) for scores in datasets.values())
+    with_gold = sum(scores.get("gold_count", scores["count"]) for scores in datasets.values() if "em" in scores)
+    if 0 < with_gold < totals["count"]:
+        totals["gold_count"] = with_gold
+    return means | totals
 
 
 def breakdown(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,14 +136,14 @@ def breakdown(results: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def majority(trajectories: Sequence[Trajectory]) -> str | None:
-    """The commonest final answer, once normalised. A tie goes to the earliest sample."""
+    """Returns the commonest final answer, once normalised. A tie goes to the earliest sample."""
     answers = [trajectory.answer for trajectory in trajectories if trajectory.answer is not None]
     votes = Counter(map(rewards.normalize_answer, answers))
     return max(answers, key=lambda answer: votes[rewards.normalize_answer(answer)], default=None)
 
 
 def diversity(trajectories: Sequence[Trajectory]) -> float:
-    """The entropy, in nats, of the distinct sequences of actions and observations in the episodes played on a task."""
+    """Returns the entropy, in nats, of the distinct sequences of actions and observations played on one task."""
     paths = Counter(
         tuple((turn.argument, turn.observation) for turn in episode.turns if turn.action != "reflect")
         for trajectory in trajectories
@@ -116,19 +154,20 @@ def diversity(trajectories: Sequence[Trajectory]) -> float:
 
 
 def score_interval(scores_Q: np.ndarray) -> list[float]:
-    """For scores from 0 to 1. If all are equal, every resample is too, and the bootstrap would claim certainty."""
+    """Returns the interval of scores from 0 to 1. If all are equal, the bootstrap would claim certainty."""
     return bootstrap_interval(scores_Q) if np.ptp(scores_Q) else wilson_interval(scores_Q[0], len(scores_Q))
 
 
 def wilson_interval(share: float, count: float) -> list[float]:
-    """At 95%. It stays wide at 0 and 1, and the share need not be a whole number of questions."""
+    """Returns Wilson's 95% interval. It stays wide at 0 and 1, and the share need not be one of whole questions."""
     z2 = NormalDist().inv_cdf(0.975) ** 2 / count
-    centre, margin = share + z2 / 2, math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
+    centre = share + z2 / 2
+    margin = math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
     return [float(np.clip((centre + sign * margin) / (1 + z2), 0, 1)) for sign in (-1, 1)]
 
 
 def bootstrap_interval(*datasets: ArrayLike) -> list[float]:
-    """The 95% percentile interval of the mean over data sets of their means. It resamples each one's questions."""
+    """Returns the 95% percentile interval of the mean of the data sets' means. It resamples each one's questions."""
     from scipy import stats
 
     def mean(*samples: np.ndarray, axis: int) -> np.ndarray:
@@ -141,5 +180,5 @@ def bootstrap_interval(*datasets: ArrayLike) -> list[float]:
 
 
 def padded(trajectory: Trajectory, episodes: int) -> list[Episode]:
-    """Episodes that an early stop skipped repeat the last one played."""
+    """Returns so many episodes. Those that an early stop skipped repeat the last one played."""
     return trajectory.episodes + trajectory.episodes[-1:] * (episodes - len(trajectory.episodes))

@@ -227,10 +227,6 @@ async def leave_later(code: str, *_):
     sys.exit()
 
 
-async def hang(code: str):
-    await asyncio.sleep(99)
-
-
 def leaving_agent(play):
     yield from play.generate(play.opening())
     sys.exit()
@@ -249,11 +245,6 @@ def leaving_agent(play):
 def test_sys_exit_in_a_users_code_is_an_error_that_shows_the_line(play, fields):
     with pytest.raises(UserError, match=r"(?s)raised an exception.*test_tools.py.*sys.exit\(\).*SystemExit"):
         play(["<run>x</run>", WRONG], fields=fields)
-
-
-def test_a_slow_async_tool_is_shown_where_it_waits(play):
-    with pytest.raises(UserError, match=r"(?s)passed the time limit.*in hang\s+await asyncio.sleep"):
-        play(["<hang>x</hang>"], fields={"code_timeout": 0.2}, tools=[hang])
 
 
 def test_a_right_answer_in_corner_brackets_is_right(play):

@@ -113,9 +113,33 @@ def test_short_rows_are_read_and_the_first_is_named(write, caplog):
     assert warning.startswith(f"{path}, line 3: only 2 of 3 cells")
 
 
+@pytest.mark.parametrize(
+    ("text", "suffix", "warning"),
+    [
+        ('{"question": "Why, then?", "rubric": "r"}', "", ""),
+        ('{"question": "Why, then?"}', "", ""),
+        ('Questions\n\nQuestion;Rubrics\nWhy, then?;"a; b"\n', "", ""),
+        ("question\nWhy, then?\n", "", ""),
+        ('question,answer\n"Why, then?",x\n', "#answer=none", ""),
+        ('{"question": "Why, then?", "golden_answers": []}', "", "line 1: the answer is empty"),
+        ('{"question": "Why, then?", "answer": NaN}', "", "line 1: the answer is empty"),
+        ('Question\nquestion,solution\n"Why, then?",x\n', "", "line 3: no field is read as a gold answer"),
+    ],
+)
+def test_a_question_may_have_no_answer_and_draws_a_warning_if_that_could_be_a_mistake(
+    write, caplog, text, suffix, warning
+):
+    (question,) = read_questions(f"{write('q', text)}{suffix}")
+    assert (question.question, question.golden_answers) == ("Why, then?", ())
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_an_answer_field_that_is_named_must_exist(write):
+    with pytest.raises(UserError, match=r"no question has an answer in soluton. The other fields are \(solution\)"):
+        read_questions(f"""{write("q", '{"question": "q", "solution": "a"}')}#answer=soluton""")
+
+
 FAULTS = {
-    "line 3: the answer is empty": GOOD + '\n{"question": "q", "golden_answers": []}',
-    "line 2: the answer is empty": GOOD + '{"question": "q", "answer": NaN}',
     "line 2: no question among the fields (text, answer)": GOOD + '{"text": "q", "answer": "a"}',
     "line 2: invalid JSON": GOOD + GOOD.replace("}", "") + GOOD,
     "line 2: expected a JSON object": GOOD + "42\n",
@@ -176,8 +200,8 @@ def test_hugging_face_files(write, bucket, new_writer):
     bucket.pipe("gs://bucket/plain", content)
     for source in (write("plain", content), write("packed", gzip.compress(content)), "gs://bucket/plain"):
         assert read_questions(source) == EXPECTED
-    with pytest.raises(UserError, match="row 3: the answer is empty"):
-        read_questions(write("bad", arrow_bytes([*ROWS, {"question": "q"}], new_writer)))
+    with pytest.raises(UserError, match="row 3: the question is empty"):
+        read_questions(write("bad", arrow_bytes([*ROWS, {"question": ""}], new_writer)))
 
 
 def test_save_to_disk_folders(write, tmp_path):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from endpoint import endpoint
 from servers import free_ports
 from toys import torch_model
 from train.test_python import QUESTIONS
@@ -103,6 +104,61 @@ def test_summary_agent(example):
     summaries = [trajectory.episodes[1].turns[0] for trajectory in trajectories]
     assert row["signal/summary_tokens"] == np.mean([len(call.ids) for call in summaries])
     assert any(call.action == "summary" for call in summaries)
+
+
+def test_full_context_answers_where_the_built_in_agent_overflows(tmp_path):
+    question = next(each for each in relations.generate()[2] if each.question.count("'s") == 3)
+
+    def played(changes):
+        task = make_task(load_config(EXAMPLES / "full_context.py", changes))
+        with task.opened(tmp_path):
+            spec = task.rollout_spec(Chat(tiny_card(task.vocabulary()).tokenizer), "training")
+            never_hasty = SimpleNamespace(random=lambda: 0)
+
+            def write(play, request):
+                text = task.teacher.value(play, request.actions, never_hasty)
+                return Call.of(request, spec.chat.encode(text)[: request.max_tokens])
+
+            return scripted(spec, question, write)
+
+    ours, built_in = played({"context_tokens": 62}), played({"context_tokens": 62, "agent.name": ""})
+    assert built_in.overflowed and not ours.overflowed and ours.answer == question.golden_answers[0]
+    assert [call.action for call in ours.turns()] == ["search", "summary"] * 3 + ["answer"]
+    assert [bool(call.rebuilt_context) for call in ours.turns()] == [False, False] + [True, False] * 2 + [True]
+    assert "summary" not in [call.action for call in played({"context_tokens": 256}).turns()]
+
+
+@pytest.mark.slow
+def test_full_context_trains():
+    changes = {"warm_start": {"steps": 100, "batch_size": 4, "learning_rate": 1e-2}, "questions_per_step": 4}
+    changes |= {"mesh.data": 1, "engine": {"slots": 8, "prefill_tokens": 64, "micro_batch_tokens": 256}}
+    config = load_config(EXAMPLES / "full_context.py", changes | {"reward": f"{CONFIG}:reward"})
+    with Trainer(config) as trainer:
+        calls, row = [call for each in flat(trainer.rollout()) for call in each.turns()], trainer.step()
+    assert any(call.action == "summary" and call.advantage for call in calls)
+    assert row["overflow_share"] == 0 and row["grad_norm"] > 0
+
+
+def test_ranking_judge(example, monkeypatch):
+    def alphabetically(request):
+        answers = [attempt["answer"] or "~" for attempt in json.loads(request["messages"][1]["content"])["attempts"]]
+        return f"Not [1, 1, 1, 1, 1], but\n```json\n{[1 + sorted(answers).index(each) for each in answers]}\n```"
+
+    with endpoint(alphabetically) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.model.partition("#")[0])
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        changes = {"options.judge": "big", "silence_may_pay": True, "ppo.entropy_weight": 0.01}
+        trainer = example("ranking_judge", changes)
+        groups = trainer.rollout()
+        assert len(server.requests) == len(groups) == 4
+        server.script = lambda _: "They are all fine."
+        row = trainer.step()
+    for group in groups:
+        answers = [trajectory.answer or "~" for trajectory in group]
+        wins = [sum((own < other) + (own == other) / 2 for other in answers) - 0.5 for own in answers]
+        assert [[episode.reward for episode in each.episodes] for each in group] == [[0, won / 4] for won in wins]
+    assert (row["signal/ranked"], row["zero_advantage_share"]) == (0, 1)
+    assert trainer.fork({"options.judge": ""}).step()["signal/ranked"] == 1
 
 
 def test_best_of_rest(example, warm_config):

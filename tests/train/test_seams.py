@@ -274,6 +274,37 @@ def test_a_run_that_cannot_learn_warns_at_once_and_then_stops(base, changes, cau
         fork.step()
 
 
+class Flaky:
+    """A search tool of which every n-th call fails."""
+
+    def __init__(self, every):
+        self.every, self.calls = every, itertools.count(1)
+
+    def search(self, query: str):
+        if next(self.calls) % self.every == 0:
+            raise ConnectionError
+        return [Hit("1", "", f"The {query} is Barak.", 1.0)]
+
+
+@pytest.mark.filterwarnings("ignore:(the tool search|most calls|this evaluation)")
+def test_a_tool_that_fails_one_call_in_twenty_finishes_a_run_and_one_that_always_fails_stops_it(warm_config, tmp_path):
+    flaky = Flaky(every=20)
+    config = warm_config({"agent.tools": [flaky.search], "steps": 3, "eval_every": 1, "max_futile_steps": 2})
+    with Trainer(config, tmp_path) as trainer:
+        rows = trainer.train()
+        assert all(0 < row["failed_share/search"] < 0.1 and row["grad_norm"] > 0 for row in rows[1:])
+        assert all("eval/em" in row for row in rows) and any(row.get("eval/left_out_share") for row in rows)
+
+        flaky.every = 1  # an outage
+        assert trainer.evaluate().keys() == {"eval/left_out_share"}
+        assert trainer.step()["failed_share/search"] == 1
+        with pytest.raises(UserError, match=r"(?s)search have failed in the last 2 steps.*checkpoints/3"):
+            trainer.step()
+        fork = trainer.fork()
+    with pytest.raises(UserError, match=r"(?s)failed 20 times in a row.*raise ConnectionError"):
+        fork.step()
+
+
 def test_what_can_be_known_at_the_start_is_refused_then(base, tmp_path):
     for long in (999, 100):
         rows = [{"question": "why " * 300 * (n < long) + "so?", "answer": "x"} for n in range(1000)]

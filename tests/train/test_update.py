@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from train.test_python import QUESTIONS, weights, without_time
+from whole_runs import json_lines
 
 from mrsearch_jax import Trainer, UserError, declare
 from mrsearch_jax.agents.trajectory import Episode, Trajectory
@@ -93,6 +94,20 @@ def test_old_rollouts_are_clipped_against_the_policy_that_sampled_them(base):
 def test_more_groups_than_a_step_has_make_one_batch(base, groups):
     twice = base.fork().update(groups + groups)
     assert twice["grad_norm"] == pytest.approx(base.fork().update(groups)["grad_norm"], rel=1e-4)
+
+
+def test_an_edited_token_signal_is_checked_logged_and_stored(base, groups, tmp_path):
+    edited = copy.deepcopy(groups)
+    for call in calls_of(edited):
+        call.signals["id"] = np.array(call.ids)
+    with base.fork(workdir=tmp_path) as fork:
+        assert fork.update(edited)["signal/id"] == pytest.approx(np.mean([np.mean(c.ids) for c in calls_of(edited)]))
+        stored = json_lines(tmp_path / "trajectories/000001.jsonl")[0]["episodes"][0]["turns"][0]
+        assert stored["signals"]["id"] == list(calls_of(edited)[0].ids)
+        assert "".join(stored["token_texts"]).startswith(stored["text"])
+        next(edited[1][2].turns()).signals["id"] = [1.0] * 99
+        with pytest.raises(UserError, match=r"in trajectory 2 of group 1, the signal 'id' must have .* and has 99"):
+            fork.update(edited)
 
 
 def test_what_cannot_be_trained_on_is_refused_by_its_place(base, groups):

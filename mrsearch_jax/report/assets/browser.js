@@ -119,6 +119,7 @@ function applyFilters(isOpen = (_, index) => index === 0) {
     ? `; ${whole(leftOut)} left out of this page were not searched`
     : `; ${whole(leftOut)} more left out`;
   byId("count").textContent = counted(matching.length, "trajectory", "trajectories") + (leftOut ? rest : "");
+  showTintLegend();
   byId("list").replaceChildren();
   showMore();
   matching.forEach((trajectory, index) => isOpen(trajectory, index) && openRow(index));
@@ -130,7 +131,7 @@ function showWhatIsLeftOut() {
   byId("left-out").textContent =
     `This page has ${whole(trajectories.length)} of the ${whole(stored)} stored trajectories: it holds at most ` +
     `${whole(limits.count)}, in ${limits.bytes / 1e6} MB, and none over ${limits.bytes_each / 1e6} MB. ` +
-    "Runs get equal shares, as do the four outcomes and then the steps or data sets, so rare outcomes are " +
+    "Runs get equal shares, as do the outcomes and then the steps or data sets, so rare outcomes are " +
     "over-represented in this list. The counts and scores above cover everything.";
 }
 
@@ -138,9 +139,13 @@ setOptions(byId("source"), [["", "all"], ...sources.map(({ name }, index) => [in
 setOptions(byId("part"), [["", "all"]]);
 setOptions(byId("group"), [["", "all"]]);
 byId("group").parentNode.hidden = !groupNames.length;
-setOptions(byId("outcome"), [["", "all"], ...Object.entries(OUTCOMES)]);
-byId("tints").hidden = !largestAdvantage.some(Boolean);
+const isOnOffer = ([outcome]) => outcome !== "ungraded" || sources.some(({ parts }) => storedCount(parts, outcome));
+setOptions(byId("outcome"), [["", "all"], ...Object.entries(OUTCOMES).filter(isOnOffer)]);
 showWhatIsLeftOut();
 for (const id of ["source", "part", "group", "outcome"]) byId(id).addEventListener("change", () => applyFilters());
+byId("shade").addEventListener("change", () => {
+  const open = matching.filter((_, index) => byId("list").children[index]?.open);
+  applyFilters((trajectory) => open.includes(trajectory));
+});
 byId("text").addEventListener("input", () => applyFilters());
 byId("more").addEventListener("click", () => showMore()[0].firstChild.focus());

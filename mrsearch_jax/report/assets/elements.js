@@ -30,7 +30,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const whole = (value) => (value === null ? NOTHING : value.toLocaleString("en"));
 const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 const percent = (value) => (typeof value === "number" ? (100 * value).toFixed(1) : NOTHING);
-const range = (interval = []) => interval.map(percent).join(" to ");
+const decimal = (value) => (typeof value === "number" ? value.toFixed(3) : NOTHING);
 const asPattern = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
 
 function figure(value) {

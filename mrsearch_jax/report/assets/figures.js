@@ -3,19 +3,30 @@
 const ticked = sources.map(() => html("input", { type: "checkbox", checked: "", autocomplete: "off" }));
 const swatches = sources.map(() => html("span"));
 const curves = sources.map((source) => new Map(source.curves));
-const datasets = unique([null, ...sources.flatMap(({ accuracy }) => accuracy.map(({ dataset }) => dataset))]);
-const columnOf = ({ part, column }) => `${part}, by ${column}`;
-const columns = unique(sources.flatMap(({ accuracy }) => accuracy.filter((row) => "column" in row).map(columnOf)));
+const allScores = sources.flatMap(({ accuracy }) => accuracy);
+const rewardDatasets = new Set(allScores.filter((row) => row.is_reward).map(({ dataset }) => dataset));
+const onlyRewards = allScores.length > 0 && allScores.every((row) => row.is_reward);
+const datasets = unique([...(onlyRewards ? [] : [null]), ...allScores.map(({ dataset }) => dataset)]);
+const columnOf = ({ part, column, is_reward }) => `${part}, by ${column}${is_reward ? " (reward)" : ""}`;
+const columns = unique(allScores.filter((row) => "column" in row).map(columnOf));
 
 const tickedSources = () => [...sources.keys()].filter((source) => ticked[source].checked);
 
-// Returns a score, with its interval below it.
-const withInterval = (score, interval) => [percent(score), interval?.length > 0 && html("small", {}, range(interval))];
+// Exact match is shown in percent, and a reward as it is.
+const formatOf = (row) => (row?.is_reward ? decimal : percent);
 
-// Returns the mean and the standard deviation of a share over seeds, as percentages.
-function withSpread(values) {
-  const figures = overSeeds(values);
-  return figures[0] === null ? NOTHING : figures.map(percent).join(PLUS_MINUS);
+// Returns a row's final score, or that of the episode `n`, with its interval below it.
+function withInterval(row, n = null) {
+  const format = formatOf(row);
+  const interval = (n === null ? row?.interval : row.episode_intervals[n]) ?? [];
+  const score = n === null ? row?.final : row.by_episode[n];
+  return [format(score), interval.length > 0 && html("small", {}, interval.map(format).join(" to "))];
+}
+
+// Returns the mean and the standard deviation over seeds of the final score, or of that of the episode `n`.
+function withSpread(rows, n = null) {
+  const figures = overSeeds(rows.map((row) => (n === null ? row.final : row.by_episode[n])));
+  return figures[0] === null ? NOTHING : figures.map(formatOf(rows[0])).join(PLUS_MINUS);
 }
 
 // Says which sources a chart leaves out, given pairs of a reason and the sources to which it applies.
@@ -27,14 +38,20 @@ function showAbsent(place, ...reasons) {
 
 function showRuns() {
   const rows = sources.map((source, index) => {
-    const latest = source.accuracy.findLast(({ dataset }) => dataset === null);
+    const exactMatch = source.accuracy.findLast(({ dataset }) => dataset === null);
+    const rewards = source.accuracy.filter((row) => row.is_reward && !row.is_start && !("column" in row));
+    const latest = exactMatch ?? rewards[0];
+    const meanReward = sum(rewards.map((row) => row.final)) / rewards.length;
+    const ungraded = storedCount(source.parts, "ungraded");
+    const hasGold = ungraded === 0 || ungraded < storedCount(source.parts);
     const lastStep = Math.max(0, ...source.curves.map(([, points]) => points.at(-1)[0]));
     return [
       html("label", {}, ticked[index], swatches[index], html("bdi", {}, source.name)),
-      withInterval(latest?.final, latest?.interval),
+      latest?.is_reward ? [NOTHING, html("small", {}, `reward ${decimal(meanReward)}`)] : withInterval(latest),
       whole(latest?.step ?? null),
-      source.is_run ? `training, ${counted(lastStep, "step")}` : `evaluation, ${counted(latest.count, "question")}`,
-      ...["", "fixed", "broken"].map((outcome) => whole(storedCount(source.parts, outcome))),
+      source.is_run ? `training, ${counted(lastStep, "step")}` : `evaluation, ${counted(source.questions, "question")}`,
+      whole(storedCount(source.parts)),
+      ...["fixed", "broken"].map((outcome) => whole(hasGold ? storedCount(source.parts, outcome) : null)),
       whole(trajectories.filter((trajectory) => trajectory.source === index).length),
     ];
   });
@@ -91,8 +108,12 @@ function showAccuracy() {
       return meanLine(lines, named(methodOf(seeds)));
     });
   const empty = "No ticked run has this by episode. The reward_episode curves show training, episode by episode.";
-  const format = (value) => `${figure(100 * value)}%`;
-  drawChart(byId("accuracy-chart"), series, { label: "Accuracy by episode", xName: "episode", format, empty });
+  const isReward = rewardDatasets.has(dataset);
+  const format = isReward ? figure : (value) => `${figure(100 * value)}%`;
+  const label = isReward ? "Reward by episode" : "Accuracy by episode";
+  byId("accuracy-title").textContent = label;
+  byId("scores-title").textContent = isReward ? "Held-out rewards" : "Held-out scores, %";
+  drawChart(byId("accuracy-chart"), series, { label, xName: "episode", format, empty });
 
   const rowsOf = (source) => rows.filter((row) => row.source === source);
   const undrawn = tickedSources().filter((source) => rowsOf(source).every((row) => !row.by_episode.length));
@@ -110,17 +131,17 @@ function showScores(groups) {
   const named = ({ source, is_start }, name) => [swatch(colourOf(source), is_start), html("bdi", {}, name)];
   const ofOne = (row) => [
     named(row, sources[row.source].name),
-    withInterval(row.final, row.interval),
+    withInterval(row),
     row.label,
     whole(row.count),
-    ...episodes.map((n) => withInterval(row.by_episode[n], row.episode_intervals[n])),
+    ...episodes.map((n) => withInterval(row, n)),
   ];
   const ofMethod = (seeds) => [
     html("b", {}, named(seeds[0], `${methodOf(seeds)}, ${seeds.length} seeds`)),
-    withSpread(seeds.map((row) => row.final)),
+    withSpread(seeds),
     seeds[0].label,
     "",
-    ...episodes.map((n) => withSpread(seeds.map((row) => row.by_episode[n]))),
+    ...episodes.map((n) => withSpread(seeds, n)),
   ];
   const cells = groups.flatMap((seeds) => [...(seeds.length > 1 ? [ofMethod(seeds)] : []), ...seeds.map(ofOne)]);
   const numbered = episodes.map((n) => `Episode ${n + 1}`);
@@ -137,6 +158,7 @@ function showBreakdown() {
     .map((source) => ({ source, rows: sources[source].accuracy.filter(isChosen) }))
     .filter(({ rows }) => rows.length);
   const groups = bySeeds(evaluations);
+  byId("breakdown-title").textContent = allScores.find(isChosen)?.is_reward ? "Rewards by value" : "Scores by value, %";
 
   function heading(seeds) {
     const name = seeds.length > 1 ? `${methodOf(seeds)}, ${seeds.length} seeds` : sources[seeds[0].source].name;
@@ -148,7 +170,7 @@ function showBreakdown() {
     const scores = rows.map((row) => row.final);
     const bar = html("span", { class: `bar colour-${colourOf(seeds[0].source) % COLOURS}` });
     bar.style.setProperty("--share", sum(scores) / scores.length);
-    return [seeds.length > 1 ? withSpread(scores) : withInterval(rows[0].final, rows[0].interval), bar];
+    return [seeds.length > 1 ? withSpread(rows) : withInterval(rows[0]), !rows[0].is_reward && bar];
   }
 
   const allRows = evaluations.flatMap(({ rows }) => rows);
@@ -212,7 +234,8 @@ const metricNames = metrics.map(([name]) => name);
 setOptions(byId("metric"), [...metricNames.entries()]);
 setOptions(byId("dataset"), [...datasets.map((name) => name ?? "mean of all").entries()]);
 setOptions(byId("column"), [...columns.entries()]);
-const defaultMetric = ["eval/em", "reward"].find((name) => curves.some((own) => own.get(name)?.length > 2));
+const hasCurve = (name) => curves.some((own) => own.get(name)?.length > 2);
+const defaultMetric = ["eval/em", "eval/reward", "reward"].find(hasCurve);
 byId("metric").value = Math.max(0, metricNames.indexOf(defaultMetric ?? "reward"));
 byId("curves").hidden = !metrics.length;
 document.querySelector("nav a[href='#curves']").hidden = !metrics.length;

@@ -5,6 +5,7 @@ const OUTCOMES = {
   broken: "broken by reflection",
   right: "right first and last",
   wrong: "wrong first and last",
+  ungraded: "without a gold answer",
 };
 const ACTIONS = new Map([
   ["act", "action"],
@@ -13,29 +14,14 @@ const ACTIONS = new Map([
 const FOLD_CHARACTERS = 600;
 const FOLD_LINES = 12;
 const CARD_CHARACTERS = 160; // of model text below a board
+const CONTEXT_CHARACTERS = 5e6; // pieces that refer to pieces could spell out a text of any length
 
-const turnsOf = (trajectory) => trajectory.episodes.flatMap((episode) => episode.turns);
-
-// A tint is as strong as its advantage is, against the largest of its run on this page.
-const largestAdvantage = sources.map(() => 0);
-for (const trajectory of trajectories) {
-  for (const { advantage } of turnsOf(trajectory)) {
-    largestAdvantage[trajectory.source] = Math.max(largestAdvantage[trajectory.source], Math.abs(advantage ?? 0));
-  }
-}
-
-function modelText({ text, advantage }, { source }) {
-  const node = html("div", { class: "model text" }, text || html("i", { class: "hint" }, "no text"));
-  if (advantage) {
-    node.classList.add("tint", advantage > 0 ? "up" : "down");
-    node.style.setProperty("--strength", Math.sqrt(Math.abs(advantage) / largestAdvantage[source]));
-  }
-  return node;
-}
+const signalFact = ([name, value, byToken]) =>
+  html("span", { class: "signal" }, html("bdi", {}, name), ` ${figure(value)}`, byToken ? " on average" : null);
 
 function turnFacts({ tokens, reward, advantage, signals, cut }, { has_rewards }) {
   const facts = [
-    ...signals.map(([name, value]) => html("span", { class: "signal" }, html("bdi", {}, name), ` ${figure(value)}`)),
+    ...signals.map(signalFact),
     has_rewards && `reward ${figure(reward)}`,
     advantage !== null && `advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`,
     counted(tokens, "token") + (cut ? ", cut at the limit" : ""),
@@ -108,6 +94,7 @@ function reply(text, golden) {
 
 // Returns what came back from one call of a tool or a game. `text` is its observation, as it is to be shown.
 function results(call, { golden }, text = call.observation && reply(call.observation, golden)) {
+  if (call.error) return [html("p", { class: "hint failed" }, "The tool failed. The model was told:"), text];
   const hasPassages = call.hits.length > 0 || call.cut_hits > 0;
   if (hasPassages || text) return [text, hasPassages && passages(call, golden)];
   return [call.action === "search" && html("p", { class: "hint" }, "No passages were found.")];
@@ -127,13 +114,41 @@ function turnResults(turn, trajectory) {
   return [own.length === 1 && results(own[0], trajectory), listed.map(callSection), shortened].flat();
 }
 
+// Returns the text of a turn's rebuilt context. A pair in it stands for those lines of the rebuilt context before.
+function contextText(turn, trajectory) {
+  let lines = [];
+  for (const each of turnsOf(trajectory).filter(({ context }) => context)) {
+    const earlier = lines;
+    let room = CONTEXT_CHARACTERS;
+    lines = [];
+    for (const piece of each.context) {
+      if (room < 0) break;
+      for (const line of typeof piece === "string" ? piece.split("\n") : earlier.slice(...piece)) {
+        room -= line.length + 1;
+        if (room >= 0) lines.push(line);
+      }
+    }
+    if (each === turn) return lines.join("\n") + (room < 0 ? "\n(The rest is too long to show.)" : "");
+  }
+}
+
+// Returns a fold with all that the model saw, if that was not the turns above. Its text is made when it first opens.
+function rebuiltContext(turn, trajectory) {
+  if (!turn.context) return null;
+  const fold = html("details", { class: "context" }, html("summary", {}, "The context was rebuilt"));
+  const addText = () => fold.append(html("pre", { class: "text" }, contextText(turn, trajectory)));
+  fold.addEventListener("toggle", addText, { once: true });
+  return fold;
+}
+
 function turnSection(turn, trajectory, result = turnResults(turn, trajectory)) {
   const callCount = turn.calls.filter(({ by_agent }) => !by_agent).length;
   const heading = turnHeading(callCount > 1 ? { action: `${callCount} calls` } : turn, turnFacts(turn, trajectory));
   const others = pathsSharing(turn, trajectory);
   const sharing = others.length > 0 && html("p", { class: "hint sharing" }, `Shared with ${pathNames(others)}.`);
   const classes = others.length ? "turn shared" : "turn";
-  return html("div", { class: classes }, heading, sharing, modelText(turn, trajectory), result);
+  const context = rebuiltContext(turn, trajectory);
+  return html("div", { class: classes }, context, heading, sharing, modelText(turn, trajectory), result);
 }
 
 function reflection(turn, trajectory) {
@@ -188,7 +203,7 @@ function gameTurns(turns, trajectory) {
   if (!isBoard(start) || !turns.length) return turns.map((turn, n) => turnSection(turn, trajectory, replies[n]));
   const isWordy = turns.some(({ text }) => text.length > CARD_CHARACTERS);
   const card = (turn, n) => {
-    const below = [modelText(turn, trajectory), turnFacts(turn, trajectory)];
+    const below = [modelText(turn, trajectory), turnFacts(turn, trajectory), rebuiltContext(turn, trajectory)];
     return html("div", { class: "turn" }, turnHeading(turn), replies[n], below);
   };
   return html(
@@ -202,7 +217,8 @@ function gameTurns(turns, trajectory) {
 function verdict({ right, answer, turns }, { is_game }) {
   if (!turns.length) return "not played";
   if (is_game) return right ? "won" : "not won";
-  return right ? "right" : answer === null ? "no answer" : "wrong";
+  if (answer === null) return "no answer";
+  return right === null ? "answered" : right ? "right" : "wrong";
 }
 
 function episodeSection(episode, n, trajectory) {
@@ -226,13 +242,15 @@ function episodeSection(episode, n, trajectory) {
 }
 
 function trajectoryBody(trajectory) {
-  const { is_game, question, golden, overflowed, has_rewards, episodes } = trajectory;
+  const { is_game, question, golden, overflowed, has_rewards, has_failed_tool, episodes } = trajectory;
   const withoutRewards = "The run's own reward was not computed. To see it, evaluate with eval_reward=true.";
   const answers = golden.map((answer, n) => [n > 0 && DOT, html("b", { class: "text" }, answer)]);
   return html(
     "div",
     { class: "body" },
-    is_game ? !isBoard(question) && observation(question) : html("p", { class: "golden" }, "Gold answers: ", answers),
+    is_game && !isBoard(question) && observation(question),
+    !is_game && golden.length > 0 && html("p", { class: "golden" }, "Gold answers: ", answers),
+    has_failed_tool && html("p", { class: "notice" }, "A tool failed in this rollout."),
     !has_rewards && html("p", { class: "hint" }, withoutRewards),
     overflowed && html("p", { class: "notice" }, "The context overflowed, which ended this rollout."),
     episodes.map((episode, n) => episodeSection(episode, n, trajectory)),
@@ -244,14 +262,14 @@ function trajectoryRow(trajectory) {
   const { source, part, groups, line, branch, outcome, episodes, is_game, id, question } = trajectory;
   const verdicts = episodes.map((episode) => verdict(episode, trajectory)).join(", ");
   const marks = episodes.map(({ right }) =>
-    html("span", { class: right ? "right" : "wrong" }, right ? "\u25cf" : "\u25cb"),
+    html("span", { class: right ? "right" : "wrong" }, right === null ? NOTHING : right ? "\u25cf" : "\u25cb"),
   );
   const title = is_game ? `Task ${id}${isBoard(question) ? "" : DOT + question.split("\n", 1)[0]}` : question;
   const names = [sources[source].name, part, ...groups].map((name) => [html("bdi", {}, name), DOT]);
   const summary = html(
     "summary",
     {},
-    html("span", { class: `badge ${outcome}`, title: OUTCOMES[outcome] }, outcome),
+    html("span", { class: `badge ${outcome}`, title: OUTCOMES[outcome] }, outcome === "ungraded" ? "no gold" : outcome),
     html("span", { class: "marks", role: "img", title: verdicts, "aria-label": `Episodes: ${verdicts}` }, marks),
     html("span", { class: "question text" }, title),
     html("span", { class: "place" }, names, `line ${line}`, branch !== null && `, path ${branch}`),

@@ -1,7 +1,8 @@
 // Keeps the view in the URL's fragment, such as #curves&metric=loss&hide=run-2. The controls have autocomplete="off",
 // or the browser would restore them by itself, and tell nobody.
 
-const SELECTS = ["seeds", "metric", "smoothing", "dataset", "column", "source", "part", "group", "outcome"];
+const FILTERS = ["source", "part", "group", "outcome"];
+const SELECTS = ["seeds", "metric", "smoothing", "dataset", "column", ...FILTERS, "shade"];
 const defaults = new Map(SELECTS.map((id) => [id, byId(id).selectedIndex]));
 
 const firstPlace = () => matching[0] && placeOf(matching[0]);

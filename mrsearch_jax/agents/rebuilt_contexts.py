@@ -1,0 +1,48 @@
+"""Records what the model saw wherever an agent built its context anew, as after a summary.
+
+Any other context can be read off the trajectory. An agent such as LaMer rebuilds every one, and each is mostly the one
+before. So a context is kept as a list of pieces, to be joined with line breaks: a text is new,
+and a pair [start, end] stands for those lines of the path's previous rebuilt context.
+"""
+
+from collections.abc import Sequence
+
+from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.engine.requests import Call, Piece
+
+_SHORTEST_REFERENCE = 24  # characters. Less than that is shorter, and clearer, written out
+
+
+def record(chat: Chat, rebuilt_by_path: Sequence[Sequence[Call]]) -> None:
+    """Sets the `rebuilt_context` of these calls. A call that paths share has the same predecessor on each."""
+    for calls in rebuilt_by_path:
+        earlier: list[str] = []
+        for call in calls:
+            lines = chat.transcript(call.context).split("\n")
+            call.rebuilt_context = call.rebuilt_context or as_pieces(lines, earlier)
+            earlier = lines
+
+
+def as_pieces(lines: Sequence[str], earlier: Sequence[str]) -> tuple[Piece, ...]:
+    """Returns `lines`, with a reference in place of each run of them that `earlier` has too."""
+    first_place = {line: place for place, line in reversed(list(enumerate(earlier)))}
+    pieces: list[Piece] = []
+    new: list[str] = []
+    position = 0
+    while position < len(lines):
+        start = first_place.get(lines[position], len(earlier))
+        length = _shared_lines(lines, position, earlier, start)
+        if sum(map(len, earlier[start : start + length])) + length > _SHORTEST_REFERENCE:
+            pieces += ["\n".join(new)] if new else []
+            pieces.append((start, start + length))
+            new = []
+            position += length
+        else:
+            new.append(lines[position])
+            position += 1
+    return (*pieces, "\n".join(new)) if new else tuple(pieces)
+
+
+def _shared_lines(lines: Sequence[str], position: int, earlier: Sequence[str], start: int) -> int:
+    most = min(len(lines) - position, len(earlier) - start)
+    return next((count for count in range(most) if lines[position + count] != earlier[start + count]), most)

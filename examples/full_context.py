@@ -1,6 +1,6 @@
 """An agent that sums up what it has found whenever its context is about to fill, and goes on from that summary.
 
-In the demo's world, the context holds the results of only one search, and a question needs up to three.
+In the demo's world, a question needs up to three searches, and the context here has no room for that many results.
 """
 
 import re
@@ -55,8 +55,8 @@ def teacher(play, tags, rng):
 
 
 def get_config():
-    config = load_config("demo", {"episodes": 1, "context_tokens": 64, "steps": 20})
-    config.agent.update(name=agent, max_turns=7, top_k=1, observation_tokens=16)
+    config = load_config("demo", {"episodes": 1, "context_tokens": 72, "steps": 20})
+    config.agent.update(name=agent, max_turns=7, observation_tokens=20)
     config.warm_start.teacher = teacher
     config.options.summarise = "="  # for a real model: "Sum up what you found, between <summary> and </summary>."
     config.options.resume = "?"  # and: "Go on from your summary."

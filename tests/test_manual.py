@@ -22,6 +22,7 @@ from mrsearch_jax.tasks import relations
 
 # The field that a block's function or tool is meant for.
 PARTS = {"reward": "reward", "agent": "agent.name", "curriculum": "data.curriculum", "estimator": "credit.estimator"}
+PARTS["group_reward"] = "group_reward"
 TOOLS = ("note", "shout")
 SMALL_GAME = {"steps": 1, "warm_start.steps": 0, "questions_per_step": 1, "group_size": 2, "env.eval_tasks": 2}
 

@@ -48,4 +48,4 @@ def _add_to_last_episodes(trajectory: Trajectory, amount: float) -> None:
         if episode.turns and paid.isdisjoint(map(id, episode.turns)):
             episode.turns[-1].reward += amount
             paid.add(id(episode.turns[-1]))
-        episode.reward += amount
+        episode.reward = sum(call.reward for call in episode.turns) if episode.turns else episode.reward + amount

@@ -121,7 +121,7 @@ def test_full_context_answers_where_the_built_in_agent_overflows(tmp_path):
 
             return scripted(spec, question, write)
 
-    ours, built_in = played({"context_tokens": 62}), played({"context_tokens": 62, "agent.name": ""})
+    ours, built_in = played({}), played({"agent.name": ""})
     assert built_in.overflowed and not ours.overflowed and ours.answer == question.golden_answers[0]
     assert [call.action for call in ours.turns()] == ["search", "summary"] * 3 + ["answer"]
     assert [bool(call.rebuilt_context) for call in ours.turns()] == [False, False] + [True, False] * 2 + [True]

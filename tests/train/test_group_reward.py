@@ -54,7 +54,7 @@ def rewards(path):
     return [episode.reward for episode in path.episodes]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_it_is_called_once_on_the_group_in_order_whichever_rollout_ends_last(order):
     seen = []
 

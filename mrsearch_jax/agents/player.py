@@ -1,12 +1,10 @@
 """Runs an agent for one rollout, either in the engine or with a script in the model's place."""
 
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
 from mrsearch_jax.agents import rebuilt_contexts
-from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.play import Play, run_guarded
 from mrsearch_jax.agents.scoring import settle
 from mrsearch_jax.agents.spec import RolloutSpec
@@ -36,21 +34,10 @@ def play_through(spec: RolloutSpec, play: Play) -> Agent[Trajectory]:
     users_parts = [part for part in (spec.agent, spec.reward) if part and not part.built_in]
     if users_parts:
         settle(users_parts[0].broke, trajectory, spec.chat)
-    rebuilt_by_path = [_calls_with_rebuilt_contexts(path, spec.chat) for path in trajectory.paths()]
-    if any(rebuilt_by_path):
-        yield on_a_worker(rebuilt_contexts.record, spec.chat, rebuilt_by_path)
+    if spec.records_contexts:
+        # This is not left to a worker thread, or the order of sampling would depend on which rollouts are logged.
+        rebuilt_contexts.record(spec.chat, trajectory)
     return trajectory
-
-
-def _calls_with_rebuilt_contexts(path: Trajectory, chat: Chat) -> list[Call]:
-    """Returns the calls whose context does not begin with all that the call before them saw and wrote."""
-
-    def continues(earlier: Call, call: Call) -> bool:
-        seen = len(earlier.context)
-        written = chat.written(earlier.ids)
-        return call.context[:seen] == earlier.context and call.context[seen : seen + len(written)] == written
-
-    return [call for earlier, call in itertools.pairwise(path.turns()) if not continues(earlier, call)]
 
 
 def scripted(spec: RolloutSpec, question: Question, script: Script) -> Trajectory:

@@ -5,22 +5,32 @@ before. So a context is kept as a list of pieces, to be joined with line breaks:
 and a pair [start, end] stands for those lines of the path's previous rebuilt context.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from mrsearch_jax.agents.chat import Chat
+from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.engine.requests import Call, Piece
 
 _SHORTEST_REFERENCE = 24  # characters. Less than that is shorter, and clearer, written out
 
 
-def record(chat: Chat, rebuilt_by_path: Sequence[Sequence[Call]]) -> None:
-    """Sets the `rebuilt_context` of these calls. A call that paths share has the same predecessor on each."""
-    for calls in rebuilt_by_path:
+def record(chat: Chat, trajectory: Trajectory) -> None:
+    """Sets the `rebuilt_context` of each call that has one. A call that paths share has the same past on each."""
+    for path in trajectory.paths():
         earlier: list[str] = []
-        for call in calls:
-            lines = chat.transcript(call.context).split("\n")
-            call.rebuilt_context = call.rebuilt_context or as_pieces(lines, earlier)
-            earlier = lines
+        for before, call in itertools.pairwise(path.turns()):
+            if not _continues(chat, before, call):
+                lines = chat.transcript(call.context).split("\n")
+                call.rebuilt_context = as_pieces(lines, earlier)
+                earlier = lines
+
+
+def _continues(chat: Chat, before: Call, call: Call) -> bool:
+    """Returns whether the call's context begins with all that the call before it saw and wrote."""
+    seen = len(before.context)
+    written = chat.written(before.ids)
+    return call.context[:seen] == before.context and call.context[seen : seen + len(written)] == written
 
 
 def as_pieces(lines: Sequence[str], earlier: Sequence[str]) -> tuple[Piece, ...]:

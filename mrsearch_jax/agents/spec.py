@@ -58,6 +58,7 @@ class RolloutSpec:
     branches: int = 1  # the most paths that a rollout plays. Only training plays more than one
     group_reward: Part | None = None  # only training has one
     forgives_tools: bool = True  # a tool's exception becomes its reply. Otherwise it is an error
+    records_contexts: bool = True  # the rebuilt ones. It takes time, so a rollout that nobody will read does not
     retriever: Retriever | None = None
     new_game: Callable[[Question], Game] | None = None
     on_devices: OnDevices | None = None  # if the index is on the devices, this replaces the search tool

@@ -152,6 +152,7 @@ class Task(abc.ABC):
             max_calls=self.max_calls(settings.episodes),
             branches=self.agent.needs.branches if purpose == "training" else 1,
             group_reward=self.group_reward if purpose == "training" else None,
+            records_contexts=purpose != "warm start",
             retriever=self.retriever,
             **members,
         )

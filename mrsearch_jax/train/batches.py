@@ -1,5 +1,6 @@
 """A step's batch: which questions it asks, and what becomes of each group of rollouts when it ends."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,21 +64,26 @@ def _checked(curriculum: Part, chosen: Sequence[int], count: int, questions: int
 
 
 class Batch:
-    def __init__(self, config: Config, spec: RolloutSpec, questions: Sequence[Sequence[Question]]) -> None:
-        """Each group has a question, and perhaps spares that take its place in turn while all its rewards agree."""
+    def __init__(self, config: Config, spec: RolloutSpec, questions: Sequence[Sequence[Question]], read: int) -> None:
+        """Each group has a question, and perhaps spares that take its place in turn while all its rewards agree.
+
+        Only the first `read` rollouts will be stored or returned.
+        """
+        self._read = read
         self._config = config
         self._spec = spec
         self._questions = questions
         self._discarded: dict[int, list[Group]] = {}  # by group, on this host
 
     def agents(self) -> list[list[Agent]]:
-        return [self._agents_for(first) for first, *_ in self._questions]
+        return [self._agents_for(place, first) for place, (first, *_) in enumerate(self._questions)]
 
-    def _agents_for(self, question: Question) -> list[Agent]:
+    def _agents_for(self, place: int, question: Question) -> list[Agent]:
         size = self._config.group_size
-        if self._spec.group_reward:
-            return rewarded_together(self._spec, self._spec.group_reward, question, size)
-        return [rollout(self._spec, question) for _ in range(size)]
+        spec = dataclasses.replace(self._spec, records_contexts=place * size < self._read)
+        if spec.group_reward:
+            return rewarded_together(spec, spec.group_reward, question, size)
+        return [rollout(spec, question) for _ in range(size)]
 
     def on_group(self, members: Sequence[Rollout]) -> list[Agent] | None:
         """Settles the rewards of a group that has ended. Returns the agents that replace it, if any do."""
@@ -89,7 +95,7 @@ class Batch:
         spares = self._questions[place][1 + len(discarded) :]
         if spares and self._all_agree(group):
             discarded.append(group)
-            return self._agents_for(spares[0])
+            return self._agents_for(place, spares[0])
         for member in members:
             member.calls += unplayed_calls(member.result)
         return None

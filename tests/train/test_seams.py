@@ -89,6 +89,15 @@ def test_placeholders_are_filled_in_every_prompt(base):
             base.fork({field: "{anwser}"})
 
 
+def test_every_logged_trajectory_has_its_rebuilt_contexts(base, tmp_path):
+    with base.fork({"agent.memory": "none", "logged_trajectories": 6}, tmp_path) as trainer:
+        assert all(each.episodes[1].turns[0].rebuilt_context for group in trainer.rollout() for each in group)
+        trainer.step()
+    lines = [json.loads(line) for line in (tmp_path / "trajectories/000001.jsonl").read_text().splitlines()]
+    seen = [line["question"]["question"] in line["episodes"][1]["turns"][0]["rebuilt_context"][0] for line in lines]
+    assert seen == [True] * 6
+
+
 def test_a_retriever_is_any_object_with_search(base):
     class Shelf:
         def search(self, queries, top_k):

@@ -135,7 +135,7 @@ function contextText(turn, trajectory) {
 // Returns a fold with all that the model saw, if that was not the turns above. Its text is made when it first opens.
 function rebuiltContext(turn, trajectory) {
   if (!turn.context) return null;
-  const fold = html("details", { class: "context" }, html("summary", {}, "The context was rebuilt"));
+  const fold = html("details", { class: "context" }, html("summary", {}, "What the model saw here"));
   const addText = () => fold.append(html("pre", { class: "text" }, contextText(turn, trajectory)));
   fold.addEventListener("toggle", addText, { once: true });
   return fold;

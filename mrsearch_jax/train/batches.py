@@ -64,12 +64,14 @@ def _checked(curriculum: Part, chosen: Sequence[int], count: int, questions: int
 
 
 class Batch:
-    def __init__(self, config: Config, spec: RolloutSpec, questions: Sequence[Sequence[Question]], read: int) -> None:
+    def __init__(
+        self, config: Config, spec: RolloutSpec, questions: Sequence[Sequence[Question]], is_returned: bool = False
+    ) -> None:
         """Each group has a question, and perhaps spares that take its place in turn while all its rewards agree.
 
-        Only the first `read` rollouts will be stored or returned.
+        Unless the batch `is_returned` to the user, nobody reads more of it than the rollouts that are logged.
         """
-        self._read = read
+        self._is_returned = is_returned
         self._config = config
         self._spec = spec
         self._questions = questions
@@ -80,7 +82,8 @@ class Batch:
 
     def _agents_for(self, place: int, question: Question) -> list[Agent]:
         size = self._config.group_size
-        spec = dataclasses.replace(self._spec, records_contexts=place * size < self._read)
+        is_read = self._is_returned or place * size < self._config.logged_trajectories
+        spec = dataclasses.replace(self._spec, records_contexts=is_read)
         if spec.group_reward:
             return rewarded_together(spec, spec.group_reward, question, size)
         return [rollout(spec, question) for _ in range(size)]

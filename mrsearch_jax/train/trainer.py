@@ -185,8 +185,7 @@ class Trainer:
     ) -> tuple[list[list[Group]], dict[str, float]]:
         """Runs the compiled step on a `Batch` of questions. Returns its draws and the step's metrics."""
         size = self._config.group_size
-        read = self._config.logged_trajectories if learn else len(questions) * size
-        batch = Batch(self._config, self._run.spec, questions, read)
+        batch = Batch(self._config, self._run.spec, questions, is_returned=not learn)
         with progress.bar("rollouts", len(questions) * size, stride=multihost.count()) as advance:
             step = self.steps_done + 1
             rollouts, metrics = self._compiled_step(step, batch.agents(), advance, batch.on_group, learn, number)

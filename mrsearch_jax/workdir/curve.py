@@ -16,10 +16,10 @@ def plot_curve(rows: Sequence[Mapping[str, float]], path: PathLike) -> None:
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     panels = [("Training reward", "reward_episode_", "")]
-    if any("eval/reward_episode_1" in row for row in rows) and not any("eval/em" in row for row in rows):
-        panels.append(("Held-out reward", "eval/reward_episode_", "o"))
-    elif any("eval/em" in row for row in rows):
+    if any("eval/em_episode_1" in row for row in rows):
         panels.append(("Held-out episodes won" if is_game(rows) else "Held-out exact match", "eval/em_episode_", "o"))
+    elif any("eval/reward_episode_1" in row for row in rows):
+        panels.append(("Held-out reward", "eval/reward_episode_", "o"))
     numbers = (re.fullmatch(r"(?:eval/)?(?:reward|em)_episode_(\d+)", name) for row in rows for name in row)
     episodes = max((int(found[1]) for found in numbers if found), default=1)
     for axes, (title, prefix, marker) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):

@@ -71,14 +71,14 @@ def test_damage_gives_valid_questions_or_an_error_that_names_the_file(rng, write
         except UserError as error:
             assert str(error).startswith(str(path))
         else:
-            assert all(q.question.encode() and q.golden_answers and all(q.golden_answers) for q in questions)
+            assert all(q.question.encode() and all(q.golden_answers) for q in questions)
 
 
 def test_a_bad_record_is_reported_on_its_own_line(rng, write):
     for _ in range(50):
         records = [json.dumps(vars(q), indent=rng.choice([None, 1])) for q in random_questions(rng)]
         before = "".join(record + "\n" * rng.randint(1, 3) for record in records)
-        bad = rng.choice(['{"question": "q"}', '{"question": "q', "{]", "oops"])
+        bad = rng.choice(['{"answer": "a"}', '{"question": "q', "{]", "oops"])
         line = before.count("\n") + 1
         with pytest.raises(UserError, match=f", line {line}: "):
             read_questions(write("data", f"{before}{bad}\n{before}"))

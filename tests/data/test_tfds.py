@@ -45,7 +45,7 @@ def test_tfds_itself_reads_every_prepared_row(write, prepare, data_dir):
 def test_downloads_ask_for_the_papers_files(write, monkeypatch):
     asked = []
 
-    def download(repository, filename, repo_type):
+    def download(repository, filename, **_):
         asked.append(filename)
         return str(write(filename, lines(21, filename[0])))
 
@@ -65,8 +65,8 @@ def test_a_failed_download_is_one_message(monkeypatch, capsys):
         raise RuntimeError("no route\ndetails")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert main(["data", "prepare", "nq"]) == 1
-    assert "cannot download nq/test.jsonl" in capsys.readouterr().err
+    assert main(["data", "prepare", "nq"]) == 3
+    assert "the hub cannot be reached for nq/test.jsonl" in capsys.readouterr().err
 
 
 def test_a_bucket_is_written_and_read(write, prepare, bucket, monkeypatch):

@@ -56,6 +56,9 @@ def test_a_signal_that_one_data_set_lacks_does_not_count_as_zero(monkeypatch):
 
     class Sampler:
         def run(self, *_):
+            return self
+
+        def all_results(self):
             return []
 
     metrics, _ = scoring.held_out_metrics(None, Sampler(), make_task(load_config("demo")), {}, {"a": [], "b": []})

@@ -12,7 +12,8 @@ import safetensors
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.plain_lora import check_plain_lora
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 ADAPTER_CONFIG = "adapter_config.json"
 
 # Whatever stands before these was added by a wrapper, such as torch.compile's `_orig_mod.` or PEFT's `base_model.`.
@@ -22,7 +23,7 @@ _ROWS_AT_ONCE = 4096
 
 
 class Tensor(NamedTuple):
-    """It is read only when a part of it is asked for."""
+    """A stored tensor, which is read only when a part of it is asked for."""
 
     shape: tuple[int, ...]
     read: Callable[[Any], np.ndarray]  # takes a tuple of slices
@@ -43,7 +44,8 @@ def find_adapter(folder: Path) -> Path | None:
 
 def open_tensors(folder: Path, adapter: Path | None) -> dict[str, Tensor]:
     """Returns the tensors in `folder` by their plain names, with the LoRA `adapter` merged into them."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     try:
         names = {single.name}  # it wins over an index, which an earlier save may have left
         if index.exists() and not single.exists():
@@ -64,7 +66,8 @@ def has_own_head(tensors: dict[str, Tensor]) -> bool:
 
 
 def _open(paths: list[Path]) -> dict[str, Tensor]:
-    tensors, stored_as = {}, dict[str, str]()
+    tensors = {}
+    stored_as: dict[str, str] = {}
     for file in (safetensors.safe_open(path, "numpy") for path in paths):
         for stored in file.keys():  # noqa: SIM118 (not a dict)
             if found := _NAME.search(_WRAPPER.sub("", stored)):
@@ -79,7 +82,8 @@ def _open(paths: list[Path]) -> dict[str, Tensor]:
 def _with_adapter(tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
     settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     check_plain_lora(settings, folder)
-    adapter, merged = _open([folder / "adapter_model.safetensors"]), dict(tensors)
+    adapter = _open([folder / "adapter_model.safetensors"])
+    merged = dict(tensors)
     for name, tensor in adapter.items():
         name = name.replace(".base_layer.", ".")  # a bias that was trained beside the adapter
         target = re.sub(r"\.lora_[AB]\.weight$", ".weight", name)
@@ -101,7 +105,8 @@ def _merged(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
         raise ValueError(f"the adapter is for a matrix of shape {(b.shape[0], a.shape[1])}, not {weight.shape}")
 
     def read(part: tuple[slice, slice]) -> np.ndarray:
-        rows, columns = b.read((part[0], slice(None))), a.read((slice(None), part[1]))
+        rows = b.read((part[0], slice(None)))
+        columns = a.read((slice(None), part[1]))
         return weight.read(part).astype(np.float32) + scale * rows.astype(np.float32) @ columns.astype(np.float32)
 
     return Tensor(weight.shape, read)

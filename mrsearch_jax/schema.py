@@ -51,9 +51,8 @@ class Spec:
     several: bool = False  # it takes a list, with commas between
     sensitive: bool = False  # it picks an address or a secret: it is never published, and needs trust when stored
     untried: bool = False  # away from its default, it takes a faster path, which `check` suspects first if a step fails
-    static: bool = False  # it is built into the compiled step, so another value means another compilation
     traced: bool = False  # a whole number that shapes no array, and so is an argument of the step, as floats are
-    off: float | None = None  # at this value a float is static, and its work is left out of the step
+    off: float | None = None  # at this value a float is built into the step, and its work is left out of the step
 
     def check(self, name: str, value: Any) -> None:
         """Raises `UserError` if `value` is outside the field's limits. `name` is what the message calls the field."""

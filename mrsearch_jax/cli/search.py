@@ -60,7 +60,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 def _add_options(parser: argparse.ArgumentParser, omit: tuple[str, ...], **defaults: Any) -> None:
     group = parser.add_argument_group("search options")
     for name, spec in SearchOptions.specs():
-        if name not in omit and not spec.static:  # those concern a run's devices
+        if name not in (*omit, "on_devices", "device_dtype"):  # the last two concern a run's devices
             default = defaults.get(name, spec.default)
             meaning = spec.meaning + (f" (default: {default})" if default != "" else "")
             kind: dict[str, Any] = {"action": "store_true"} if isinstance(default, bool) else {"type": type(default)}

@@ -43,7 +43,6 @@ class Config(Section):
         "The type of compute. `auto` is bfloat16, but float32 on a CPU or a pre-Ampere GPU. In `float32`, matmuls "
         "are not rounded to a shorter type on any device.",
         choices=("auto", "float32", "bfloat16"),
-        static=True,
         affects=MODEL | EVALUATION,
     )
     reference_model: str = field(
@@ -71,17 +70,18 @@ class Config(Section):
     steps: int = field(
         300, "The steps of RL. A resume may raise it, unless the schedule reads it.", traced=True, affects=TRAINING
     )
-    questions_per_step: int = field(8, "Q: the questions of a step.", ge=1, le=2**20, static=True, affects=TRAINING)
-    group_size: int = field(5, "G: the meta-episodes of a question.", ge=1, le=1024, static=True, affects=TRAINING)
-    episodes: int = field(
-        3, "N: the attempts in a meta-episode.", ge=1, le=1024, static=True, affects=WARM_START | TRAINING
-    )
+    questions_per_step: int = field(8, "Q: the questions of a step.", ge=1, le=2**20, affects=TRAINING)
+    group_size: int = field(5, "G: the meta-episodes of a question.", ge=1, le=1024, affects=TRAINING)
+    episodes: int = field(3, "N: the attempts in a meta-episode.", ge=1, le=1024, affects=WARM_START | TRAINING)
     gamma: float = field(1.0, "How much of a later episode's advantage an earlier one shares.", le=1, affects=TRAINING)
     reward: Any = field(
         "em",
         "The reward of an episode's answer.",
-        parts=("em", "f1", "unicode_em", "unicode_f1", "judge"),
+        parts=("em", "f1", "unicode_em", "unicode_f1", "judge", "none"),
         affects=TRAINING | EVALUATION,
+    )
+    group_reward: Any = field(
+        "", "Your own reward for each of a question's rollouts, which sees them all.", parts=("",), affects=TRAINING
     )
     silence_may_pay: bool = field(
         False, "Let an episode without an answer earn more than its group's worst answer.", affects=TRAINING
@@ -92,7 +92,7 @@ class Config(Section):
         le=100,
         affects=TRAINING,
     )
-    context_tokens: int = field(8192, "The longest context.", ge=16, le=2**20, static=True, affects=ROLLOUTS)
+    context_tokens: int = field(8192, "The longest context.", ge=16, le=2**20, affects=ROLLOUTS)
     deterministic: bool = field(
         False, "Wait for every search, so that a run repeats and resumes exactly.", affects=CURVE
     )
@@ -110,7 +110,7 @@ class Config(Section):
         0, "Stop once so many answers in a row agree. 0 plays every episode.", affects=EVALUATION
     )
     eval_reward: bool = field(
-        False, "Call the judge, or your own reward, in evaluations too, and report it.", affects=CURVE
+        False, "Report the reward in evaluations even if every question has a gold answer.", affects=CURVE
     )
 
     checkpoint_every: int = field(10, "The steps between checkpoints.", ge=1, affects=LOGGING)
@@ -123,7 +123,9 @@ class Config(Section):
     wandb_project: str = field("", "Also log to this project of Weights & Biases.", sensitive=True, affects=LOGGING)
     logged_trajectories: int = field(8, "The trajectories that each step stores.", affects=LOGGING)
     max_futile_steps: int = field(
-        10, "Stop after so many steps in a row that cannot have taught anything. 0 never does.", affects=LOGGING
+        10,
+        "Stop after so many steps in a row that teach nothing, or in which a tool mostly fails. 0 never does.",
+        affects=LOGGING,
     )
     code_timeout: float = field(
         300.0, "The seconds that one call of your own code may take. 0 is no limit.", affects=SPEED

@@ -22,8 +22,8 @@ This page is written by `python -m mrsearch_jax.config.manual`. Set a field in a
 | curve | yes | yes | yes |
 | speed, logging | yes | yes | no |
 
-A file counts by what it holds, so it may move. *Compiles* marks a field that is built into the step: another value
-means another compilation. A *part* is a name, an import path or [an object of your own](extending.md).
+A file counts by what it holds, so it may move. [Python](python.md#what-compiles) says which changes compile the step again.
+A *part* is a name, an import path or [an object of your own](extending.md).
 """
 
 
@@ -41,7 +41,7 @@ def _row(name: str, spec: Spec) -> str:
     default = json.dumps("auto" if spec.default is None else spec.default)
     values = [f"`{value}`" for value in spec.parts or spec.choices if value] + ["a part"] * (spec.parts is not None)
     values += [spec.limits] if (spec.ge, spec.le) != (0, math.inf) else []
-    affects = [str(each.name).lower().replace("_", " ") for each in spec.affects] + ["*compiles*"] * spec.static
+    affects = [str(each.name).lower().replace("_", " ") for each in spec.affects]
     shown = f"`{default}`" if len(default) < 40 else "a text"
     return f"| `{name}` | {shown} | {spec.meaning} | {', '.join(values)} | {', '.join(affects)} |"
 

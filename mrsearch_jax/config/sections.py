@@ -42,9 +42,7 @@ class AgentOptions(Section):
         choices=("tags", "native"),
         affects=ROLLOUTS,
     )
-    max_turns: int = field(
-        3, "The model calls of an episode. The answer takes one.", ge=1, le=1024, static=True, affects=ROLLOUTS
-    )
+    max_turns: int = field(3, "The model calls of an episode. The answer takes one.", ge=1, le=1024, affects=ROLLOUTS)
     turn_tokens: int = field(1024, "The most that one call may write.", ge=1, affects=ROLLOUTS)
     top_k: int = field(3, "The passages of one search.", ge=1, le=MAX_TOP_K, affects=ROLLOUTS)
     observation_tokens: int = field(1024, "The most that a tool's result may take.", ge=1, affects=ROLLOUTS)
@@ -60,9 +58,7 @@ class AgentOptions(Section):
         "all", "Which earlier episodes the model sees.", choices=("all", "last", "none"), affects=ROLLOUTS
     )
     use_search: bool = field(True, "Without it, a search is an invalid action.", affects=ROLLOUTS)
-    separate_reflection: bool = field(
-        False, "Reflect in a call of its own between episodes.", static=True, affects=ROLLOUTS
-    )
+    separate_reflection: bool = field(False, "Reflect in a call of its own between episodes.", affects=ROLLOUTS)
     reveal_outcome: bool = field(False, "Tell the model whether its last episode succeeded.", affects=ROLLOUTS)
     stop_on_success: bool = field(False, "End the meta-episode at its first success.", affects=ROLLOUTS)
 
@@ -84,7 +80,7 @@ class SamplingOptions(Section):
     top_p: float = field(
         1.0, "Draw from the likeliest tokens that have this mass.", ge=1e-3, le=1, off=1, affects=TRAINING
     )
-    top_k: int = field(0, "Draw from so many likeliest tokens. 0 means all.", static=True, affects=TRAINING)
+    top_k: int = field(0, "Draw from so many likeliest tokens. 0 means all.", affects=TRAINING)
 
 
 @dataclass(frozen=True)
@@ -93,7 +89,7 @@ class EvalSamplingOptions(SamplingOptions):
 
     temperature: float = field(0.0, "What the logits are divided by. 0 is greedy.", off=0, affects=EVALUATION)
     top_p: float = field(1.0, "As `sampling.top_p`.", ge=1e-3, le=1, off=1, affects=EVALUATION)
-    top_k: int = field(0, "As `sampling.top_k`.", static=True, affects=EVALUATION)
+    top_k: int = field(0, "As `sampling.top_k`.", affects=EVALUATION)
 
 
 @dataclass(frozen=True)
@@ -104,13 +100,10 @@ class CreditOptions(Section):
         "rloo",
         "The estimator of advantages. `gae` learns a critic.",
         parts=("rloo", "grpo", "mt_grpo", "gigpo", "gae"),
-        static=True,
         affects=TRAINING,
     )
     invalid_penalty: float = field(0.0, "The cost of a response that does not parse.", affects=TRAINING)
-    explore_episodes: int = field(
-        0, "rloo: so many first episodes have their own reward masked.", static=True, affects=TRAINING
-    )
+    explore_episodes: int = field(0, "rloo: so many first episodes have their own reward masked.", affects=TRAINING)
     outcome_weight: float = field(1.0, "mt_grpo: the weight of the last episode's advantage.", affects=TRAINING)
     step_gamma: float = field(0.95, "gigpo: the discount within an episode.", le=1, affects=TRAINING)
     step_weight: float = field(1.0, "gigpo: the weight of the step-level advantage.", affects=TRAINING)
@@ -118,10 +111,9 @@ class CreditOptions(Section):
         "code",
         "gigpo: compute returns as LaMer's code does, or as its paper does.",
         choices=("code", "paper"),
-        static=True,
         affects=TRAINING,
     )
-    normalize: bool = field(False, "gigpo: divide by standard deviations.", static=True, affects=TRAINING)
+    normalize: bool = field(False, "gigpo: divide by standard deviations.", affects=TRAINING)
     gae_lambda: float = field(1.0, "gae: lambda.", le=1, affects=TRAINING)
 
 
@@ -137,8 +129,8 @@ class CriticOptions(Section):
 class LoraOptions(Section):
     """Low-rank adapters."""
 
-    rank: int = field(0, "The adapters' rank. 0 trains every weight.", le=1024, static=True, affects=TRAINING)
-    alpha: float = field(32.0, "The adapters are scaled by alpha / rank.", static=True, affects=TRAINING)
+    rank: int = field(0, "The adapters' rank. 0 trains every weight.", le=1024, affects=TRAINING)
+    alpha: float = field(32.0, "The adapters are scaled by alpha / rank.", affects=TRAINING)
     store_base: bool = field(
         True, "Without it, checkpoints hold only what is trained, and need `model` beside them.", affects=MODEL
     )
@@ -148,11 +140,11 @@ class LoraOptions(Section):
 class PpoOptions(Section):
     """The loss, and how a step's rollouts are split into updates."""
 
-    loss: Any = field("ppo", "The loss of each token.", parts=("ppo",), static=True, affects=TRAINING)
-    epochs: int = field(1, "The passes over a step's rollouts.", ge=1, le=100, static=True, affects=TRAINING)
-    mini_batches: int = field(2, "The optimiser's updates in each pass.", ge=1, static=True, affects=TRAINING)
+    loss: Any = field("ppo", "The loss of each token.", parts=("ppo",), affects=TRAINING)
+    epochs: int = field(1, "The passes over a step's rollouts.", ge=1, le=100, affects=TRAINING)
+    mini_batches: int = field(2, "The optimiser's updates in each pass.", ge=1, affects=TRAINING)
     mini_batch_calls: int = field(
-        0, "Above 0, there is instead an update for every so many model calls.", static=True, affects=TRAINING
+        0, "Above 0, there is instead an update for every so many model calls.", affects=TRAINING
     )
     clip_low: float = field(0.2, "The ratio is clipped at 1 less this.", le=1, affects=TRAINING)
     clip_high: float = field(0.2, "The ratio is clipped at 1 plus this.", affects=TRAINING)
@@ -161,7 +153,6 @@ class PpoOptions(Section):
         "auto",
         "Whose log-probabilities the ratio starts from. `auto` is `trainer`, but `sampler` in float32 without a cap.",
         choices=("auto", "sampler", "trainer"),
-        static=True,
         affects=TRAINING,
     )
     importance_cap: float = field(
@@ -173,7 +164,7 @@ class PpoOptions(Section):
     kl_weight: float = field(0.0, "The weight of the divergence from the reference.", off=0, affects=TRAINING)
     entropy_weight: float = field(0.0, "The weight of the entropy bonus.", off=0, affects=TRAINING)
     average: str = field(
-        "token", "Weigh each token alike, or each rollout.", choices=("token", "rollout"), static=True, affects=TRAINING
+        "token", "Weigh each token alike, or each rollout.", choices=("token", "rollout"), affects=TRAINING
     )
 
 
@@ -181,13 +172,12 @@ class PpoOptions(Section):
 class OptimizerOptions(Section):
     """The optimiser of RL. The warm start shares its last four fields."""
 
-    name: Any = field("adamw", "The optimiser.", parts=("adamw",), static=True, affects=TRAINING)
+    name: Any = field("adamw", "The optimiser.", parts=("adamw",), affects=TRAINING)
     learning_rate: float = field(1e-6, "The peak learning rate.", affects=TRAINING)
     schedule: Any = field(
         "constant",
         "`linear` and `cosine` fall to 0 over `steps`.",
         parts=("constant", "linear", "cosine"),
-        static=True,
         affects=TRAINING,
     )
     warmup_steps: int = field(0, "The rate rises over so many first steps.", traced=True, affects=TRAINING)

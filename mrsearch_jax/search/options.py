@@ -34,12 +34,11 @@ class SearchOptions(Section):
         affects=ROLLOUTS,
     )
     fuse: bool = field(False, "On a cluster with vectors, fuse the ranks of kNN and BM25.", affects=ROLLOUTS)
-    on_devices: bool = field(False, "Scan a flat dense index on the run's own devices.", static=True, affects=SPEED)
+    on_devices: bool = field(False, "Scan a flat dense index on the run's own devices.", affects=SPEED)
     device_dtype: str = field(
         "bfloat16",
         "How the devices hold the vectors. The host scores their best again in float32.",
         choices=("float32", "bfloat16", "int8"),
-        static=True,
         affects=SPEED,
     )
     shards: int = field(

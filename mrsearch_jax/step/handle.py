@@ -185,7 +185,9 @@ class _ShardCalls:
                 records.branch[place] = call.branch
                 records.paths[place] = call.paths
                 for name in signals:
-                    records.signals[name].view(np.float32)[place] = np.mean(call.signals.get(name, 0))
+                    records.signals[name].view(np.float32)[place] = (
+                        call.mean_signal(name) if name in call.signals else 0
+                    )
                 if call.advantage is not None:
                     past.has_advantage[place] = True
                     past.advantage.view(np.float32)[place] = call.advantage

@@ -1,11 +1,13 @@
 """A step's batch: which questions it asks, and what becomes of each group of rollouts when it ends."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mrsearch_jax.agents.group_reward import rewarded_together
 from mrsearch_jax.agents.player import rollout
 from mrsearch_jax.agents.scoring import floor_silence
 from mrsearch_jax.agents.spec import RolloutSpec
@@ -26,7 +28,7 @@ class History(NamedTuple):
     """For each training question, sums over all its rollouts so far."""
 
     rollouts: np.ndarray
-    successes: np.ndarray  # exact matches of the final answer, or games won
+    successes: np.ndarray  # exact matches of the final answer, or games won; see `_success`
     reward: np.ndarray  # of the last episode
 
 
@@ -62,18 +64,29 @@ def _checked(curriculum: Part, chosen: Sequence[int], count: int, questions: int
 
 
 class Batch:
-    def __init__(self, config: Config, spec: RolloutSpec, questions: Sequence[Sequence[Question]]) -> None:
-        """Each group has a question, and perhaps spares that take its place in turn while all its rewards agree."""
+    def __init__(
+        self, config: Config, spec: RolloutSpec, questions: Sequence[Sequence[Question]], is_returned: bool = False
+    ) -> None:
+        """Each group has a question, and perhaps spares that take its place in turn while all its rewards agree.
+
+        Unless the batch `is_returned` to the user, nobody reads more of it than the rollouts that are logged.
+        """
+        self._is_returned = is_returned
         self._config = config
         self._spec = spec
         self._questions = questions
         self._discarded: dict[int, list[Group]] = {}  # by group, on this host
 
     def agents(self) -> list[list[Agent]]:
-        return [self._agents_for(first) for first, *_ in self._questions]
+        return [self._agents_for(place, first) for place, (first, *_) in enumerate(self._questions)]
 
-    def _agents_for(self, question: Question) -> list[Agent]:
-        return [rollout(self._spec, question) for _ in range(self._config.group_size)]
+    def _agents_for(self, place: int, question: Question) -> list[Agent]:
+        size = self._config.group_size
+        is_read = self._is_returned or place * size < self._config.logged_trajectories
+        spec = dataclasses.replace(self._spec, records_contexts=is_read)
+        if spec.group_reward:
+            return rewarded_together(spec, spec.group_reward, question, size)
+        return [rollout(spec, question) for _ in range(size)]
 
     def on_group(self, members: Sequence[Rollout]) -> list[Agent] | None:
         """Settles the rewards of a group that has ended. Returns the agents that replace it, if any do."""
@@ -85,7 +98,7 @@ class Batch:
         spares = self._questions[place][1 + len(discarded) :]
         if spares and self._all_agree(group):
             discarded.append(group)
-            return self._agents_for(spares[0])
+            return self._agents_for(place, spares[0])
         for member in members:
             member.calls += unplayed_calls(member.result)
         return None
@@ -111,11 +124,16 @@ def unplayed_calls(trajectory: Trajectory) -> list[Call]:
     ]
 
 
+def _success(path: Trajectory) -> float:
+    """Returns the exact match. Without a gold answer, it returns the last reward, held between 0 and 1."""
+    return final_scores(path)[0] if path.has_gold else min(max(path.episodes[-1].reward, 0), 1)
+
+
 def outcomes_of(positions: Sequence[Sequence[int]], draws: Sequence[Sequence[Group]]) -> list[Outcome]:
     """Returns how each question that was played has fared. A rollout that branches counts as the mean of its paths."""
 
     def outcome(position: int, group: Group) -> Outcome:
-        means = [np.mean([(final_scores(p)[0], p.episodes[-1].reward) for p in t.paths()], axis=0) for t in group]
+        means = [np.mean([(_success(p), p.episodes[-1].reward) for p in t.paths()], axis=0) for t in group]
         return Outcome(position, len(group), *np.sum(means, axis=0).tolist())
 
     return [

@@ -6,6 +6,8 @@ import functools
 import importlib
 import itertools
 import json
+import re
+import runpy
 import threading
 import time
 from pathlib import Path
@@ -14,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from endpoint import endpoint
 from servers import free_ports
 from toys import torch_model
 from train.test_python import QUESTIONS
@@ -103,6 +106,61 @@ def test_summary_agent(example):
     summaries = [trajectory.episodes[1].turns[0] for trajectory in trajectories]
     assert row["signal/summary_tokens"] == np.mean([len(call.ids) for call in summaries])
     assert any(call.action == "summary" for call in summaries)
+
+
+def test_full_context_answers_where_the_built_in_agent_overflows(tmp_path):
+    question = next(each for each in relations.generate()[2] if each.question.count("'s") == 3)
+
+    def played(changes):
+        task = make_task(load_config(EXAMPLES / "full_context.py", changes))
+        with task.opened(tmp_path):
+            spec = task.rollout_spec(Chat(tiny_card(task.vocabulary()).tokenizer), "training")
+            never_hasty = SimpleNamespace(random=lambda: 0)
+
+            def write(play, request):
+                text = task.teacher.value(play, request.actions, never_hasty)
+                return Call.of(request, spec.chat.encode(text)[: request.max_tokens])
+
+            return scripted(spec, question, write)
+
+    ours, built_in = played({}), played({"agent.name": ""})
+    assert built_in.overflowed and not ours.overflowed and ours.answer == question.golden_answers[0]
+    assert [call.action for call in ours.turns()] == ["search", "summary"] * 3 + ["answer"]
+    assert [bool(call.rebuilt_context) for call in ours.turns()] == [False, False] + [True, False] * 2 + [True]
+    assert "summary" not in [call.action for call in played({"context_tokens": 256}).turns()]
+
+
+@pytest.mark.slow
+def test_full_context_trains():
+    changes = {"warm_start": {"steps": 100, "batch_size": 4, "learning_rate": 1e-2}, "questions_per_step": 4}
+    changes |= {"mesh.data": 1, "engine": {"slots": 8, "prefill_tokens": 64, "micro_batch_tokens": 256}}
+    config = load_config(EXAMPLES / "full_context.py", changes | {"reward": f"{CONFIG}:reward"})
+    with Trainer(config) as trainer:
+        calls, row = [call for each in flat(trainer.rollout()) for call in each.turns()], trainer.step()
+    assert any(call.action == "summary" and call.advantage for call in calls)
+    assert row["overflow_share"] == 0 and row["grad_norm"] > 0
+
+
+def test_ranking_judge(example, monkeypatch):
+    def alphabetically(request):
+        answers = [attempt["answer"] or "~" for attempt in json.loads(request["messages"][1]["content"])["attempts"]]
+        return f"Not [1, 1, 1, 1, 1], but\n```json\n{[1 + sorted(answers).index(each) for each in answers]}\n```"
+
+    with endpoint(alphabetically) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.model.partition("#")[0])
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        changes = {"options.judge": "big", "silence_may_pay": True, "ppo.entropy_weight": 0.01}
+        trainer = example("ranking_judge", changes)
+        groups = trainer.rollout()
+        assert len(server.requests) == len(groups) == 4
+        server.script = lambda _: "They are all fine."
+        row = trainer.step()
+    for group in groups:
+        answers = [trajectory.answer or "~" for trajectory in group]
+        wins = [sum((own < other) + (own == other) / 2 for other in answers) - 0.5 for own in answers]
+        assert [[episode.reward for episode in each.episodes] for each in group] == [[0, won / 4] for won in wins]
+    assert (row["signal/ranked"], row["zero_advantage_share"]) == (0, 1)
+    assert trainer.fork({"options.judge": ""}).step()["signal/ranked"] == 1
 
 
 def test_best_of_rest(example, warm_config):
@@ -313,3 +371,46 @@ def test_mcp_tools(monkeypatch):
     leap, common, wrong, _ = (call.observation for call in played.turns())
     assert (leap, common) == ("29", "28") and "Error" in wrong
     assert spec.tools["days-in"].part.value.description == "The days of a month."
+
+
+def test_a_teachers_value_for_each_token_is_that_of_transformers(example, small_runs, in_torch):
+    @declare(scores=["reference"])
+    def teachers_view(play):
+        for call in play.trajectory.episodes[-1].turns:
+            call.signals["teacher"] = yield from play.score(call.context, call.ids, "reference")
+        return 0
+
+    @declare(reference=True, token_signals=["teacher"])
+    def loss(batch, log_probs, config):
+        return -log_probs, {"gap": abs(batch.signals["teacher"] - batch.reference_log_probs)}
+
+    changes = {"reference_model": small_runs / "finished", "reward": teachers_view, "ppo.loss": loss}
+    trainer = example("distillation", changes)
+    for call in (call for trajectory in flat(trainer.rollout()) for call in trajectory.turns()):
+        expected = log_probs(in_torch[1], call.context, call.ids, trainer._run.model.chat.size)
+        assert call.signals["teacher"] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert trainer.step()["loss/gap"] < 1e-5
+
+
+def test_hindsight(example, in_torch):
+    trainer = example("hindsight", {"ppo.mini_batches": 1})
+    chat, signals = trainer._run.model.chat, []
+    for trajectory in flat(trainer.rollout()):
+        question, opening = trajectory.question, next(trajectory.turns()).context
+        hint = chat.opening(f"{question.golden_answers[0]} {question.question}")
+        for call in trajectory.turns():
+            contexts = hint + call.context[len(opening) :], call.context
+            knowing, plain = (log_probs(in_torch[0], context, call.ids, chat.size) for context in contexts)
+            assert call.signals["hindsight"] == pytest.approx((knowing - plain).tolist(), abs=1e-4)
+            signals += call.signals["hindsight"]
+    row = trainer.step()
+    assert row["loss/hindsight"] == pytest.approx(np.clip(signals, -1, 1).mean(), abs=1e-5) and row["grad_norm"] > 0
+
+
+def test_replay(warm_config, capsys):
+    def rare(question, trajectory):  # so that some groups teach nothing
+        return len(question.question) % 2 and len(set(trajectory.answer or "")) % 2
+
+    with Trainer(warm_config({"reward": rare})) as trainer:
+        runpy.run_path(str(EXAMPLES / "replay.py"))["train"](trainer, 3)
+    assert trainer.steps_done == 3 and re.search("and [1-3] old", capsys.readouterr().out)

@@ -89,6 +89,15 @@ def test_placeholders_are_filled_in_every_prompt(base):
             base.fork({field: "{anwser}"})
 
 
+def test_every_logged_trajectory_has_its_rebuilt_contexts(base, tmp_path):
+    with base.fork({"agent.memory": "none", "logged_trajectories": 6}, tmp_path) as trainer:
+        assert all(each.episodes[1].turns[0].rebuilt_context for group in trainer.rollout() for each in group)
+        trainer.step()
+    lines = [json.loads(line) for line in (tmp_path / "trajectories/000001.jsonl").read_text().splitlines()]
+    seen = [line["question"]["question"] in line["episodes"][1]["turns"][0]["rebuilt_context"][0] for line in lines]
+    assert seen == [True] * 6
+
+
 def test_a_retriever_is_any_object_with_search(base):
     class Shelf:
         def search(self, queries, top_k):
@@ -271,6 +280,37 @@ def test_a_run_that_cannot_learn_warns_at_once_and_then_stops(base, changes, cau
     with pytest.warns(RuntimeWarning, match=cause):
         fork.step()
     with pytest.raises(UserError, match=f"the last 2 steps cannot have taught anything: {cause}"):
+        fork.step()
+
+
+class Flaky:
+    """A search tool of which every n-th call fails."""
+
+    def __init__(self, every):
+        self.every, self.calls = every, itertools.count(1)
+
+    def search(self, query: str):
+        if next(self.calls) % self.every == 0:
+            raise ConnectionError
+        return [Hit("1", "", f"The {query} is Barak.", 1.0)]
+
+
+@pytest.mark.filterwarnings("ignore:(the tool search|most calls|this evaluation)")
+def test_a_tool_that_fails_one_call_in_twenty_finishes_a_run_and_one_that_always_fails_stops_it(warm_config, tmp_path):
+    flaky = Flaky(every=20)
+    config = warm_config({"agent.tools": [flaky.search], "steps": 3, "eval_every": 1, "max_futile_steps": 2})
+    with Trainer(config, tmp_path) as trainer:
+        rows = trainer.train()
+        assert all(0 < row["failed_share/search"] < 0.1 and row["grad_norm"] > 0 for row in rows[1:])
+        assert all("eval/em" in row for row in rows) and any(row.get("eval/left_out_share") for row in rows)
+
+        flaky.every = 1  # an outage
+        assert trainer.evaluate().keys() == {"eval/left_out_share"}
+        assert trainer.step()["failed_share/search"] == 1
+        with pytest.raises(UserError, match=r"(?s)search have failed in the last 2 steps.*checkpoints/3"):
+            trainer.step()
+        fork = trainer.fork()
+    with pytest.raises(UserError, match=r"(?s)failed 20 times in a row.*raise ConnectionError"):
         fork.step()
 
 

@@ -14,7 +14,7 @@ from mrsearch_jax.data.types import Question
 from mrsearch_jax.engine.requests import Call, Generate
 from mrsearch_jax.rewards import f1
 from mrsearch_jax.runtime.parts import Part
-from mrsearch_jax.search import Retriever
+from mrsearch_jax.search.base import Retriever
 
 _NAME_OR_NUMBER = re.compile(r"(?<=[a-z,] )[A-Z\d]\w+(?: [A-Z\d]\w*){0,3}")  # not a sentence's first word
 _CAPITALISED = r"[A-ZÀ-ÖØ-Þ](?:\.|[\w-]*\w)"  # a word, or an initial

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.threads import Workers, stop_requested
 from mrsearch_jax.runtime.user_code import CodeFailed
 
@@ -40,6 +39,7 @@ class Failures:
     retries: int  # as the tool has declared
     record: Record
     outlasts_outages: bool  # once the tool has worked, no number of failures is an error here
+    warn: Callable[[str], None]
 
     def catching(self, replies_to: RepliesTo, requests: list[Any]) -> list[Any]:
         """Returns a reply to each request, or the `CodeFailed` in its place. An exception fails a whole batch."""
@@ -74,7 +74,7 @@ class Failures:
         if is_broken:
             raise UserError(f"the tool {self.tool} has failed {_MOST_IN_A_ROW} times in a row: {failures[0]}")
         if is_first:
-            progress.warn(f"the tool {self.tool} has failed. Only this first traceback is shown: {failures[0]}")
+            self.warn(f"the tool {self.tool} has failed. Only this first traceback is shown: {failures[0]}")
 
 
 def _attempt(replies_to: RepliesTo, requests: list[Any]) -> list[Any]:

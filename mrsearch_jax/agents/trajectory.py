@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mrsearch_jax.data.metadata import as_json
-from mrsearch_jax.data.types import Question
+from mrsearch_jax.data.types import Question, metadata_as_json
 from mrsearch_jax.engine.requests import Call, ToolReply, Use
 from mrsearch_jax.search.base import Hit
 
@@ -83,7 +82,7 @@ class Trajectory:
             "id": self.question.id,
             "question": self.question.question,
             "golden_answers": self.question.golden_answers,
-            "metadata": self.question.metadata and as_json(self.question.metadata),
+            "metadata": self.question.metadata and metadata_as_json(self.question.metadata),
         }
         rest = {"branches": [_path_to_json(branch) for branch in self.branches], "tool_runs": dict(self.tool_runs)}
         return _without_unset({"question": _without_unset(question), **_path_to_json(self), **rest})

@@ -10,8 +10,8 @@ import unicodedata
 from collections.abc import Callable, Iterable
 
 from mrsearch_jax.data import Passage, Question, read_corpus, read_questions
-from mrsearch_jax.data.metadata import as_json
 from mrsearch_jax.data.prepare import DATASETS, prepare
+from mrsearch_jax.data.types import metadata_as_json
 
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them raw, but some tools split lines there
 # What the output cannot show. The readers keep both, since stored runs and indexes know their data by its digest.
@@ -55,7 +55,7 @@ def _print_lines(items: Iterable[Question | Passage]) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in any locale
     unseen = dict(_UNSEEN)
     for item in items:
-        fields = vars(item) | {"metadata": as_json(getattr(item, "metadata", {}))}
+        fields = vars(item) | {"metadata": metadata_as_json(getattr(item, "metadata", {}))}
         line = json.dumps({k: v for k, v in fields.items() if v or k not in _OPTIONAL}, ensure_ascii=False)
         for what in [what for what, is_in in unseen.items() if not line.isascii() and is_in(line)]:
             logging.getLogger(__name__).warning("id %r is the first with %s", item.id, what)

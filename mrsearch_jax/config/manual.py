@@ -22,7 +22,7 @@ This page is written by `python -m mrsearch_jax.config.manual`. Set a field in a
 | curve | yes | yes | yes |
 | speed, logging | yes | yes | no |
 
-A file counts by what it holds, so it may move. [Python](python.md#what-compiles) says which changes compile the step again.
+A file counts by what it holds, so it may move. [Python](python.md#what-compiles) says which changes compile.
 A *part* is a name, an import path or [an object of your own](extending.md).
 """
 

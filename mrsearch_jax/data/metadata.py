@@ -3,11 +3,11 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mrsearch_jax.data.fields import Record, lookup, warn, with_field_names
-from mrsearch_jax.data.types import Question
+from mrsearch_jax.data.types import Question, metadata_as_json
 from mrsearch_jax.errors import UserError
 
 # Some data sets keep a hundred passages beside each question, which would fill the memory. So a column is left out
@@ -106,14 +106,9 @@ def _number(text: str) -> int | float:
     return int(text) if text.removeprefix("-").isdigit() else float(text)
 
 
-def as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the metadata with text in place of dates and the like, and None in place of NaN."""
-    return json.loads(json.dumps(dict(metadata), default=str, skipkeys=True), parse_constant=lambda _: None)
-
-
 def value_as_text(question: Question, column: str) -> str:
     """Returns the name of the group that `question` falls into, when scores are broken down by `column`."""
-    value = lookup(with_field_names(as_json(question.metadata)), column)
+    value = lookup(with_field_names(metadata_as_json(question.metadata)), column)
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

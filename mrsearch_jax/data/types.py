@@ -1,5 +1,6 @@
 """What the readers produce."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,3 +20,8 @@ class Passage:
     id: str
     title: str
     text: str
+
+
+def metadata_as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the metadata with text in place of dates and the like, and None in place of NaN."""
+    return json.loads(json.dumps(dict(metadata), default=str, skipkeys=True), parse_constant=lambda _: None)

@@ -253,7 +253,7 @@ class SearchTask(Task):
         if not users:
             return None
         # A warm start passes over a demonstration in which a tool fails, so an outage would change what it teaches.
-        return Failures(name, users.needs.retries, self._tool_records[name], purpose != "warm start")
+        return Failures(name, users.needs.retries, self._tool_records[name], purpose != "warm start", progress.warn)
 
     def _on_devices(self, observe: Observer) -> OnDevices | None:
         if not (self.config.search_options.on_devices and self.retriever):

@@ -14,10 +14,10 @@ import pytest
 
 from mrsearch_jax import UserError
 from mrsearch_jax.data import metadata, read_corpus, read_questions
-from mrsearch_jax.data.metadata import as_json
 from mrsearch_jax.data.mixture import Mixture, weight_of
 from mrsearch_jax.data.question_rows import Columns
 from mrsearch_jax.data.questions import questions_from
+from mrsearch_jax.data.types import metadata_as_json
 
 
 @pytest.fixture
@@ -84,7 +84,10 @@ def test_the_gold_answer_of_gsm8k_is_not_its_worked_solution(write, caplog):
 def test_dates_and_gaps_can_be_stored(tmp_path):
     columns = {"question": ["Who?"], "answer": ["Ann"], "asked": [datetime.date(2020, 1, 2)], "score": [float("nan")]}
     pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
-    assert as_json(read_questions(tmp_path / "rows.parquet")[0].metadata) == {"asked": "2020-01-02", "score": None}
+    assert metadata_as_json(read_questions(tmp_path / "rows.parquet")[0].metadata) == {
+        "asked": "2020-01-02",
+        "score": None,
+    }
 
 
 def test_browsecomp_plus(write, monkeypatch):

@@ -1,23 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-MARKS ?= not slow
 # With huge pages, the compiler's heap takes fewer faults.
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 \
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=15
 # Packages are installed without bytecode, so Python must keep what it compiles, or every process starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-all lint install
 
 demo: install
 	JAX_PLATFORMS=cpu $(BIN)/mrsearch train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "$(MARKS)"
+	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.slow
 	$(PYTEST) -m slow
+
+test-all: $(VENV)/.slow
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,4 +41,8 @@ $(VENV)/.dev: requirements-dev.txt requirements-isolated.txt requirements-tpu.tx
 	rm -rf $(VENV)/isolated
 	$(BIN)/pip install -q --no-compile --no-deps --target $(VENV)/isolated -r requirements-isolated.txt
 	$(BIN)/pip install -q --no-compile --no-deps -r requirements-tpu.txt || echo "No TPU compiler: its tests will skip."
+	touch $@
+
+$(VENV)/.slow: requirements-slow.txt $(VENV)/.dev
+	$(BIN)/pip install -q --no-compile -r requirements-slow.txt
 	touch $@

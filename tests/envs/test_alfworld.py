@@ -1,5 +1,6 @@
 """ALFWorld on its real games."""
 
+import importlib.util
 import json
 import random
 import tarfile
@@ -26,13 +27,19 @@ def catalogue(real_data, tmp_path_factory):
         yield folder
 
 
+@pytest.fixture
+def as_if_installed(monkeypatch):
+    """Only the slow tests have the package, and listing games does not need it."""
+    monkeypatch.setattr("importlib.util.find_spec", lambda name, real=importlib.util.find_spec: name == "alfworld" or real(name))
+
+
 def task_for(catalogue, **fields):
     return make_task(
         load_config("alfworld", {"env.catalogue": str(catalogue), "env.options": "train=valid_train"} | fields)
     )
 
 
-def test_the_splits_have_their_official_sizes_and_two_kinds_are_never_trained_on(catalogue):
+def test_the_splits_have_their_official_sizes_and_two_kinds_are_never_trained_on(catalogue, as_if_installed):
     assert sum(map(len, find_games(catalogue / "json_2.1.1" / "valid_seen").values())) == 140
     task = task_for(catalogue)
     sizes = {kind: len(questions) for kind, questions in task.held_out(0).items()}
@@ -41,7 +48,7 @@ def test_the_splits_have_their_official_sizes_and_two_kinds_are_never_trained_on
     assert trained == {KINDS[kind] for kind in ("Pick", "Look", "Clean", "Heat")}
 
 
-def test_one_message_says_what_is_missing(tmp_path, monkeypatch):
+def test_one_message_says_what_is_missing(tmp_path, monkeypatch, as_if_installed):
     with pytest.raises(UserError, match=r"^to play ALFWorld, fetch its games with `alfworld-download`.*valid_train"):
         task_for(tmp_path).training_questions()
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

@@ -8,7 +8,7 @@ from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.engine.stops import stop_table
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.search import Hit
 from mrsearch_jax.step.compiled_step import CompiledStep
 from mrsearch_jax.step.parts import TracedParts
@@ -19,8 +19,14 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 torch.set_num_threads(1)  # the models are tiny, and idle threads spin against other test processes
 
 
-def save_random_model(folder, family="qwen2", dtype=torch.float32, shard_size="1GB", **changes):
-    """Made and saved by transformers, with no bias at 0 and no norm at 1."""
+# One delta net and one attention layer, each with several heads to a key head.
+QWEN_3_5 = {"family": "qwen3_5_text", "head_dim": 16, "full_attention_interval": 2, "linear_key_head_dim": 8}
+QWEN_3_5 |= {"linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
+
+
+def save_random_model(folder, family="qwen2", dtype=torch.float32, shard_size="1GB", vision=False, **changes):
+    """Made and saved by transformers, with no bias at 0 and no norm at 1. With `vision`, it is nested in Qwen3.5's."""
     card = tiny_card([])
     shape = {
         "num_hidden_layers": 2,
@@ -34,10 +40,21 @@ def save_random_model(folder, family="qwen2", dtype=torch.float32, shard_size="1
         "eos_token_id": card.tokenizer.eos_token_id,
     }
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | changes))
+    config = transformers.AutoConfig.for_model(family, **shape | changes)
+    if vision:
+        nested = {"text_config": config.to_dict(), "vision_config": _VISION | {"out_hidden_size": config.hidden_size}}
+        config = transformers.Qwen3_5Config(**nested, tie_word_embeddings=config.tie_word_embeddings)
+    model = (transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM).from_config(
+        config
+    )
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            adds_one = family.startswith("qwen3_5") and "linear_attn" not in name
+            weight.normal_(1.0 if "norm" in name and not adds_one else 0.0, 0.2)
+            # Some heads remember hundreds of tokens, and some a few. If they forgot faster still, the chunked and the
+            # recurrent rule of transformers would differ from each other by 8e-5.
+            if name.endswith("A_log"):
+                weight += torch.linspace(-6, -1, len(weight))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     card.tokenizer.save_pretrained(folder)
     return str(folder)
@@ -55,7 +72,8 @@ def make_config_for(folder, **fields):
 def make_sampler(config, model, stops=()):
     """Every 16th token ends a turn, so that random models write turns of many lengths."""
     known = model.card.architecture.known_tokens
-    return Sampler(model.config, model.mesh, stops, stop_table([" "] * known, stops, range(0, known, 16)))
+    table = stop_table([" "] * known, stops, range(0, known, 16))
+    return Sampler(model.config, model.mesh, stops, table, is_recurrent=model.abstract.backend.is_recurrent)
 
 
 def make_trainer(config):

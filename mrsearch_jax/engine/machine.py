@@ -5,18 +5,30 @@ slot waits for another's prompt. A round may then end before all its passes have
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from mrsearch_jax.engine.host import Host, as_bits, as_float
 from mrsearch_jax.engine.lookup import DeviceIndex, best_rows
 from mrsearch_jax.engine.messages import Layout, Orders, Report, Slots
-from mrsearch_jax.engine.sampling import Sampling, draw
 from mrsearch_jax.engine.stops import STATE_SHIFT
 from mrsearch_jax.model.cache import Cache, CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
+
+_BUCKET = 128
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. `temperature` and `top_p` may be traced, and None leaves that stage out of the program."""
+
+    temperature: ArrayLike | None  # None is greedy
+    top_p: ArrayLike | None
+    top_k: int  # 0 keeps all
 
 
 class Totals(NamedTuple):
@@ -51,12 +63,14 @@ def sample_rollouts(
 
     `after_round` does any other work that agents wait for, such as scoring. It takes the fault flag and returns it.
     """
+    assert bool(layout.states) == policy.backend.is_recurrent, "the layout is that of another model"
     model = CachedDecoder(policy)
 
     def tiles_of(number: jax.Array, orders: Orders) -> Tiles:
         """Returns the tiles of one prefill pass."""
-        tables = jnp.take_along_axis(orders.page_table, orders.tile_slot[:, number, :, None], axis=1)
-        return Tiles(orders.tile_tokens[:, number], orders.tile_positions[:, number], tables)
+        slots = orders.tile_slot[:, number, :, None]
+        tables = jnp.take_along_axis(orders.page_table, slots, axis=1)
+        return Tiles(orders.tile_tokens[:, number], orders.tile_positions[:, number], tables, slots)
 
     @jax.named_scope("prefill")
     def prefill(cache: Cache, orders: Orders) -> Cache:
@@ -131,6 +145,9 @@ def sample_rollouts(
 
         steps = jnp.int32(0)
         loop = loop._replace(report=loop.report._replace(slots=orders.slots))
+        if layout.states:
+            with jax.named_scope("swap"):
+                loop = loop._replace(cache=loop.cache.with_states_swapped(orders.swapped_rows, orders.swaps))
         if layout.mixed:
             with jax.named_scope("mixed"):
                 steps, loop = jax.lax.while_loop(keep_mixing, mixed_pass, (steps, loop))
@@ -151,8 +168,39 @@ def sample_rollouts(
         _, unfinished, fault = state
         return unfinished & ~fault
 
-    cache = model.empty_cache(layout.pages, layout.page_tokens)
+    cache = model.empty_cache(layout.pages, layout.page_tokens, layout.states)
     start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))
     with jax.named_scope("sample"):
         loop, _, fault = jax.lax.while_loop(has_work, one_round, (start, jnp.bool(True), jnp.bool(False)))
     return loop.totals, fault
+
+
+def draw(key: jax.Array, log_probs_V: jax.Array, sampling: Sampling) -> jax.Array:
+    """Returns a token, without a sort and without a random number for every token.
+
+    `log_probs_V` are already at the sampling temperature. Top-k is applied first, and then top-p.
+    Tokens that tie at a cut are all kept.
+    """
+    if sampling.temperature is None:
+        return jnp.argmax(log_probs_V)
+    probs_V = jnp.exp(log_probs_V)
+    if 0 < sampling.top_k < probs_V.size:
+        probs_V = _keep_likeliest(probs_V, jnp.ones_like(probs_V), sampling.top_k)
+    if sampling.top_p is not None:
+        probs_V = _keep_likeliest(probs_V, probs_V, sampling.top_p * probs_V.sum())
+    # Draw a bucket by its total, and then a token within it. The distribution is the same, for fewer random numbers.
+    buckets = jnp.pad(probs_V, (0, -probs_V.size % _BUCKET)).reshape(-1, _BUCKET)
+    bucket_key, token_key = jax.random.split(key)
+    bucket = jax.random.categorical(bucket_key, jnp.log(buckets.sum(axis=1)))
+    return bucket * _BUCKET + jax.random.categorical(token_key, jnp.log(buckets[bucket]))
+
+
+def _keep_likeliest(probs_V: jax.Array, sizes_V: jax.Array, wanted: ArrayLike) -> jax.Array:
+    """Zeroes all but the fewest likeliest tokens whose sizes add up to `wanted`. It finds the threshold bit by bit."""
+    bits_V = jax.lax.bitcast_convert_type(probs_V, jnp.int32)  # positive floats order as their bits do
+
+    def try_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | (1 << 29 >> index)
+        return jnp.where(jnp.where(bits_V >= higher, sizes_V, 0).sum() >= wanted, higher, threshold)
+
+    return jnp.where(bits_V >= jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0)), probs_V, 0)

@@ -1,10 +1,13 @@
-"""The host's record of which pages of the KV cache hold which tokens. Prefix caching works by sharing full pages."""
+"""The host's record of the cache: which pages and recurrent states hold which tokens, and which still await prefill."""
 
 import struct
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from mrsearch_jax.engine.messages import TILE_TOKENS, Orders
 
 
 @dataclass(eq=False)
@@ -16,12 +19,16 @@ class BlockTable:
 
 
 class PagePool:
-    """Hands out pages and counts their references. Only full pages are shared, and a shared page is never written."""
+    """Hands out pages and counts their references. Prefix caching shares full pages, which are never written again."""
 
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.free = list(reversed(range(pages)))
         self._references = [0] * pages
         self._page_tokens = page_tokens
+
+    def has_room(self, pages: int) -> bool:
+        """Returns whether an empty table could have so many pages without evicting another."""
+        return pages <= len(self.free)
 
     def keep_prefix(self, table: BlockTable, tokens: np.ndarray, donors: Iterable[BlockTable]) -> None:
         """Leaves `table` with the longest prefix of `tokens` that it, or one of the donors, has already."""
@@ -71,6 +78,104 @@ class PagePool:
             self._references[page] -= 1
             if not self._references[page]:
                 self.free.append(page)
+
+
+class RecurrentPool(PagePool):
+    """The pool of a model with recurrent layers, in which a table that has pages also has a row of states.
+
+    A state cannot be cut back to a prefix. So a table is either extended or emptied, and shares nothing. Row s is the
+    one that slot s works on. A state stays there after its call, until another rollout's is swapped with it.
+    """
+
+    def __init__(self, pages: int, page_tokens: int, states: int) -> None:
+        super().__init__(pages, page_tokens)
+        self._owners: list[BlockTable | None] = [None] * states  # by row
+        self._swaps: list[tuple[int, int]] = []  # of rows; the device has not made them yet
+
+    def has_room(self, pages: int) -> bool:
+        return super().has_room(pages) and None in self._owners
+
+    def keep_prefix(self, table: BlockTable, tokens: np.ndarray, donors: Iterable[BlockTable]) -> None:
+        if common_length(table.tokens, tokens) < len(table.tokens):
+            self.release(table)
+        super().keep_prefix(table, tokens, donors=())
+
+    def release(self, table: BlockTable) -> None:
+        super().release(table)
+        if table in self._owners:
+            self._owners[self._owners.index(table)] = None
+
+    def move_state(self, table: BlockTable, slot: int, evictable: Iterable[BlockTable]) -> None:
+        """Brings a table's state to a free slot's row. If it needs a row and none is free, it evicts another table."""
+        owners = self._owners
+        victims = iter(evictable)
+        while table not in owners and None not in owners:
+            self.release(next(victims))
+        if table not in owners:  # a new row need not be cleared, because position 0 reads no state
+            owners[slot if owners[slot] is None else owners.index(None)] = table
+        row = owners.index(table)
+        if row != slot:
+            owners[row] = owners[slot]
+            owners[slot] = table
+            self._swaps.append((row, slot))
+
+    def with_swaps(self, orders: Orders) -> Orders:
+        """Returns blank orders with the swaps since the last ones. No slot has had more than one."""
+        count = len(self._swaps)
+        orders.swapped_rows[:count] = np.reshape(self._swaps, (count, 2))
+        self._swaps.clear()
+        return orders._replace(swaps=count)
+
+
+class TileQueue:
+    """The queue of chunked prefill. A tile is a run of up to `TILE_TOKENS` tokens of one slot.
+
+    The order matters, because a sequence's later tokens read its earlier ones.
+    """
+
+    def __init__(self) -> None:
+        self._runs = deque[np.ndarray]()  # each [tile, 3, TILE_TOKENS]: the slot, the tokens and their positions
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def add(self, slot: int, tokens: np.ndarray, start: int) -> None:
+        """Queues a slot's `tokens` from position `start` on."""
+        new = len(tokens) - start
+        count = -(-new // TILE_TOKENS)
+        columns = np.zeros((3, count * TILE_TOKENS), np.int32)
+        columns[0] = slot
+        columns[1, :new] = tokens[start:]
+        columns[2, :new] = np.arange(start, len(tokens))
+        columns[2, new:] = -1
+        self._runs.append(columns.reshape(3, count, TILE_TOKENS).swapaxes(0, 1))
+        self._length += count
+
+    def write(self, orders: Orders) -> int:
+        """Puts the first tiles into blank orders, as many as fit, and returns their number. They stay in the queue."""
+        slots = orders.tile_slot.reshape(-1)
+        tokens = orders.tile_tokens.reshape(-1, TILE_TOKENS)
+        positions = orders.tile_positions.reshape(-1, TILE_TOKENS)
+        written = 0
+        for run in self._runs:
+            if written == len(slots):
+                break
+            run = run[: len(slots) - written]
+            places = slice(written, written + len(run))
+            slots[places] = run[:, 0, 0]
+            tokens[places] = run[:, 1]
+            positions[places] = run[:, 2]
+            written += len(run)
+        return written
+
+    def drop(self, count: int) -> None:
+        """Removes the first `count` tiles, or all if there are fewer."""
+        self._length = max(self._length - count, 0)
+        while self._runs and len(self._runs[0]) <= count:
+            count -= len(self._runs.popleft())
+        if self._runs:
+            self._runs[0] = self._runs[0][count:]
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:

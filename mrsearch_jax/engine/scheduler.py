@@ -1,7 +1,8 @@
 """The host's half of the engine: it runs one data shard's agents, and schedules their calls by continuous batching.
 
-A rollout holds a slot only while it generates. While it waits for a tool it keeps its pages, unless another rollout
-needs them. The pool may be too small for a full context in every slot, so rollouts are admitted as pages allow.
+A rollout holds a slot only while it generates. While it waits for a tool it keeps its pages and any recurrent state,
+unless another rollout needs them. The pool may be too small for a full context in every slot, so rollouts are admitted
+as it has room.
 """
 
 import itertools
@@ -14,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from mrsearch_jax.engine.messages import BURST_TOKENS, LOOKUPS, Layout, Orders, Report, Slots
-from mrsearch_jax.engine.pages import BlockTable, PagePool, as_array
+from mrsearch_jax.engine.pages import BlockTable, PagePool, RecurrentPool, TileQueue, as_array
 from mrsearch_jax.engine.requests import Agent, Call, Generate, Lookup, Rollout, Score, UseTool
 from mrsearch_jax.engine.stops import reasoning_state, stop_bits
-from mrsearch_jax.engine.tiles import TileQueue
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.threads import Workers, stop_requested
 
@@ -67,7 +67,8 @@ class Scheduler:
         self._to_look_up: deque[tuple[Rollout, Lookup]] = deque()
         self._looking_up: list[Rollout] = []  # in the round under way
 
-        self._pool = PagePool(layout.pages, layout.page_tokens)
+        sizes = (layout.pages, layout.page_tokens)
+        self._pool = RecurrentPool(*sizes, layout.states) if layout.states else PagePool(*sizes)
         self._tables: dict[Rollout, BlockTable] = {}
         self._group_tables: defaultdict[int, dict[Rollout, BlockTable]] = defaultdict(dict)  # the same, by group
         self._last_finished = BlockTable()  # kept for its prompt, which the next rollout to start may share
@@ -189,6 +190,8 @@ class Scheduler:
         self._group_tables[rollout.group].pop(rollout, None)
         self._finished += 1
         self._finished_tokens += len(self._last_finished.tokens)
+        if self._layout.states:  # then it has nothing to share
+            self._pool.release(self._last_finished)
         self._on_finish()
         self._unfinished[rollout.group] -= 1
         if self._unfinished[rollout.group]:
@@ -264,7 +267,7 @@ class Scheduler:
         was_evicted = rollout in self._tables and not self._tables[rollout].pages
         if not (was_evicted and self._running):
             return True
-        return self._pages_needed(rollout) <= len(self._pool.free) + len(self._last_finished.pages)
+        return self._pool.has_room(self._pages_needed(rollout) - len(self._last_finished.pages))
 
     def _has_room_for_one_more(self) -> bool:
         """Returns whether all started rollouts and one more can grow to their expected size.
@@ -273,7 +276,7 @@ class Scheduler:
         """
         if not (self._waiting or self._to_score or self._to_look_up):
             return True
-        return (len(self._tables) + 1) * self._expected_tokens() <= self._layout.pool_tokens
+        return self._layout.holds(len(self._tables) + 1, self._expected_tokens())
 
     def _expected_tokens(self) -> float:
         """Returns a rollout's expected final size. Short ones finish first, so it starts at half a context."""
@@ -286,7 +289,7 @@ class Scheduler:
         if not (layout.mixed and self._finished and 0 < len(self._unstarted) <= layout.slots):
             return False
         unfinished = len(self._tables) + len(self._unstarted)
-        return unfinished * self._finished_tokens / self._finished <= layout.pool_tokens
+        return layout.holds(unfinished, self._finished_tokens / self._finished)
 
     def _pages_needed(self, rollout: Rollout) -> int:
         request = rollout.calls[-1].request
@@ -304,6 +307,8 @@ class Scheduler:
         self._running[slot] = rollout
         self._pool.keep_prefix(table, prefix, donors)
         self._pool.grow(table, len(prefix) + request.max_tokens, self._evictable())
+        if isinstance(self._pool, RecurrentPool):
+            self._pool.move_state(table, slot, self._evictable())
         self._tiles.add(slot, prefix, len(table.tokens))
         self.counts["prefilled_tokens"] += len(prefix) - len(table.tokens)
         self.counts["reused_tokens"] += len(table.tokens)
@@ -329,7 +334,7 @@ class Scheduler:
     def _evictable(self) -> Iterator[BlockTable]:
         """Yields the tables of rollouts that have no slot, the youngest first.
 
-        The running rollouts have reserved no more than the pool, so evicting all of these is always enough.
+        The running rollouts have reserved no more than the pool has, so evicting all of these is always enough.
         """
         yield self._last_finished
         running = set(self._running.values())
@@ -338,6 +343,8 @@ class Scheduler:
     def _orders(self) -> Orders:
         layout = self._layout
         orders = layout.blank_orders()
+        if isinstance(self._pool, RecurrentPool):
+            orders = self._pool.with_swaps(orders)
         tiles = self._tiles.write(orders)
         if not layout.mixed:  # then all of them are sure to run
             self._drop_tiles(tiles)

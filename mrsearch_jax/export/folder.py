@@ -1,6 +1,7 @@
 """A run's policy as a Hugging Face folder, or as a PEFT adapter."""
 
 import copy
+import dataclasses
 import functools
 import re
 import tempfile
@@ -17,9 +18,9 @@ from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.saving import from_json
 from mrsearch_jax.errors import Outage, UserError
 from mrsearch_jax.export.model_card import readme
-from mrsearch_jax.model.hugging_face import ModelCard, find_folder, weight_reader, write_model
-from mrsearch_jax.model.peft import write_adapters
 from mrsearch_jax.model.sharding import leaf_name, with_shardings
+from mrsearch_jax.pretrained.hugging_face import ModelCard, find_folder, weight_reader, write_model
+from mrsearch_jax.pretrained.peft import write_adapters
 from mrsearch_jax.runtime import progress
 from mrsearch_jax.runtime.paths import writing
 from mrsearch_jax.workdir.folder import Workdir
@@ -65,14 +66,15 @@ def export(workdir: str, out: Path, dtype: str = "float32", adapter: bool = Fals
 
 
 def as_trained(card: ModelCard, config: Mapping[str, Any]) -> ModelCard:
-    """With the run's chat template and end tokens, and its evaluations' sampling in place of the publisher's."""
+    """Returns the card with the run's chat template and end tokens, and the sampling of its evaluations."""
     chat = Chat(card.tokenizer, card.end_tokens, **config["chat"])
     tokenizer = copy.copy(card.tokenizer)
     tokenizer.chat_template = chat.template
     generation = {name: value for name, value in card.generation.items() if name not in _SAMPLING}
     sampling = config["eval_sampling"]
     generation |= {"do_sample": True, **sampling} if sampling["temperature"] else {"do_sample": False}
-    return ModelCard(card.config, tokenizer, generation | {"eos_token_id": sorted(chat.end_tokens)})
+    generation["eos_token_id"] = sorted(chat.end_tokens)
+    return dataclasses.replace(card, tokenizer=tokenizer, generation=generation)
 
 
 def _is_hub_id(model: str) -> bool:
@@ -80,7 +82,7 @@ def _is_hub_id(model: str) -> bool:
 
 
 def _unchanged_source(config: Mapping[str, Any], model: Model) -> str:
-    """The model that the run began with, if PEFT can load it and the adapters are all that was trained."""
+    """Returns the model that the run began with, if PEFT can load it and the adapters are all that was trained."""
     source = config["model"]
     is_folder = Path(source).is_absolute() and Path(source, "config.json").is_file()
     if config["warm_start"]["steps"] or not (is_folder or _is_hub_id(source)):
@@ -101,14 +103,16 @@ def _holds_frozen_weights(source: str, model: Model) -> bool:
 
 
 def _stored(model: Model, name: str, like: Any) -> Any:
-    """A part of the checkpoint's policy, with nothing merged into it."""
+    """Returns a part of the checkpoint's policy, with nothing merged into it."""
     return model.restore({"policy": {"weights": {name: like}}})["policy"]["weights"][name]
 
 
 def _write_adapter(
     folder: Path, model: Model, card: ModelCard, config: Mapping[str, Any], base: str, dtype: str
 ) -> None:
-    rank, alpha, stored = config["lora"]["rank"], config["lora"]["alpha"], functools.partial(_stored, model)
+    rank = config["lora"]["rank"]
+    alpha = config["lora"]["alpha"]
+    stored = functools.partial(_stored, model)
     shapes = jax.eval_shape(lambda plain: plain.with_adapters(rank, alpha, nnx.Rngs(0)), model.abstract)
     write_adapters(folder, card, stored("adapters", with_shardings(shapes, model.mesh).adapters), alpha, base, dtype)
     if base != config["model"]:

@@ -1,4 +1,4 @@
-"""The decoder, its attention and sharding, and Hugging Face import and export.
+"""The decoder, its families of models, its attention and its sharding.
 
 Axis letters, used as suffixes throughout the package:
 

@@ -1,20 +1,21 @@
-"""The decoder over a paged KV cache, for chunked prefill and decoding alike.
+"""The decoder over its cache, for chunked prefill and decoding alike.
 
-On a CPU or a GPU the layers are unrolled, each with its own weights and pool, because XLA may copy whatever a loop
-slices there. A TPU loops over the layers, which compiles far sooner. There, one layer's pages follow another's in a
-single pool.
+An attention layer has a pool of pages, and a recurrent layer a pool of states. On a CPU or a GPU the layers are
+unrolled, each with its own weights and pool, because XLA may copy whatever a loop slices there. A TPU loops over the
+periods, which compiles far sooner. There, a block has a single pool, in which one period's part follows another's.
 """
 
 import dataclasses
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from mrsearch_jax.model.attention import Pool
 from mrsearch_jax.model.decoder import Decoder, Layer, rotation_at
-from mrsearch_jax.model.matmul import dense, matmul_transposed
+from mrsearch_jax.model.delta_net import States, swap_rows
+from mrsearch_jax.model.layers import Pass, dense, matmul_transposed, replaced
 from mrsearch_jax.model.sharding import for_compute
 
 
@@ -23,9 +24,15 @@ from mrsearch_jax.model.sharding import for_compute
 class Cache:
     """All that the layers keep from one pass to the next."""
 
-    pools: list[Pool]  # one for each unrolled layer, or one for all
+    pools: list[Pool | States]  # one for each unrolled layer, or for each block of the period
     pages: int = dataclasses.field(metadata={"static": True})  # of one layer, on one data shard
     page_tokens: int = dataclasses.field(metadata={"static": True})
+
+    def with_states_swapped(self, pairs_BS2: jax.Array, counts_B: jax.Array) -> "Cache":
+        """Returns the cache after each shard has swapped so many pairs of recurrent states, one after another."""
+        swapped = iter(swap_rows([pool for pool in self.pools if isinstance(pool, States)], pairs_BS2, counts_B))
+        pools = [next(swapped) if isinstance(pool, States) else pool for pool in self.pools]
+        return dataclasses.replace(self, pools=pools)
 
 
 class Tiles(NamedTuple):
@@ -34,6 +41,9 @@ class Tiles(NamedTuple):
     tokens: jax.Array  # [B, S, T]
     positions: jax.Array  # [B, S, T]
     tables: jax.Array  # [B, S, P]
+    # [B, S, 1] the slot whose recurrent state each tile continues. The tiles of one slot lie together and in order,
+    # and only the last may be padded. None means that tile s is the next token of slot s.
+    slots: jax.Array | None = None
 
 
 class CachedDecoder:
@@ -49,22 +59,29 @@ class CachedDecoder:
         # The barriers keep XLA from casting, gathering or slicing the weights inside a loop.
         if self._is_unrolled:
             # Each layer is sliced first. Otherwise XLA gathers all the layers at once, and in float32.
-            layers = [for_compute(_sliced(decoder, n), decoder.dtype) for n in range(decoder.architecture.layers)]
+            layers = [
+                for_compute(jax.tree.map(operator.itemgetter(number), layer), decoder.dtype)
+                for number in range(decoder.architecture.periods)
+                for layer in decoder.period
+            ]
             if platform == "cpu":
-                layers = jax.tree.map(jnp.transpose, layers)
+                layers = [_with_matrices_transposed(layer) for layer in layers]
             self._layers = jax.lax.optimization_barrier(layers)
         else:
             self._decoder = jax.lax.optimization_barrier(self._decoder)
         self.head = self._decoder.head
 
-    def empty_cache(self, pages: int, page_tokens: int) -> Cache:
-        """Returns a cache with so many pages for each layer and data shard."""
+    def empty_cache(self, pages: int, page_tokens: int, states: int = 0) -> Cache:
+        """Returns a cache with so many pages, or so many recurrent states, for each layer and data shard."""
         decoder = self._decoder
         a = decoder.architecture
-        pools = a.layers if self._is_unrolled else 1
-        pool_pages = pages * a.layers // pools
-        pool = decoder.backend.attention.empty_pool(pool_pages, page_tokens, a.kv_heads, a.head_width, decoder.dtype)
-        return Cache([pool] * pools, pages, page_tokens)
+        stacked = 1 if self._is_unrolled else a.periods
+        pool = decoder.backend.attention.empty_pool(
+            stacked * pages, page_tokens, a.kv_heads, a.head_width, decoder.dtype
+        )
+        zero_states = a.delta_net.empty_states(stacked, states, decoder.dtype) if a.delta_net else None
+        pools = [zero_states if block.is_recurrent else pool for block in a.period]
+        return Cache(pools * (a.periods // stacked), pages, page_tokens)
 
     def one_pass(self, cache: Cache, *groups: Tiles) -> tuple[Cache, jax.Array]:
         """Adds the tokens of every group, reading the weights once. Returns the hidden states of the last group too.
@@ -73,39 +90,51 @@ class CachedDecoder:
         """
         decoder = self._decoder
         attention = decoder.backend.attention
+        delta_net = decoder.architecture.delta_net
         B, S, T = groups[-1].tokens.shape
         plans = [attention.plan_pages(group.positions, group.tables, cache.page_tokens) for group in groups]
         x = decoder.embed(jnp.concatenate([group.tokens.reshape(B, -1) for group in groups], axis=1))
         positions = jnp.concatenate([group.positions.reshape(B, -1) for group in groups], axis=1)
         rotation = rotation_at(positions, decoder.architecture)
 
-        def run_layer(layer: Layer, x: jax.Array, pool: Pool, first_page: ArrayLike) -> tuple[jax.Array, Pool]:
-            def attend(q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
+        def run_layer(layer: Layer, x: jax.Array, pool: Any, first_page: jax.Array | int) -> tuple[jax.Array, Any]:
+            block, adapters = layer
+
+            def over_cache(*inputs: Any) -> jax.Array:
                 nonlocal pool
-                out, pool = attention.over_pages(plans, pool, first_page, q, k, v, scale)
+                if delta_net and block.is_recurrent:
+                    owners = [(group.positions, group.slots) for group in groups]
+                    out, pool = delta_net.over_states(owners, pool, first_page // cache.pages, *inputs)
+                else:
+                    out, pool = attention.over_pages(plans, pool, first_page, *inputs)
                 return out
 
-            weights, adapters = layer
-            x = weights(x, rotation, attend, adapters, self._dense)
+            x = block(x, Pass(rotation, over_cache, adapters, self._dense))
             return x, pool
 
-        def scanned_layer(carry: tuple[jax.Array, Pool], inputs: tuple[Layer, jax.Array]) -> tuple[tuple, None]:
-            layer, first_page = inputs
-            return run_layer(layer, *carry, first_page), None
+        def run_layers(
+            carry: tuple[jax.Array, list], inputs: tuple[list[Layer], jax.Array | int]
+        ) -> tuple[tuple, None]:
+            x, pools = carry
+            layers, first_page = inputs
+            new_pools = []
+            for layer, pool in zip(layers, pools, strict=True):
+                x, pool = run_layer(layer, x, pool, first_page)
+                new_pools.append(pool)
+            return (x, new_pools), None
 
-        pools = list(cache.pools)
         if self._is_unrolled:
-            for index, layer in enumerate(self._layers):
-                x, pools[index] = run_layer(layer, x, pools[index], 0)
+            (x, pools), _ = run_layers((x, cache.pools), (self._layers, 0))
         else:
-            first_pages = jnp.arange(decoder.architecture.layers) * cache.pages
-            stacked = (decoder.layers, decoder.adapters)
-            (x, pools[0]), _ = jax.lax.scan(scanned_layer, (x, pools[0]), (stacked, first_pages))
+            first_pages = jnp.arange(decoder.architecture.periods) * cache.pages
+            (x, pools), _ = jax.lax.scan(run_layers, (x, cache.pools), (decoder.period, first_pages))
         return dataclasses.replace(cache, pools=pools), x[:, -S * T :].reshape(B, S, T, -1)
 
 
-def _sliced(decoder: Decoder, index: int) -> Layer:
-    return jax.tree.map(lambda stacked: stacked[index], (decoder.layers, decoder.adapters))
+def _with_matrices_transposed(layer: Layer) -> Layer:
+    block, adapters = layer
+    transposed = jax.tree.map(jnp.transpose, {name: getattr(block, name) for name in block.matrices})
+    return replaced(block, **transposed), jax.tree.map(jnp.transpose, adapters)
 
 
 def _dense_transposed(x_BTD: jax.Array, weight_FD: jax.Array) -> jax.Array:

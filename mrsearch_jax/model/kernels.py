@@ -52,6 +52,7 @@ class Backend:
     split_rows: bool = False  # as in `config.engine`
     deterministic: bool = False  # only a GPU has to be told
     head_tokens: int = 256  # the most positions of a training row whose logits exist at once
+    is_recurrent: bool = False  # the model has recurrent layers
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -69,8 +70,8 @@ class Backend:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether the sequences of a training row may share their first tokens."""
-        return self.attention.shares_prefixes
+        """Whether the sequences of a training row may share their first tokens. A recurrent state cannot fork."""
+        return self.attention.shares_prefixes and not self.is_recurrent
 
     def rows_per_shard(self, mesh: Any) -> int:
         """Returns how many rows of a micro-batch each data shard has."""
@@ -89,6 +90,7 @@ def choose_backend(target: Target, architecture: Architecture, model_axis: int, 
         split_rows=config["engine"]["split_rows"],
         deterministic=config["deterministic"] and target.platform == "gpu",
         head_tokens=target.head_tokens,
+        is_recurrent=architecture.delta_net is not None,
     )
 
 

@@ -4,29 +4,23 @@ A layer computes x @ W + scale * (x @ left) @ right. So training forms no gradie
 round a small update away, as it would if the matrices were added up. They are merged in float32 only.
 """
 
-from typing import Any, TypeVar
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from mrsearch_jax.model.matmul import SAVED, Dense
-
-Module = TypeVar("Module")
-
-ADAPTED = ("query", "key", "value", "attention_out", "gate", "up", "down")
+from mrsearch_jax.model.layers import SAVED, Block, Dense, replaced
 
 
 class Adapters(nnx.Module):
-    """The two factors for each adapted matrix, stacked over the layers. At first they change nothing."""
+    """The two factors for each matrix of a block, stacked as its weights are. At first they change nothing."""
 
-    def __init__(self, layers: Any, rank: int, alpha: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, block: Block, rank: int, alpha: float, rngs: nnx.Rngs) -> None:
         self.scale = alpha / rank
         left = {}
         right = {}
-        for name in ADAPTED:
-            L, inputs, outputs = getattr(layers, name).shape
+        for name in block.matrices:
+            L, inputs, outputs = getattr(block, name).shape
             left[name] = nnx.Param(jax.random.normal(rngs.params(), (L, inputs, rank)) * inputs**-0.5)
             right[name] = nnx.Param(jnp.zeros((L, rank, outputs)))
         self.left = nnx.Dict(left)
@@ -37,22 +31,14 @@ class Adapters(nnx.Module):
         thin = checkpoint_name(dense(x, self.left[name][...]), SAVED)
         return dense(self.scale * thin, self.right[name][...])
 
-    def added_to(self, layers: Module) -> Module:
-        """Returns the layers with the adapters merged into their matrices."""
+    def added_to(self, block: Block) -> Block:
+        """Returns the block with the adapters merged into its matrices."""
 
         def adapted(name: str) -> nnx.Param:
-            return nnx.Param(merge(getattr(layers, name)[...], self.left[name][...], self.right[name][...], self.scale))
+            return nnx.Param(merge(block[name], self.left[name][...], self.right[name][...], self.scale))
 
-        return replaced(layers, **{name: adapted(name) for name in ADAPTED})
+        return replaced(block, **{name: adapted(name) for name in block.matrices})
 
 
 def merge(matrix: jax.Array, left: jax.Array, right: jax.Array, scale: float) -> jax.Array:
     return matrix + scale * left @ right
-
-
-def replaced(module: Module, **attributes: Any) -> Module:
-    """Returns a copy of a module with other values for some attributes. It shares the arrays of the rest."""
-    copy = jax.tree.map(lambda leaf: leaf, module)
-    for name, value in attributes.items():
-        setattr(copy, name, nnx.data(value))
-    return copy

@@ -16,15 +16,15 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.architecture import Architecture
 
 Tree = TypeVar("Tree")
 
 # How the last two axes of each weight are sharded. Heads, the MLP and the vocabulary are split over "model", and the
-# model's width over "data".
+# model's width over "data". A weight of any other name is whole on every device.
 _RULES = {
     **dict.fromkeys(("embedding", "unembedding", "attention_out", "down"), ("model", "data")),
     **dict.fromkeys(("query", "key", "value", "gate", "up"), ("data", "model")),
+    **dict.fromkeys(("query_key_value", "output_gate", "decay", "strength"), ("data", "model")),
 }
 HEADS = P("data", None, "model")  # [B, T, heads, E]
 OWN_ROWS = P(("data", "model"))  # each device has its own part of the first axis, such as a training row
@@ -60,21 +60,6 @@ def _by_host(device: Any) -> tuple[int, ...]:
     """Returns a sort key. A host's TPU chips go up one column and down the other, so that they form a ring."""
     x, y, *_ = getattr(device, "coords", (0, 0))
     return device.process_index, x, -y if x % 2 else y, device.id
-
-
-def can_split(architecture: Architecture, model: int) -> bool:
-    """Returns whether the attention heads can be split over so many devices."""
-    kv_heads = architecture.kv_heads
-    return architecture.heads % model == 0 and (kv_heads % model == 0 or model % kv_heads == 0)
-
-
-def check_mesh(architecture: Architecture, mesh: Mesh) -> None:
-    model = mesh.shape["model"]
-    if not can_split(architecture, model):
-        raise UserError(
-            f"config.mesh.model = {model} cannot split {architecture.heads} query heads "
-            f"with {architecture.kv_heads} key heads"
-        )
 
 
 def weight_shardings(tree: Any, mesh: Any, axes: tuple[str, ...] = ("data", "model")) -> Any:

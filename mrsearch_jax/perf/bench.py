@@ -18,10 +18,10 @@ from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.engine.requests import Agent, Generate, UseTool
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
-from mrsearch_jax.model.shapes import forward_operations, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.perf.profiling import peak_operations_per_second, trace_folder, tracing
 from mrsearch_jax.perf.steps import ScriptedStep, engine_layout
+from mrsearch_jax.pretrained.hugging_face import read_shapes
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.stopping import protected
 from mrsearch_jax.sizing.choice import Hardware, sized
@@ -68,12 +68,12 @@ def bench(
     trained = sum(multihost.gather(sum(call.tokens for call in calls if call.advantage)))
     prefilled = metrics["prefilled_tokens"]
     in_rows = metrics["trained_row_tokens"]
-    per_token, per_logits = forward_operations(abstract.architecture)
+    per_token, per_logits = abstract.architecture.forward_operations
     passes = 2 if config.lora.rank else 3  # LoRA needs no gradient of the weights
     flops = per_token * (prefilled + sampled + passes * in_rows) + per_logits * (sampled + passes * trained)
     peak = peak_operations_per_second(mesh, abstract.dtype)
     shards = mesh.shape["data"]
-    layout = engine_layout(config)
+    layout = engine_layout(config, abstract.architecture)
     shares = {
         "prefill_useful": prefilled / max(metrics["prefill_passes"] * shards * layout.tiles * TILE_TOKENS, 1),
         "decode_useful": sampled / (metrics["decode_steps"] * shards * layout.slots),

@@ -1,5 +1,6 @@
 """`mrsearch check`: a few minutes' trial of all that a run asks of the devices and hosts, before it spends hours."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -124,22 +125,23 @@ class Trial:
         return changed(Config(), fields)
 
     def _small_architecture(self) -> Architecture:
-        """Returns a small model with heads as wide as the real one's, since that decides the kernels."""
+        """Returns a small model of the real one's family. Its heads are as wide, since that decides the kernels."""
+        real = self.architecture
         model_axis = self._mesh.shape["model"]
-        return Architecture(
-            layers=2,
+        net = real.delta_net and dataclasses.replace(real.delta_net, key_heads=model_axis, value_heads=2 * model_axis)
+        return dataclasses.replace(
+            real,
+            layers=max(2, len(real.period)),
             width=128,
             mlp_width=256,
             heads=2 * model_axis,
             kv_heads=model_axis,
-            head_width=self.architecture.head_width if self.architecture.head_width in KERNEL_HEAD_WIDTHS else 128,
+            head_width=real.head_width if real.head_width in KERNEL_HEAD_WIDTHS else 128,
             vocabulary=_VOCABULARY,
             known_tokens=_VOCABULARY,
-            qkv_bias=True,
-            qk_norm=False,
             tied_head=False,
-            rope_theta=1e4,
-            norm_epsilon=1e-6,
+            rope_scaling=None,
+            delta_net=net,
         )
 
     def parts(self) -> list[Check]:

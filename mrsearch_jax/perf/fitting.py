@@ -7,11 +7,9 @@ from typing import NamedTuple
 from mrsearch_jax.config.fields import Config, flatten
 from mrsearch_jax.config.loading import changed
 from mrsearch_jax.model.architecture import Architecture
-from mrsearch_jax.model.sharding import can_split
 from mrsearch_jax.perf.plan import Plan, largest_arrays
 from mrsearch_jax.perf.slices import SLICES, Slice
-from mrsearch_jax.sizing.choice import expected_context
-from mrsearch_jax.sizing.memory import GIB, Estimate, least_bytes, row_tokens
+from mrsearch_jax.sizing.memory import GIB, Estimate, expected_context, least_bytes, row_tokens
 
 Measure = Callable[[Config, Slice], Plan]  # asks the compiler
 
@@ -89,7 +87,7 @@ def _candidates(config: Config, architecture: Architecture, machine: Slice) -> l
     found = []
     for model in (8, 4, 2, 1):
         data = machine.chips // model
-        if machine.chips_per_host % model or not can_split(architecture, model) or config.questions_per_step % data:
+        if machine.chips_per_host % model or not architecture.can_split(model) or config.questions_per_step % data:
             continue
         rollouts = config.questions_per_step * config.group_size // data
         for slots, row in itertools.product({min(slots, rollouts) for slots in _SLOTS}, rows):

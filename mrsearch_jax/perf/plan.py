@@ -15,12 +15,12 @@ from mrsearch_jax.config.saving import TINY
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
-from mrsearch_jax.model.shapes import read_shapes
 from mrsearch_jax.model.sharding import make_mesh
-from mrsearch_jax.model.tiny import tiny_card
 from mrsearch_jax.perf.gpu_compiler import compile_for_gpus
 from mrsearch_jax.perf.slices import Slice
 from mrsearch_jax.perf.steps import lower_step
+from mrsearch_jax.pretrained.hugging_face import read_shapes
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.runtime.paths import expand_home
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.sizing.choice import sized

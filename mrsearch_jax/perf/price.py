@@ -17,13 +17,19 @@ from mrsearch_jax.engine.messages import TILE_TOKENS
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.kernels import choose_backend
-from mrsearch_jax.model.shapes import adapter_parameters, matrix_parameters, parameter_count
 from mrsearch_jax.perf.plan import architecture_of, index_shape, sized_for
 from mrsearch_jax.perf.replay import Replay, Round, RowWork
 from mrsearch_jax.perf.run_price import Capacity, run_hours, search_capacity
 from mrsearch_jax.perf.slices import Slice
 from mrsearch_jax.perf.steps import engine_layout
-from mrsearch_jax.sizing.memory import Lengths, cached_token_bytes, number_bytes, row_tokens
+from mrsearch_jax.sizing.memory import (
+    Lengths,
+    cached_token_bytes,
+    delta_net_bytes,
+    number_bytes,
+    row_tokens,
+    state_bytes,
+)
 
 CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
 # docs/tpu.md gives the reasons for these.
@@ -95,13 +101,15 @@ class Roofline:
         self._attention_slowdown = _ATTENTION_SLOWDOWN[machine.target.platform]
 
         self._chips = config.mesh.data * config.mesh.model
-        self._adapter_weights = adapter_parameters(architecture, config.lora.rank)
-        self._layer_weights = matrix_parameters(architecture) + self._adapter_weights
+        self._adapter_weights = architecture.adapter_parameters(config.lora.rank)
+        self._layer_weights = architecture.matrix_parameters + self._adapter_weights
         self._head_weights = architecture.vocabulary * architecture.width
-        self._pair_flops = 4 * architecture.layers * architecture.heads * architecture.head_width  # a query and a key
+        # Of one query and one key.
+        self._pair_flops = 4 * architecture.attention_layers * architecture.heads * architecture.head_width
+        self._state_bytes = state_bytes(config, architecture, machine.target)
         rows, width = index_shape(config)
         self._index_bytes = rows * width * jnp.dtype(config.search_options.device_dtype).itemsize
-        self.layout = dataclasses.replace(engine_layout(config), vector_width=min(width, 1))
+        self.layout = dataclasses.replace(engine_layout(config, architecture), vector_width=min(width, 1))
 
     def _seconds(self, flops: float, bytes_read: float) -> float:
         return max(flops / self._flops, bytes_read / self._memory_bandwidth)
@@ -135,6 +143,10 @@ class Roofline:
         for keys, queries in ((work.slot_keys, 1), (work.tile_keys, TILE_TOKENS)):
             one_key = self._seconds(queries * self._pair_flops / model, self._key_bytes)
             seconds["attention"] += self._attention_slowdown * keys * one_key
+        if self._state_bytes:
+            # Every slot's state is read twice and written once, even if it is idle. So is a tile's, and its copy.
+            states = 3 * slots * (work.mixed_passes + work.decode_passes) + 6 * work.tiles
+            seconds["attention"] += self._seconds(0, states * self._state_bytes)
         seconds["search"] += work.lookups * self._seconds(0, self._index_bytes / self._chips)
         return seconds
 
@@ -169,17 +181,24 @@ class Roofline:
         layers = self._matmuls(self._layer_weights / sharing, tokens)
         # Attention's backward pass has seven matmuls, where its forward pass has two.
         attention = (forwards + 3.5 * trained) * self._seconds(work.pairs * self._pair_flops / sharing, 0)
+        if net := self._architecture.delta_net:
+            # It waits for memory: in each pass, a token writes and reads about as much as a layer holds for it. The
+            # forward pass is always recomputed, and the backward pass counts twice.
+            token_bytes = 2 * self._architecture.recurrent_layers * delta_net_bytes(net) / sharing
+            recurrence = (forward_only + 4 * trained) * self._seconds(0, tokens * token_bytes)
+        else:
+            recurrence = 0
 
         # The weights are all-gathered for each pass, unless a chip keeps them all, and their gradients are scattered.
         gathers = 0 if engine.split_rows and not engine.remat else forward_only + 2 * trained
-        learnt = self._adapter_weights or parameter_count(self._architecture)
+        learnt = self._adapter_weights or self._architecture.parameters
         moved = gathers * self._layer_weights + (forward_only + trained) * self._head_weights + trained * learnt
         collectives = self._ring(moved / sharing, self._chips // sharing)
         if sharing > 1:
             collectives += (forwards + trained) * self._tensor_parallel(tokens)
         return {
             "matmuls": (forwards + backward * trained) * layers + (forward_only + (1 + backward) * trained) * head,
-            "attention": self._attention_slowdown * attention,
+            "attention": self._attention_slowdown * attention + recurrence,
             "collectives": collectives,
             # Gradient accumulation writes a float32 gradient, reads it beside the sum, and writes the sum.
             "optimizer": trained * self._seconds(0, 16 * learnt / self._chips),

@@ -26,6 +26,7 @@ class Round(NamedTuple):
     decode_passes: int
     tile_keys: int  # the cached keys that the prefilled tiles read, summed over the tiles
     slot_keys: int  # the same for the sampled tokens
+    tiles: int  # that hold any token
     lookups: int  # 1 if the index on the devices is scanned
 
 
@@ -200,6 +201,7 @@ def play_round(layout: Layout, orders: Sequence[Orders], lengths_BS: np.ndarray)
         decode_passes=steps - mixed_passes,
         tile_keys=max((each.tile_positions[:passes].max(-1) + 1).sum() for each in orders),
         slot_keys=(sampled * (2 * slots.position + sampled + 1) // 2).sum(axis=1).max(),
+        tiles=max((each.tile_positions[:passes, :, 0] >= 0).sum() for each in orders),
         lookups=any(each.lookups for each in orders),
     )
     slots = slots._replace(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from mrsearch_jax.config.fields import Config, is_own_retriever, listed
 from mrsearch_jax.data import dataset_name
 from mrsearch_jax.model.architecture import Architecture
-from mrsearch_jax.model.shapes import parameter_count
 from mrsearch_jax.perf.slices import Slice
 from mrsearch_jax.search.folder import Folder
 from mrsearch_jax.search.spec import Address, parse_spec
@@ -57,7 +56,7 @@ def run_hours(config: Config, architecture: Architecture, machine: Slice, second
         sizes = [config.env.eval_tasks] * len(config.env.settings())
     evaluations = len({0, config.steps, *range(0, config.steps, config.eval_every or config.steps + 1)})
     learners = 2 if config.credit.estimator == "gae" else 1
-    state_bytes = 0 if config.lora.rank else 12 * parameter_count(architecture) * learners
+    state_bytes = 0 if config.lora.rank else 12 * architecture.parameters * learners
     per_save = state_bytes / machine.hosts / _TO_HOST_BYTES
     parts = {
         "steps": config.steps * seconds["step"],

@@ -13,6 +13,7 @@ from mrsearch_jax.config.fields import Config
 from mrsearch_jax.engine.lookup import abstract_index
 from mrsearch_jax.engine.messages import Array, Layout, Orders, Report
 from mrsearch_jax.engine.stops import stop_table
+from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.step.compiled_step import CompiledStep, needs_reference
 from mrsearch_jax.step.parts import TracedParts
@@ -23,9 +24,9 @@ from mrsearch_jax.tasks import make_task
 _STOP_STATES = 48  # more than any shipped agent's stop table has
 
 
-def engine_layout(config: Config) -> Layout:
+def engine_layout(config: Config, architecture: Architecture) -> Layout:
     """Returns the sizes of the engine. `config` must have all its sizes."""
-    return layout_of(config, ())
+    return layout_of(config, (), architecture.delta_net is not None)
 
 
 def lower_step(
@@ -49,7 +50,7 @@ def lower_step(
     if config.reference_model and needs_reference(config, parts, scores):
         reference = abstract_model("reference_model")
     stops = np.zeros((_STOP_STATES, policy.architecture.known_tokens), np.int32)
-    sampler = Sampler(config, mesh, (), stops, scores, index)
+    sampler = Sampler(config, mesh, (), stops, scores, index, policy.backend.is_recurrent)
     return CompiledStep(sampler, policy, parts, reference).program.lower(platform)
 
 
@@ -59,7 +60,7 @@ class ScriptedStep:
     def __init__(self, config: Config, mesh: Mesh, abstract: Decoder, policy: Decoder) -> None:
         """It takes over the memory of `policy`. A rollout may make `config.agent.max_turns` calls."""
         no_stops = stop_table([" "] * abstract.architecture.known_tokens, (), ())
-        self._sampler = _TimedSampler(config, mesh, (), no_stops)
+        self._sampler = _TimedSampler(config, mesh, (), no_stops, is_recurrent=abstract.backend.is_recurrent)
         self._step = CompiledStep(self._sampler, abstract, TracedParts(config, config.agent.max_turns))
         self._step.start_from(policy)
 
@@ -83,8 +84,8 @@ class ScriptedStep:
 class _TimedSampler(Sampler):
     """Hands each round's orders over in two halves, so that the host sees where prefill ends and decoding starts."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._second_half: dict[int, Orders] = {}
         self._prefilled: dict[int, Array] = {}
@@ -101,7 +102,7 @@ class _TimedSampler(Sampler):
         if self.layout.mixed:
             self._lap(shard, "prefill")
             return orders
-        self._second_half[shard] = orders._replace(prefill_passes=0)
+        self._second_half[shard] = orders._replace(prefill_passes=0, swaps=0 if self.layout.states else None)
         return orders._replace(decode_steps=0, unfinished=True)
 
     def _lap(self, shard: int, phase: str) -> None:

@@ -23,14 +23,13 @@ from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.attention.plain import PlainAttention
 from mrsearch_jax.model.cache import Cache, CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
-from mrsearch_jax.model.shapes import forward_operations
 from mrsearch_jax.model.sharding import make_mesh, shardings_of
 from mrsearch_jax.perf.profiling import least_seconds
 from mrsearch_jax.perf.steps import engine_layout
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.sizing.memory import Lengths, row_tokens
 
-_LAYERS = 2  # of the stand-in
+_LAYERS = 2  # of the stand-in, unless a period has more
 _VOCABULARY = 512
 _PASSES = 16  # that are timed in one call, as passes share one call in a step
 _WORTH_IT = 0.97  # a candidate must take at most this share of the time
@@ -48,10 +47,11 @@ def sensitive_weights(like: Decoder) -> Decoder:
 
     def make() -> Decoder:
         model = Decoder(like.architecture, like.dtype, nnx.Rngs(0), like.backend)
-        if like.architecture.qk_norm:
-            model.layers.query_norm[...] *= 2
-        else:
-            model.layers.query[...] *= 8
+        for block, _ in model.period:
+            if hasattr(block, "query_norm"):
+                block.query_norm[...] += 1
+            elif hasattr(block, "query"):
+                block.query[...] *= 8
         return model
 
     return jax.jit(make, out_shardings=shardings_of(like))()
@@ -65,8 +65,9 @@ class Tuner:
         self._fixed = fixed
         self._mesh = make_mesh(**config.mesh)
         self._real = architecture
+        layers = max(min(architecture.layers, _LAYERS), len(architecture.period))
         self._stand_in = dataclasses.replace(
-            architecture, layers=min(architecture.layers, _LAYERS), vocabulary=_VOCABULARY, known_tokens=_VOCABULARY
+            architecture, layers=layers, vocabulary=_VOCABULARY, known_tokens=_VOCABULARY
         )
         lengths = Lengths()
         self._rollout_tokens = lengths.final_context(config)
@@ -79,7 +80,7 @@ class Tuner:
 
     def first_trial_operations(self) -> float:
         """Returns one device's FLOPs in the first trial, which tell beforehand whether it is too slow to tune."""
-        return 3 * 4 * forward_operations(self._stand_in)[0] * row_tokens(self.config)
+        return 3 * 4 * self._stand_in.forward_operations[0] * row_tokens(self.config)
 
     def run(self, seconds: float) -> str:
         """Tries candidates for about that long. Fills `changes`, and returns a summary."""
@@ -162,7 +163,7 @@ class Tuner:
 
     def _sampling(self, config: Config) -> Timing:
         """Prefills some slots' contexts, in mixed passes if the config has them, and then decodes."""
-        layout = engine_layout(config)
+        layout = engine_layout(config, self._stand_in)
         rng = np.random.default_rng(0)
         # The slots stand anywhere in a rollout, at the end of a tile. Each tile of a pass belongs to one of the first.
         ends = rng.integers(1, max((self._rollout_tokens - 1) // TILE_TOKENS, 1) + 1, layout.slots) * TILE_TOKENS
@@ -172,31 +173,41 @@ class Tuner:
         tables = rng.permutation(pages).reshape(layout.slots, -1)
 
         def tiles_at(positions: Any, slots: np.ndarray) -> Tiles:
-            columns = ((positions + 7 * slots[:, None]) % _VOCABULARY, jnp.maximum(positions, -1), tables[slots])
+            tokens = (positions + 7 * slots[:, None]) % _VOCABULARY
+            columns = (tokens, jnp.maximum(positions, -1), tables[slots], slots[:, None])
             return Tiles(*(jnp.broadcast_to(jnp.int32(x), (config.mesh.data, *x.shape)) for x in columns))
 
         def passes(model: Decoder, prefills: jax.Array, decodes: jax.Array) -> list[jax.Array]:
+            """Returns the hidden states of the first token that the slots decode, and of the last."""
             cached = CachedDecoder(model)
-            decoded = tiles_at(ends[:, None], np.arange(layout.slots))
 
-            def decode(cache: Cache, *prefilled: Tiles) -> tuple[Cache, jax.Array]:
-                cache, states = cached.one_pass(cache, *prefilled, decoded)
-                return cache, states[0, owners, 0].astype(jnp.float32)
+            def decode(cache: Cache, is_live: Any, *prefilled: Tiles) -> tuple[Cache, jax.Array]:
+                own = tiles_at(jnp.where(is_live, ends[:, None], -1), np.arange(layout.slots))._replace(slots=None)
+                cache, hidden = cached.one_pass(cache, *prefilled, own)
+                return cache, hidden[0, owners, 0].astype(jnp.float32)
 
-            def prefill(number: jax.Array, state: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
-                cache, states = state
+            def prefill_pass(number: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
+                cache, hidden = carry
                 starts = ends[owners, None] - (prefills - number) * TILE_TOKENS
                 tiles = tiles_at(starts + np.arange(TILE_TOKENS), owners)
-                return decode(cache, tiles) if layout.mixed else (cached.one_pass(cache, tiles)[0], states)
+                if not layout.mixed:
+                    return cached.one_pass(cache, tiles)[0], hidden
+                # Decoding changes a recurrent state. So if the values are to be compared, it waits for the last tile.
+                return decode(cache, (number == prefills - 1) | (decodes == 0), tiles)
 
-            start = (cached.empty_cache(pages, layout.page_tokens), jnp.zeros((len(owners), self._stand_in.width)))
-            cache, mixed_states = jax.lax.fori_loop(0, prefills, prefill, start)
-            _, states = jax.lax.fori_loop(0, decodes, lambda _, state: decode(state[0]), (cache, mixed_states))
-            # The last mixed pass has decoded the same tokens after the same contexts. Both depend on all the prefill.
-            return [states, mixed_states if layout.mixed else states]
+            def decode_pass(number: jax.Array, carry: tuple[Cache, jax.Array, jax.Array]) -> tuple:
+                cache, first, _ = carry
+                cache, hidden = decode(cache, True)
+                return cache, first if layout.mixed else jnp.where(number == 0, hidden, first), hidden
+
+            cache = cached.empty_cache(pages, layout.page_tokens, layout.slots)
+            zeros = jnp.zeros((len(owners), self._stand_in.width))
+            cache, first = jax.lax.fori_loop(0, prefills, prefill_pass, (cache, zeros))
+            return list(jax.lax.fori_loop(0, decodes, decode_pass, (cache, first, zeros))[1:])
 
         whole_contexts = -(-int(ends[owners].max()) // TILE_TOKENS)
-        values, seconds = self._measure(config, passes, (whole_contexts, 1), [(_PASSES, 0), (0, _PASSES)])
+        checked = (whole_contexts, 1 if layout.mixed else 2)  # either way, each slot decodes twice
+        values, seconds = self._measure(config, passes, checked, [(_PASSES, 0), (0, _PASSES)])
         prefills = self._shard_tokens * (1 - self._sampled_share) / (layout.tiles * TILE_TOKENS) / _FULL
         decodes = self._shard_tokens * self._sampled_share / layout.slots / _FULL
         if layout.mixed:
@@ -224,7 +235,7 @@ class Tuner:
             return [own, *(grad.sum(axis=1) for grad in jax.tree.leaves(grads.layers) if grad.ndim == 3)]
 
         values, [seconds] = self._measure(config, micro_batch, (), [()])
-        layers, head = forward_operations(self._real)  # the head is counted at the layers' rate
+        layers, head = self._real.forward_operations  # the head is counted at the layers' rate
         micro_batches = config.ppo.epochs * self._shard_tokens / (rows * length) / _FULL
         return Timing(seconds * micro_batches * (1 + self._sampled_share * head / layers), values)
 

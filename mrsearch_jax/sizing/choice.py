@@ -8,9 +8,17 @@ from mrsearch_jax.config.fields import Config
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.kernels import Target
-from mrsearch_jax.model.sharding import can_split
 from mrsearch_jax.runtime import multihost
-from mrsearch_jax.sizing.memory import GIB, Estimate, Lengths, cached_token_bytes, estimate, least_bytes
+from mrsearch_jax.sizing.memory import (
+    GIB,
+    STATES_PER_CONTEXT,
+    Estimate,
+    cached_token_bytes,
+    estimate,
+    expected_context,
+    least_bytes,
+    state_bytes,
+)
 
 CPU_SLOTS = 16
 _ENOUGH_SLOTS = 64  # with fewer, a pass mostly waits for the weights
@@ -66,20 +74,12 @@ def check_fits(config: Config, a: Architecture, hardware: Hardware, index_number
         )
 
 
-def expected_context(config: Config) -> int:
-    """Returns the tokens of the pool that each slot is given. If rollouts grow longer, the scheduler admits fewer.
-
-    It is at least half a context, which is what the scheduler expects until some rollouts have finished.
-    """
-    return max(Lengths().final_context(config), config.context_tokens // 2)
-
-
 def _model_axes(config: Config, a: Architecture, hardware: Hardware) -> list[int]:
     """Returns the lengths that the "model" axis may have, shortest first."""
     if config.mesh.model or not hardware.chip_bytes:
         return [config.mesh.model or 1]
     most = max(min(hardware.chips_per_host, hardware.chips // (config.mesh.data or 1)), 1)
-    return [size for size in range(1, most + 1) if hardware.chips_per_host % size == 0 and can_split(a, size)]
+    return [size for size in range(1, most + 1) if hardware.chips_per_host % size == 0 and a.can_split(size)]
 
 
 class _Fit:
@@ -128,8 +128,10 @@ class _Fit:
             free_bytes -= arrays["updating"].get("weights", 0)
             if config.mesh.data > 1:
                 free_bytes -= arrays["always"]["weights"]
-        free_tokens = int(free_bytes // cached_token_bytes(config, self._architecture, self._hardware.target))
         expected = expected_context(config)
+        model = (config, self._architecture, self._hardware.target)
+        token_bytes = cached_token_bytes(*model) + STATES_PER_CONTEXT * state_bytes(*model) / expected
+        free_tokens = int(free_bytes // token_bytes)
 
         slots = config.engine.slots
         if not slots:

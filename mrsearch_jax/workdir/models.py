@@ -14,13 +14,13 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.saving import TINY, from_json
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model import hugging_face
 from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import Decoder, abstract_decoder
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.lora import merge
 from mrsearch_jax.model.sharding import make_mesh, shardings_of, weight_shardings, with_shardings
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained import hugging_face
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import is_remote, local_copy
 from mrsearch_jax.sizing.choice import Hardware, check_fits, sized
@@ -32,7 +32,10 @@ class Model:
     def __init__(
         self, name: str, config: Config, words: Iterable[str] = (), index_numbers: int = 0, training: bool = False
     ) -> None:
-        """The tiny model's tokenizer keeps `words` whole. The last two arguments say what else takes memory."""
+        """Reads the model's card. The tiny model's tokenizer keeps `words` whole.
+
+        The last two arguments say what else takes memory on the devices.
+        """
         self._words = list(words)
         self._base: dict[str, jax.Array] = {}  # see `restore`
         self.checkpoint = Workdir.find_checkpoint(name)
@@ -49,7 +52,7 @@ class Model:
         self._place(config, index_numbers, training)
 
     def _place(self, config: Config, index_numbers: int, training: bool) -> None:
-        """From here on, `self.config` has all the sizes that `config` leaves open."""
+        """Chooses the mesh and the kernels. From here on, `self.config` has the sizes that `config` leaves open."""
         architecture = self.card.architecture
         hardware = Hardware.found()
         self.config = sized(config, architecture, hardware, index_numbers, training)
@@ -80,10 +83,12 @@ class Model:
         reference = Model(name or self.name, self.config, self._words)
         if reference.card.tokenizer.get_vocab() != self.card.tokenizer.get_vocab():
             raise UserError(f"config.reference_model, {name}, has another tokenizer than the policy, {self.name}")
+        if reference.abstract.backend.is_recurrent and self.abstract.backend.shares_prefixes:
+            raise UserError(f"config.reference_model, {name}, has recurrent layers, so the policy must have some too")
         return reference.load()
 
     def load(self, merged: bool = True) -> Decoder:
-        """A checkpoint's LoRA adapters come `merged` into its weights, or else as training had them."""
+        """Returns the weights. A checkpoint's LoRA adapters come `merged` into them, or else as training had them."""
         like = self.abstract
         shardings = shardings_of(like)
         if self.checkpoint:
@@ -95,7 +100,8 @@ class Model:
 
     def load_weight(self, name: str) -> jax.Array:
         """Returns one weight of a checkpoint, such as "layers/query", as `load` would give it."""
-        names = [name, *(name.replace("layers/", f"adapters/{side}/") for side in ("left", "right"))]
+        owner, _, own_name = name.rpartition("/")
+        names = [name, *(f"{owner.replace('layers', 'adapters')}/{side}/{own_name}" for side in ("left", "right"))]
         stored = without_base.by_name(self._stored)
         arrays = self._restore({name: stored[name] for name in names if name in stored})
         if len(arrays) == 1:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from mrsearch_jax.engine.sampling import Sampling, draw
+from mrsearch_jax.engine.machine import Sampling, draw
 
 
 @pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 0), (0.8, 0), (1.0, 5), (0.9, 20), (0.01, 0)])

@@ -23,8 +23,8 @@ from mrsearch_jax.cli import main
 from mrsearch_jax.config.loading import changed, make_config
 from mrsearch_jax.export.folder import as_trained
 from mrsearch_jax.export.model_card import readme
-from mrsearch_jax.model import hugging_face
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained import hugging_face
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.identity import Identity
 from mrsearch_jax.workdir.models import Model

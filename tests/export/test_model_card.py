@@ -7,7 +7,7 @@ from mrsearch_jax import JsonTool, load_config
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.export.model_card import readme
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import make_task
 
 IDEA = """

@@ -13,9 +13,9 @@ from mrsearch_jax.engine.requests import Generate
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.export.folder import export
-from mrsearch_jax.model import hugging_face
-from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.decoder import rotation_at
+from mrsearch_jax.model.families.llama import Llama
+from mrsearch_jax.pretrained import hugging_face
 from mrsearch_jax.step.sampler import Sampler
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.models import Model
@@ -74,7 +74,7 @@ def test_scaled_rotations_match_transformers_at_real_sizes(scaling):
     config = transformers.LlamaConfig(rope_theta=5e5, rope_scaling=dict(scaling), max_position_embeddings=131072)
     positions = np.array([[0, 1, 7, 300, 9000, 100_000]])
     rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
-    ours = rotation_at(positions, Architecture.from_hugging_face(config.to_dict(), 256))
+    ours = rotation_at(positions, Llama.from_hugging_face(config.to_dict(), 256))
     rounding = 1e-6 + 1e-6 * positions[..., None] * rotary.inv_freq.numpy()  # of a float32 angle
     for found, expected in zip(ours, rotary(torch.zeros(1), torch.tensor(positions)), strict=True):
         np.testing.assert_array_less(np.abs(found[:, :, 0] - expected.numpy()[..., :64]), rounding)

@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from mrsearch_jax import load_config
-from mrsearch_jax.model.architecture import Architecture
 from mrsearch_jax.model.cache import CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.kernels import Backend, Target, choose_backend
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.perf.kernel_checks import interpreting
@@ -23,7 +23,7 @@ H100 = Target("gpu", (9, 0), interpret=True)
 
 
 def small_architecture(heads, kv_heads, head_width):
-    return Architecture(2, 32, 32, heads, kv_heads, head_width, 256, 256, True, False, True, 1e4, 1e-6)
+    return Qwen2(2, 32, 32, heads, kv_heads, head_width, 256, 256, tied_head=True, rope_theta=1e4)
 
 
 def backend_for(target, architecture, model_axis=1, **fields):
@@ -114,7 +114,7 @@ def test_sampling_matches_the_full_forward_pass(target, heads, mesh, fields):
 @pytest.mark.parametrize("target", [T4, H100], ids=["plain", "kernels"])
 @pytest.mark.parametrize("rank", [0, 8])
 def test_without_remat_a_layer_saves_no_scores_and_no_adapter_outputs(target, rank):
-    architecture = Architecture(3, 128, 512, 4, 2, 64, 64, 64, True, False, True, 1e4, 1e-6)
+    architecture = Qwen2(3, 128, 512, 4, 2, 64, 64, 64, tied_head=True, rope_theta=1e4)
     ids = np.zeros((1, 4096), np.int32)
 
     def pullback():

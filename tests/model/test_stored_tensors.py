@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from toys import make_config_for, save_random_model, torch_model
 
 from mrsearch_jax import UserError
-from mrsearch_jax.model.hugging_face import write_model
+from mrsearch_jax.pretrained.hugging_face import write_model
 from mrsearch_jax.workdir.models import Model
 
 TOKENS = torch.arange(12)[None]

@@ -17,10 +17,10 @@ from mrsearch_jax.config import load_config
 from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.errors import UserError
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.shapes import SHIPPED, parameter_count, read_shapes
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.perf import plan, price
 from mrsearch_jax.perf.slices import GIB, Slice, find_slice
+from mrsearch_jax.pretrained.hugging_face import PUBLISHED, read_shapes
 
 
 @pytest.fixture
@@ -51,11 +51,19 @@ def report(capsys, *arguments):
     [("2.5-0.5B", 0.49), ("2.5-1.5B", 1.54), ("2.5-3B", 3.09), ("2.5-7B", 7.61), ("2.5-14B", 14.7), ("3-4B", 4.0)],
 )
 def test_shipped_shapes_have_the_published_sizes(name, billions):
-    architecture = SHIPPED[f"Qwen/Qwen{name}"]
-    assert parameter_count(architecture) == pytest.approx(billions * 1e9, rel=0.01)
+    architecture = PUBLISHED[f"Qwen/Qwen{name}"]
+    assert architecture.parameters == pytest.approx(billions * 1e9, rel=0.01)
     if name in ("2.5-7B", "3-4B"):
         leaves = jax.tree.leaves(jax.eval_shape(lambda: Decoder(architecture, "float32", nnx.Rngs(0))))
-        assert parameter_count(architecture) == sum(math.prod(leaf.shape) for leaf in leaves)
+        assert architecture.parameters == sum(math.prod(leaf.shape) for leaf in leaves)
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters"),  # of the text model, as counted in the published safetensors files
+    [("0.8B", 752_393_024), ("2B", 1_881_825_088), ("4B", 4_205_751_296), ("9B", 8_953_803_264)],
+)
+def test_qwen3_5_has_exactly_its_published_size(size, parameters):
+    assert read_shapes(f"Qwen/Qwen3.5-{size}").parameters == parameters
 
 
 def test_any_other_model_needs_only_its_config(tmp_path):

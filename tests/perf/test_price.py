@@ -33,14 +33,14 @@ def roofline_of(machine=H100, **changes):
 
 def test_decoding_is_bound_by_memory_and_a_large_mixed_pass_by_arithmetic():
     _, roofline = roofline_of(engine={"slots": 64, "prefill_tokens": 1024})
-    decoding = roofline.round(Round(0, 0, decode_passes=1, tile_keys=0, slot_keys=64 * 3000, lookups=0))
+    decoding = roofline.round(Round(0, 0, decode_passes=1, tile_keys=0, slot_keys=64 * 3000, tiles=0, lookups=0))
     assert decoding["matmuls"] == pytest.approx(2 * (LAYERS + HEAD) / BANDWIDTH, rel=0.01)
     assert decoding["attention"] == pytest.approx(2 * 64 * 3000 * 36 * 1024 / BANDWIDTH)
-    mixed = roofline.round(Round(0, 1, 0, 0, 0, 0))
+    mixed = roofline.round(Round(0, 1, 0, 0, 0, 0, 0))
     assert mixed["matmuls"] == pytest.approx(2 * LAYERS * 1088 / FLOPS + 2 * HEAD / BANDWIDTH, rel=0.01)
     _, parallel = roofline_of(find_slice("h100-2"), mesh={"model": 2}, engine={"slots": 64})
     all_reduces = 36 * 2 * 64 * 2048 * 2 / (0.85 * 450e9)  # between two chips, each sends the whole array's bytes
-    assert parallel.round(Round(0, 0, 1, 0, 0, 0))["collectives"] == pytest.approx(all_reduces)
+    assert parallel.round(Round(0, 0, 1, 0, 0, 0, 0))["collectives"] == pytest.approx(all_reduces)
 
 
 @pytest.mark.parametrize(("changes", "passes"), [({}, 4), ({"engine.remat": False}, 3), ({"ppo.kl_weight": 0.1}, 5)])

@@ -10,11 +10,11 @@ from mrsearch_jax import Trainer, load_config
 from mrsearch_jax.agents.tools import Tool
 from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.engine import scheduler
-from mrsearch_jax.model.shapes import read_shapes
 from mrsearch_jax.perf.replay import Replay
 from mrsearch_jax.perf.run_price import run_hours, search_capacity
 from mrsearch_jax.perf.slices import find_slice
 from mrsearch_jax.perf.steps import engine_layout
+from mrsearch_jax.pretrained.hugging_face import read_shapes
 from mrsearch_jax.sizing.memory import Lengths
 
 QWEN_7B, V5P = read_shapes("Qwen/Qwen2.5-7B"), find_slice("v5p-32")
@@ -28,7 +28,7 @@ def sampled(delay, rate=math.inf, lengths=Lengths(), pool=0, shards=1):  # noqa:
     """Returns the seconds, if a round takes 0.05, and the tokens that were prefilled."""
     engine = {"slots": 8, "prefill_tokens": 192, "cache_tokens": pool}
     config = paper(questions_per_step=16, mesh={"data": shards}, engine=engine)
-    replay = Replay(config, engine_layout(config), lengths)
+    replay = Replay(config, engine_layout(config, QWEN_7B), lengths)
     return replay.sample(lambda _: Counter(host=0.05), delay, rate).total(), replay.prefilled_tokens
 
 

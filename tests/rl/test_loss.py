@@ -9,7 +9,7 @@ from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.sharding import make_mesh
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.rl.gradients import MicroBatch, gradients, on_shortest_rows
 from mrsearch_jax.rl.loss import Batch, Objective, clipped_surrogate, kl_estimate
 from mrsearch_jax.rl.update import Learner, apply_gradients

@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 
-from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.decoder import Decoder
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.sharding import make_mesh, weight_shardings
@@ -45,7 +45,7 @@ def plainly(model, batch):
     ids=["policy", "gathered once", "LoRA", "critic"],
 )
 def test_gradients_are_the_same(differentiate, vocabulary, tied, rank):
-    architecture = Architecture(2, 16, 24, 2, 1, 8, vocabulary, 60, True, False, tied, 1e4, 1e-6)
+    architecture = Qwen2(2, 16, 24, 2, 1, 8, vocabulary, 60, tied_head=tied, rope_theta=1e4)
     rng, mesh, shape = np.random.default_rng(0), make_mesh(2, 2), (4, 384)  # several chunks of the head
     positions = np.array([np.r_[:cut, : 384 - cut] for cut in (0, 1, 100, 300)])
     tokens, targets = rng.integers(60, size=(2, *shape))

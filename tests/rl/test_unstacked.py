@@ -9,7 +9,7 @@ from flax import nnx
 from mrsearch_jax import load_config
 from mrsearch_jax.config.fields import freeze
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.step.parts import TracedParts
 from mrsearch_jax.workdir.without_base import by_name
 

@@ -12,17 +12,17 @@ from toys import make_config_for, make_trainer, save_random_model, torch_model, 
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config.loading import changed
-from mrsearch_jax.model.architecture import Architecture
+from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.cache import CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
-from mrsearch_jax.model.hugging_face import _LAYER_NAMES
-from mrsearch_jax.model.lora import ADAPTED
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.identity import Identity
 
 REWARDS = np.random.default_rng(0).random((2, 2, 2)).round(1)
 GAMMA, LAMBDA, RANK, ALPHA = 0.5, 0.9, 2, 6.0
+MODULES = {"query": "self_attn.q", "key": "self_attn.k", "value": "self_attn.v", "attention_out": "self_attn.o"}
+MODULES |= {name: f"mlp.{name}" for name in ("gate", "up", "down")}
 
 
 class Naive:
@@ -33,7 +33,7 @@ class Naive:
             name: [
                 torch.tensor(np.array(side[name][...]), requires_grad=True) for side in (adapters.left, adapters.right)
             ]
-            for name in ADAPTED
+            for name in MODULES
         }
         self.learners = [
             [factor for pair in self.factors.values() for factor in pair],
@@ -45,7 +45,7 @@ class Naive:
         weights = {name: weight.detach() for name, weight in self.policy.named_parameters()}
         for name, (left, right) in self.factors.items():
             for layer, change in enumerate(ALPHA / RANK * left @ right):
-                key = f"model.layers.{layer}.{_LAYER_NAMES[name]}"
+                key = f"model.layers.{layer}.{MODULES[name]}_proj.weight"
                 weights[key] = weights[key] + change.T
         return weights
 
@@ -130,7 +130,7 @@ def test_a_critic_and_lora_equal_the_naive_step_and_the_export_is_merged(tmp_pat
 
 def with_young_adapters(dtype):
     """What they add to a weight is far below half of its last place in bfloat16."""
-    architecture = Architecture(1, 64, 96, 2, 1, 32, 128, 128, True, False, True, 1e4, 1e-6)
+    architecture = Qwen2(1, 64, 96, 2, 1, 32, 128, 128, tied_head=True, rope_theta=1e4)
     model = Decoder(architecture, dtype, nnx.Rngs(0)).with_adapters(RANK, RANK, nnx.Rngs(1))
     model.layers.down[...] = model.layers.down[...].astype(jnp.bfloat16).astype(jnp.float32)
     model.adapters.right["down"][...] += 1e-7

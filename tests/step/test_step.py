@@ -12,7 +12,7 @@ from slow_gigpo import slow_gigpo
 from toys import make_config_for, make_trainer, save_random_model, torch_model, toy_groups
 
 from mrsearch_jax.engine.requests import Generate
-from mrsearch_jax.model.hugging_face import write_model
+from mrsearch_jax.pretrained.hugging_face import write_model
 from mrsearch_jax.search import SearchError
 
 # Mini-batch 1 of 3 is question 1 alone, whose rollouts all agree. Question 2's agree in their last episode.

@@ -51,7 +51,7 @@ class Attention(abc.ABC):
         """Returns attention over packed rows, [B, T, H, E]. It is differentiable. Each device must get one row."""
 
         def on_each_device(*arguments: Any) -> jax.Array:
-            own_plan, q, k, v = _only_row(arguments)
+            own_plan, q, k, v = only_row(arguments)
             return self.attend_row(own_plan, q, k, v, scale)[None]
 
         if not is_on_one_device():
@@ -99,8 +99,8 @@ class Attention(abc.ABC):
 
         @jax.shard_map(in_specs=(P("data"), OWN_ROWS, P(), HEADS), out_specs=(HEADS, OWN_ROWS), check_vma=False)
         def on_each_device(plans: list[PagePlan], pool: Pool, first_page: ArrayLike, qkv: tuple) -> tuple:
-            plans = _only_row(plans)
-            q, k, v = _only_row(qkv)
+            plans = only_row(plans)
+            q, k, v = only_row(qkv)
             pool = self.write(pool, first_page, jnp.concatenate([plan.writes for plan in plans]), k, v)
             queries = jnp.split(q, list(itertools.accumulate(len(plan.writes) for plan in plans[:-1])))
             outputs = [self.read(pool, first_page, *pair, scale) for pair in zip(plans, queries, strict=True)]
@@ -135,7 +135,8 @@ class Attention(abc.ABC):
         """Returns the attention of the plan's S * T queries to their sequences, each up to its own position."""
 
 
-def _only_row(tree: Any) -> Any:
+def only_row(tree: Any) -> Any:
+    """Drops the leading axis of each array, which is 1 long on a device."""
     return jax.tree.map(lambda x: x.squeeze(0), tree)
 
 

@@ -22,7 +22,7 @@ from jax.experimental.pallas import triton
 from jax.typing import ArrayLike, DTypeLike
 
 from mrsearch_jax.model.attention import MASKED, Attention, PagePlan, Pool, subtree_ends, write_interleaved
-from mrsearch_jax.model.matmul import SAVED
+from mrsearch_jax.model.layers import SAVED
 
 Ref = Any  # a kernel's reference to an array, or to its own block of one
 

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from mrsearch_jax.model.attention import BLOCK_TOKENS, MASKED, Attention, PagePlan, Pool, set_rows, subtree_ends
-from mrsearch_jax.model.matmul import SAVED, matmul, matmul_transposed
+from mrsearch_jax.model.layers import SAVED, matmul, matmul_transposed
 
 _GPU_BLOCK_TOKENS = 512  # a GPU waits for the host on every trip of a loop, so it takes few and large blocks
 _NARROW_HEAD = 16

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mrsearch_jax.model.attention import PagePlan, Pool, write_interleaved
 from mrsearch_jax.model.attention.plain import PlainAttention
-from mrsearch_jax.model.matmul import SAVED
+from mrsearch_jax.model.layers import SAVED
 
 _LANES = 128  # the width of a TPU's vector
 _COMPUTE_TOKENS = 512  # the keys of a training block that are scored at once, so that they fit the vector memory

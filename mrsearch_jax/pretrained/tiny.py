@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mrsearch_jax.model.hugging_face import ModelCard
+from mrsearch_jax.pretrained.hugging_face import ModelCard
 
 _CHAT_ML = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"  # so small a model can use no description

@@ -1,6 +1,8 @@
 """Qwen2.5-3B with LoRA, sized for Kaggle's free v5e-8 or an A100; never run there. See notebooks/free_tpu.ipynb.
 
 mrsearch train --config=kaggle --workdir=runs/kaggle --config.data.train=train.jsonl --config.data.corpus=corpus.jsonl
+
+`kaggle:qwen3_5` trains Qwen3.5-4B in its place.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,8 @@
 """`paper_7b` with Qwen2.5-3B. Meant for v5e-16, v6e-16 or one H100 (docs/hardware.md); never run.
 
 mrsearch train --config=paper_3b --workdir=gs://BUCKET/paper_3b --config.search=http://HOST:8000/retrieve
+
+`paper_3b:qwen3_5` trains Qwen3.5-4B-Base in its place, which needs more than one H100.
 """
 
 from ml_collections import ConfigDict

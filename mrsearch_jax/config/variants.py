@@ -1,8 +1,9 @@
 """The methods and baselines of the two papers, each as a change to any config: `--config=demo:mt_grpo`.
 
-docs/reproducing.md says which definition we use where a paper leaves it open.
+docs/reproducing.md says which definition we use where a paper leaves it open. One more variant changes the model.
 """
 
+import re
 from collections.abc import Callable
 
 from ml_collections import ConfigDict
@@ -12,9 +13,11 @@ from mrsearch_jax.errors import UserError
 
 Variant = Callable[[ConfigDict], None]
 
+_NEAREST_QWEN_3_5 = {"0.5B": "0.8B", "1.5B": "2B", "3B": "4B", "7B": "9B"}  # by the size of Qwen2.5
+
 
 def unchanged(config: ConfigDict) -> None:
-    """The config's own method."""
+    """Keeps the config's own method."""
 
 
 def gamma_0(config: ConfigDict) -> None:
@@ -22,13 +25,15 @@ def gamma_0(config: ConfigDict) -> None:
 
 
 def exploration(config: ConfigDict) -> None:
-    """Of four episodes, the first two earn only what they add to the last two."""
-    config.episodes, config.credit.explore_episodes = 4, 2
+    """Plays four episodes, of which the first two earn only what they add to the last two."""
+    config.episodes = 4
+    config.credit.explore_episodes = 2
 
 
 def step_level(config: ConfigDict) -> None:
-    """Each episode is one search and a provisional answer. There are as many as an episode had calls."""
-    config.episodes, config.agent.max_turns = config.agent.max_turns, 2
+    """Makes each episode one search and a provisional answer. There are as many as an episode had calls."""
+    config.episodes = config.agent.max_turns
+    config.agent.max_turns = 2
     _reword(
         config,
         question="Work out the answer to the question below in steps. In each step, reason between <think> and "
@@ -52,11 +57,12 @@ def ppo(config: ConfigDict) -> None:
 
 
 def search_r1(config: ConfigDict) -> None:
-    config.episodes, config.credit.estimator = 1, "grpo"
+    config.episodes = 1
+    config.credit.estimator = "grpo"
 
 
 def search_r1_matched(config: ConfigDict) -> None:
-    """One episode with all the calls of a meta-episode."""
+    """Plays one episode with all the calls of a meta-episode."""
     config.agent.max_turns *= config.episodes
     search_r1(config)
 
@@ -73,11 +79,13 @@ def direct(config: ConfigDict) -> None:
 
 
 def single_episode(estimator: str) -> Variant:
-    """As many episodes as LaMer plays, each on its own. It is tested on as many fresh attempts."""
+    """Returns a variant that plays as many episodes as LaMer, each on its own, and tests as many fresh attempts."""
 
     def variant(config: ConfigDict) -> None:
         config.group_size *= config.episodes
-        config.eval_episodes, config.episodes, config.credit.estimator = config.episodes, 1, estimator
+        config.eval_episodes = config.episodes
+        config.episodes = 1
+        config.credit.estimator = estimator
         _forget(config)
 
     return variant
@@ -96,12 +104,21 @@ def memory(mode: str) -> Variant:
     return lambda config: config.env.update(memory=mode)
 
 
+def qwen3_5(config: ConfigDict) -> None:
+    """Replaces Qwen2.5 by the Qwen3.5 of the nearest size, which is a base model if that was one."""
+    found = re.fullmatch(r"Qwen/Qwen2\.5-([\d.]+B)(-Instruct)?", config.model)
+    if not found or found[1] not in _NEAREST_QWEN_3_5:
+        raise UserError(f"the variant qwen3_5 replaces a Qwen2.5 of up to 7B, not {config.model!r}: set config.model")
+    config.model = f"Qwen/Qwen3.5-{_NEAREST_QWEN_3_5[found[1]]}{'' if found[2] else '-Base'}"
+
+
 def _forget(config: ConfigDict) -> None:
-    config.agent.separate_reflection, config.env.memory = False, "none"
+    config.agent.separate_reflection = False
+    config.env.memory = "none"
 
 
 def _reword(config: ConfigDict, **prompts: str) -> None:
-    """Prompts that the config has set itself stay."""
+    """Replaces those of the prompts that the config has not set itself."""
     config.prompts.update(
         {name: text for name, text in prompts.items() if config.prompts[name] == getattr(Prompts, name)}
     )
@@ -120,7 +137,7 @@ GAME_VARIANTS: dict[str, Variant] = {
 
 
 def apply_variant(config: ConfigDict, name: str) -> None:
-    variants = GAME_VARIANTS if config.env.name else SEARCH_VARIANTS
+    variants = (GAME_VARIANTS if config.env.name else SEARCH_VARIANTS) | {"qwen3_5": qwen3_5}
     if name not in variants:
         raise UserError(f"this config has no variant {name!r}; it has: {', '.join(variants)}")
     variants[name](config)

@@ -11,7 +11,7 @@ from pathlib import Path
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.teachers import demonstrate
 from mrsearch_jax.config import load_config
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import make_task
 
 ENOUGH = {"episodes": 1, "agent.max_turns": 50, "context_tokens": 65536, "env.history_turns": 1}

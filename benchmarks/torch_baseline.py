@@ -87,12 +87,12 @@ def update(model: PreTrainedModel, rollouts: list[Rollout], old: list[torch.Tens
 
 
 def random_model(name: str) -> PreTrainedModel:
-    from mrsearch_jax.model.shapes import read_shapes
+    from mrsearch_jax.pretrained.hugging_face import read_shapes
 
     a = read_shapes(name)
     sizes = {"num_hidden_layers": a.layers, "hidden_size": a.width, "intermediate_size": a.mlp_width}
     sizes |= {"num_attention_heads": a.heads, "num_key_value_heads": a.kv_heads, "head_dim": a.head_width}
-    family = "qwen2" if a.qkv_bias else "qwen3" if a.qk_norm else "llama"
+    family = a.model_types[0]
     config = AutoConfig.for_model(family, vocab_size=a.vocabulary, tie_word_embeddings=a.tied_head, **sizes)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 

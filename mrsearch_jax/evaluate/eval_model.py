@@ -49,7 +49,8 @@ class _InEngine(EvalModel):
         self._task = task
         self._model = Model(model, task.config, task.vocabulary(), task.index_numbers())
         self.spec = task.rollout_spec(self._model.chat, "evaluation")
-        self._sampler = Sampler.for_agent(self._model.config, self._model.mesh, self.spec)
+        is_recurrent = self._model.abstract.backend.is_recurrent
+        self._sampler = Sampler.for_agent(self._model.config, self._model.mesh, self.spec, is_recurrent)
         self.at_once = self._sampler.layout.slots * self._sampler.mesh.shape["data"]
         self.step = self._model.checkpoint[1] if self._model.checkpoint else None
         self._models: dict[str, Decoder] = {}

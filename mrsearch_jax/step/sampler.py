@@ -21,11 +21,10 @@ from mrsearch_jax.config.fields import Config
 from mrsearch_jax.config.sections import SamplingOptions
 from mrsearch_jax.engine.host import Host
 from mrsearch_jax.engine.lookup import DeviceIndex, abstract_index, load_index
-from mrsearch_jax.engine.machine import Totals, sample_rollouts
+from mrsearch_jax.engine.machine import Sampling, Totals, sample_rollouts
 from mrsearch_jax.engine.messages import Layout, Orders, Report
 from mrsearch_jax.engine.packing import Row, Segment, segments_of
 from mrsearch_jax.engine.requests import Call, Generate, Rollout, Score
-from mrsearch_jax.engine.sampling import Sampling
 from mrsearch_jax.engine.scheduler import OnGroup, Scheduler
 from mrsearch_jax.engine.stops import stop_table
 from mrsearch_jax.model.attention import whole_blocks
@@ -34,6 +33,7 @@ from mrsearch_jax.model.sharding import with_shardings
 from mrsearch_jax.rl.gradients import target_log_probs
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import Workers
+from mrsearch_jax.sizing.memory import kept_states
 from mrsearch_jax.step.handle import Rows
 from mrsearch_jax.step.programs import Program, shared_program, unless_off
 from mrsearch_jax.step.rollouts import Groups, Rollouts
@@ -101,10 +101,10 @@ class SamplingLoop:
         return rows.score(select, host.per_shard(fault), log_probs, receive)
 
 
-def layout_of(config: Config, stops: tuple[str, ...]) -> Layout:
+def layout_of(config: Config, stops: tuple[str, ...], is_recurrent: bool = False) -> Layout:
     engine = config.engine
     sizes = (engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens)
-    return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens)
+    return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens, kept_states(config) if is_recurrent else 0)
 
 
 @functools.lru_cache(maxsize=4)
@@ -126,11 +126,12 @@ class Sampler:
     rollouts: Rollouts  # of the program that is running
 
     @classmethod
-    def for_agent(cls, config: Config, mesh: Mesh, spec: RolloutSpec) -> Self:
+    def for_agent(cls, config: Config, mesh: Mesh, spec: RolloutSpec, is_recurrent: bool) -> Self:
         """Returns a sampler whose calls end at the closing tags of the agent in `spec`. `config` has all its sizes."""
         stops = tuple(f"</{tag}>" for tag in spec.tags)
         index = _on_devices(spec.on_devices, config.search_options.device_dtype, mesh) if spec.on_devices else None
-        return cls(config, mesh, stops, _stop_table(spec.chat, stops, spec.calls.quotes_json), spec.scores, index)
+        table = _stop_table(spec.chat, stops, spec.calls.quotes_json)
+        return cls(config, mesh, stops, table, spec.scores, index, is_recurrent)
 
     def __init__(
         self,
@@ -140,13 +141,14 @@ class Sampler:
         stop_table: np.ndarray,
         scores: Sequence[str] = (),
         index: DeviceIndex | None = None,
+        is_recurrent: bool = False,  # the policy has recurrent layers
     ) -> None:
         multihost.check_mesh(mesh)
         self.config = config
         self.mesh = mesh
         self.stop_table = stop_table
         self.index = index
-        self.layout = layout_of(config, stops)
+        self.layout = layout_of(config, stops, is_recurrent)
         if index:
             candidates = config.search_depth + _SPARE_ROWS
             self.layout = dataclasses.replace(self.layout, vector_width=index.vectors.shape[2], candidates=candidates)

@@ -93,7 +93,9 @@ class OpenRun:
 
     def _agent_for(self, purpose: Purpose) -> tuple[RolloutSpec, Sampler]:
         spec = self.task.rollout_spec(self.model.chat, purpose)
-        return spec, Sampler.for_agent(self.model.config, self.model.mesh, spec)
+        return spec, Sampler.for_agent(
+            self.model.config, self.model.mesh, spec, self.model.abstract.backend.is_recurrent
+        )
 
     @functools.cached_property
     def evaluation_agent(self) -> tuple[RolloutSpec, Sampler]:

@@ -16,7 +16,7 @@ from mrsearch_jax.config.code import File
 from mrsearch_jax.config.loading import Overrides
 from mrsearch_jax.config.saving import from_json, lost_option
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model import hugging_face
+from mrsearch_jax.pretrained import hugging_face
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.paths import PathLike, is_remote, local_copy, reachable, write_atomically, writing
 from mrsearch_jax.runtime.redaction import missing_variable

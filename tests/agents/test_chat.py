@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import relations as world
 
 TAGS = ["<search>", "</search>", "<answer>", "</answer>"]

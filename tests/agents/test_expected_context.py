@@ -7,7 +7,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.agents.teachers import demonstrate
 from mrsearch_jax.data import Question
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.tasks import make_task
 

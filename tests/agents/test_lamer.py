@@ -13,7 +13,7 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.envs import Step
 from mrsearch_jax.envs.options import EnvOptions
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks.games import GameTask
 
 QUESTION = Question("7", "7", ())

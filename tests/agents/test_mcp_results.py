@@ -15,7 +15,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import make_task
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mcp_tools.py"

@@ -18,7 +18,7 @@ from mrsearch_jax.config.loading import load_config, make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.endpoints.chat import HostedChat
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import make_task
 from mrsearch_jax.workdir.diagnostics import signal_means
 

@@ -21,7 +21,7 @@ from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
 from mrsearch_jax.evaluate.scoring import evaluate
 from mrsearch_jax.experiments import compare, questions_frame
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.runtime.user_code import CodeFailed
 from mrsearch_jax.search.base import SearchError

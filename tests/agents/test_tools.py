@@ -17,7 +17,7 @@ from mrsearch_jax.agents.trajectory import Trajectory
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks.search import SearchTask
 from mrsearch_jax.workdir.diagnostics import training_scores
 

@@ -14,7 +14,7 @@ from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.cli import main
 from mrsearch_jax.data import Question
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.report import trajectories, write_report
 from mrsearch_jax.search import Hit
 from mrsearch_jax.tasks import make_task

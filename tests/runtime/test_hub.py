@@ -15,8 +15,7 @@ from servers import free_ports
 from mrsearch_jax.cli import main
 from mrsearch_jax.data import read_questions
 from mrsearch_jax.errors import Outage, UserError
-from mrsearch_jax.model.hugging_face import find_folder
-from mrsearch_jax.model.shapes import read_shapes
+from mrsearch_jax.pretrained.hugging_face import find_folder, read_shapes
 from mrsearch_jax.runtime import hub, job
 
 MODEL, COMMIT = "owner/model", "a" * 40

@@ -10,7 +10,7 @@ from mrsearch_jax.config import load_config
 from mrsearch_jax.config.checks import check_trainable
 from mrsearch_jax.config.variants import SEARCH_VARIANTS
 from mrsearch_jax.errors import UserError
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import relations as world
 from mrsearch_jax.tasks.search import SearchTask
 

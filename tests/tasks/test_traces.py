@@ -12,7 +12,7 @@ from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.config.loading import changed
 from mrsearch_jax.config.saving import as_json
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.tasks import make_task, relations
 from mrsearch_jax.tasks.traces import read_traces

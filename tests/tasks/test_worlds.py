@@ -13,7 +13,7 @@ from mrsearch_jax import Trainer, UserError, load_config
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import doors, fork, make_task
 
 

@@ -27,7 +27,7 @@ from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.player import scripted
 from mrsearch_jax.cli import main
 from mrsearch_jax.engine.requests import Call
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import make_task, relations
 from mrsearch_jax.train.batches import History
 

@@ -12,7 +12,7 @@ from mrsearch_jax import Trainer, UserError, attempt, declare, load_config
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.group_reward import rewarded_together
 from mrsearch_jax.engine.requests import Call, Generate
-from mrsearch_jax.model.tiny import tiny_card
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.tasks import make_task
 
 CHAT = Chat(tiny_card([]).tokenizer)

@@ -63,7 +63,7 @@ def sample_rollouts(
 
     `after_round` does any other work that agents wait for, such as scoring. It takes the fault flag and returns it.
     """
-    assert bool(layout.states) == policy.backend.is_recurrent, "the layout is that of another model"
+    assert bool(layout.parked_states) == policy.backend.is_recurrent, "the layout is that of another model"
     model = CachedDecoder(policy)
 
     def tiles_of(number: jax.Array, orders: Orders) -> Tiles:
@@ -145,9 +145,9 @@ def sample_rollouts(
 
         steps = jnp.int32(0)
         loop = loop._replace(report=loop.report._replace(slots=orders.slots))
-        if layout.states:
+        if layout.parked_states:
             with jax.named_scope("swap"):
-                loop = loop._replace(cache=loop.cache.with_states_swapped(orders.swapped_rows, orders.swaps))
+                loop = loop._replace(cache=loop.cache.with_states_swapped(orders.swapped, orders.swaps))
         if layout.mixed:
             with jax.named_scope("mixed"):
                 steps, loop = jax.lax.while_loop(keep_mixing, mixed_pass, (steps, loop))
@@ -168,7 +168,7 @@ def sample_rollouts(
         _, unfinished, fault = state
         return unfinished & ~fault
 
-    cache = model.empty_cache(layout.pages, layout.page_tokens, layout.states)
+    cache = model.empty_cache(layout.pages, layout.page_tokens, layout.slots, layout.parked_states)
     start = _Loop(cache, host.per_shard(layout.blank_report()), Totals(*jnp.zeros(len(Totals._fields))))
     with jax.named_scope("sample"):
         loop, _, fault = jax.lax.while_loop(has_work, one_round, (start, jnp.bool(True), jnp.bool(False)))

@@ -41,8 +41,8 @@ class Orders(NamedTuple):
     tile_positions: Array  # likewise; -1 pads
     lookups: Array = None  # the number of searches; these two exist only with an index on the devices
     queries: Array = None  # [LOOKUPS, width]
-    swaps: Array = None  # the number of pairs in `swapped_rows`; these two exist only with recurrent layers
-    swapped_rows: Array = None  # [S, 2] the recurrent states that change places, in this order, before any pass
+    swaps: Array = None  # the number of pairs in `swapped`; these two exist only with recurrent layers
+    swapped: Array = None  # [S, 2] each a slot and a parked row, which swap states in this order before any pass
 
 
 class Report(NamedTuple):
@@ -67,7 +67,7 @@ class Layout:
     stops: tuple[str, ...]
     mixed: bool = False  # a prefill pass decodes too
     cache_tokens: int = 0  # 0 means a full context for every slot
-    states: int = 0  # the rollouts whose recurrent state can be kept, no fewer than the slots; 0 if there is none
+    parked_states: int = 0  # the recurrent states that are kept beside the slots'; 0 if the model has none
     vector_width: int = 0  # of the index on the devices; 0 means that there is none
     candidates: int = 0  # the rows that a lookup gives
 
@@ -87,7 +87,8 @@ class Layout:
 
     def holds(self, rollouts: int, tokens: float) -> bool:
         """Returns whether the cache has room for so many rollouts, with so many tokens each."""
-        return rollouts * tokens <= self.pool_tokens and not 0 < self.states < rollouts
+        has_states = not self.parked_states or rollouts <= self.slots + self.parked_states
+        return has_states and rollouts * tokens <= self.pool_tokens
 
     @property
     def tiles(self) -> int:
@@ -109,8 +110,8 @@ class Layout:
             tile_positions=_zeros(*tiles, TILE_TOKENS) - 1,
             lookups=_zeros() if self.vector_width else None,
             queries=_zeros(LOOKUPS, self.vector_width) if self.vector_width else None,
-            swaps=_zeros() if self.states else None,
-            swapped_rows=_zeros(self.slots, 2) if self.states else None,
+            swaps=_zeros() if self.parked_states else None,
+            swapped=_zeros(self.slots, 2) if self.parked_states else None,
         )
 
     def blank_report(self) -> Report:

@@ -81,16 +81,17 @@ class PagePool:
 
 
 class RecurrentPool(PagePool):
-    """The pool of a model with recurrent layers, in which a table that has pages also has a row of states.
+    """The pool of a model with recurrent layers, in which a table that has pages also has a state.
 
-    A state cannot be cut back to a prefix. So a table is either extended or emptied, and shares nothing. Row s is the
-    one that slot s works on. A state stays there after its call, until another rollout's is swapped with it.
+    A state cannot be cut back to a prefix. So a table is either extended or emptied, and shares nothing. A state stays
+    in its slot after a call, and is parked only once another rollout needs that slot.
     """
 
-    def __init__(self, pages: int, page_tokens: int, states: int) -> None:
+    def __init__(self, pages: int, page_tokens: int, slots: int, parked: int) -> None:
         super().__init__(pages, page_tokens)
-        self._owners: list[BlockTable | None] = [None] * states  # by row
-        self._swaps: list[tuple[int, int]] = []  # of rows; the device has not made them yet
+        self._slots = slots
+        self._owners: list[BlockTable | None] = [None] * (slots + parked)  # of the slots' states, then of the parked
+        self._swaps: list[tuple[int, int]] = []  # that the device has not made yet
 
     def has_room(self, pages: int) -> bool:
         return super().has_room(pages) and None in self._owners
@@ -105,24 +106,29 @@ class RecurrentPool(PagePool):
         if table in self._owners:
             self._owners[self._owners.index(table)] = None
 
-    def move_state(self, table: BlockTable, slot: int, evictable: Iterable[BlockTable]) -> None:
-        """Brings a table's state to a free slot's row. If it needs a row and none is free, it evicts another table."""
+    def seat(self, table: BlockTable, free_slot: int, evictable: Iterable[BlockTable]) -> int:
+        """Returns the slot that has the table's state: the one where it lay, or else `free_slot`, after a swap.
+
+        If the table has no state and none is free, it evicts other tables in the order given.
+        """
         owners = self._owners
         victims = iter(evictable)
-        while table not in owners and None not in owners:
-            self.release(next(victims))
-        if table not in owners:  # a new row need not be cleared, because position 0 reads no state
-            owners[slot if owners[slot] is None else owners.index(None)] = table
-        row = owners.index(table)
-        if row != slot:
-            owners[row] = owners[slot]
-            owners[slot] = table
-            self._swaps.append((row, slot))
+        if table not in owners:
+            while None not in owners:
+                self.release(next(victims))
+            owners[owners.index(None)] = table  # it need not be cleared, because position 0 reads no state
+        place = owners.index(table)
+        if place < self._slots:
+            return place
+        owners[place] = owners[free_slot]
+        owners[free_slot] = table
+        self._swaps.append((free_slot, place - self._slots))
+        return free_slot
 
     def with_swaps(self, orders: Orders) -> Orders:
         """Returns blank orders with the swaps since the last ones. No slot has had more than one."""
         count = len(self._swaps)
-        orders.swapped_rows[:count] = np.reshape(self._swaps, (count, 2))
+        orders.swapped[:count] = np.reshape(self._swaps, (count, 2))
         self._swaps.clear()
         return orders._replace(swaps=count)
 

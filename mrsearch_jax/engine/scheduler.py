@@ -68,7 +68,9 @@ class Scheduler:
         self._looking_up: list[Rollout] = []  # in the round under way
 
         sizes = (layout.pages, layout.page_tokens)
-        self._pool = RecurrentPool(*sizes, layout.states) if layout.states else PagePool(*sizes)
+        self._pool = (
+            RecurrentPool(*sizes, layout.slots, layout.parked_states) if layout.parked_states else PagePool(*sizes)
+        )
         self._tables: dict[Rollout, BlockTable] = {}
         self._group_tables: defaultdict[int, dict[Rollout, BlockTable]] = defaultdict(dict)  # the same, by group
         self._last_finished = BlockTable()  # kept for its prompt, which the next rollout to start may share
@@ -190,7 +192,7 @@ class Scheduler:
         self._group_tables[rollout.group].pop(rollout, None)
         self._finished += 1
         self._finished_tokens += len(self._last_finished.tokens)
-        if self._layout.states:  # then it has nothing to share
+        if self._layout.parked_states:  # then it has nothing to share
             self._pool.release(self._last_finished)
         self._on_finish()
         self._unfinished[rollout.group] -= 1
@@ -288,8 +290,7 @@ class Scheduler:
         layout = self._layout
         if not (layout.mixed and self._finished and 0 < len(self._unstarted) <= layout.slots):
             return False
-        unfinished = len(self._tables) + len(self._unstarted)
-        return layout.holds(unfinished, self._finished_tokens / self._finished)
+        return layout.holds(self._unfinished.total(), self._finished_tokens / self._finished)
 
     def _pages_needed(self, rollout: Rollout) -> int:
         request = rollout.calls[-1].request
@@ -304,11 +305,11 @@ class Scheduler:
         donors = [*siblings.values(), self._last_finished, *last_started]
         table = siblings.setdefault(rollout, BlockTable())
         self._tables[rollout] = table
-        self._running[slot] = rollout
         self._pool.keep_prefix(table, prefix, donors)
-        self._pool.grow(table, len(prefix) + request.max_tokens, self._evictable())
         if isinstance(self._pool, RecurrentPool):
-            self._pool.move_state(table, slot, self._evictable())
+            slot = self._pool.seat(table, slot, self._evictable())
+        self._running[slot] = rollout
+        self._pool.grow(table, len(prefix) + request.max_tokens, self._evictable())
         self._tiles.add(slot, prefix, len(table.tokens))
         self.counts["prefilled_tokens"] += len(prefix) - len(table.tokens)
         self.counts["reused_tokens"] += len(table.tokens)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from mrsearch_jax.model.attention import Pool
 from mrsearch_jax.model.decoder import Decoder, Layer, rotation_at
-from mrsearch_jax.model.delta_net import States, swap_rows
+from mrsearch_jax.model.delta_net import States, swap_states
 from mrsearch_jax.model.layers import Pass, dense, matmul_transposed, replaced
 from mrsearch_jax.model.sharding import for_compute
 
@@ -29,8 +29,8 @@ class Cache:
     page_tokens: int = dataclasses.field(metadata={"static": True})
 
     def with_states_swapped(self, pairs_BS2: jax.Array, counts_B: jax.Array) -> "Cache":
-        """Returns the cache after each shard has swapped so many pairs of recurrent states, one after another."""
-        swapped = iter(swap_rows([pool for pool in self.pools if isinstance(pool, States)], pairs_BS2, counts_B))
+        """Returns the cache after each shard has swapped the recurrent states of so many slots with parked ones."""
+        swapped = iter(swap_states([pool for pool in self.pools if isinstance(pool, States)], pairs_BS2, counts_B))
         pools = [next(swapped) if isinstance(pool, States) else pool for pool in self.pools]
         return dataclasses.replace(self, pools=pools)
 
@@ -71,15 +71,15 @@ class CachedDecoder:
             self._decoder = jax.lax.optimization_barrier(self._decoder)
         self.head = self._decoder.head
 
-    def empty_cache(self, pages: int, page_tokens: int, states: int = 0) -> Cache:
-        """Returns a cache with so many pages, or so many recurrent states, for each layer and data shard."""
+    def empty_cache(self, pages: int, page_tokens: int, slots: int = 1, parked: int = 1) -> Cache:
+        """Returns a cache with so many pages, or recurrent states in slots and parked, for each layer and shard."""
         decoder = self._decoder
         a = decoder.architecture
         stacked = 1 if self._is_unrolled else a.periods
         pool = decoder.backend.attention.empty_pool(
             stacked * pages, page_tokens, a.kv_heads, a.head_width, decoder.dtype
         )
-        zero_states = a.delta_net.empty_states(stacked, states, decoder.dtype) if a.delta_net else None
+        zero_states = a.delta_net.empty_states(stacked, slots, parked, decoder.dtype) if a.delta_net else None
         pools = [zero_states if block.is_recurrent else pool for block in a.period]
         return Cache(pools * (a.periods // stacked), pages, page_tokens)
 

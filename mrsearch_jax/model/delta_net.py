@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
@@ -48,11 +49,18 @@ class DeltaInputs(NamedTuple):
     strength: jax.Array  # [B, T, H] in float32; the paper's beta
 
 
-class States(NamedTuple):
-    """What L layers remember of R sequences. The first rows are the slots', and the others serve rollouts that wait."""
+class _Memory(NamedTuple):
+    """What L layers remember of some sequences, with a row for each."""
 
-    matrices: jax.Array  # [L, R, H, K, V] in float32
-    tails: jax.Array  # [L, R, W - 1, X] the last inputs of the convolution
+    matrices: jax.Array  # [L, row, H, K, V] in float32
+    tails: jax.Array  # [L, row, W - 1, X] the last inputs of the convolution
+
+
+class States(NamedTuple):
+    """The sampler's recurrent states. The slots have arrays of their own, so that decoding updates them in place."""
+
+    of_slots: _Memory
+    parked: _Memory  # those of rollouts that have given up their slots
 
 
 class _Tokens(NamedTuple):
@@ -99,16 +107,19 @@ class DeltaNet:
             on_each_device = jax.shard_map(on_each_device, in_specs=specs, out_specs=HEADS, check_vma=False)
         return on_each_device(positions_BT, inputs, kernel_WX)
 
-    def empty_states(self, layers: int, rows: int, dtype: DTypeLike) -> States:
+    def empty_states(self, layers: int, slots: int, parked: int, dtype: DTypeLike) -> States:
         """Returns so many states for each layer on each data shard."""
         devices = jax.sharding.get_abstract_mesh().shape["model"]
 
-        @jax.shard_map(in_specs=(), out_specs=OWN_ROWS, check_vma=False)
-        def on_each_device() -> States:
-            return States(
+        def zeros(rows: int) -> _Memory:
+            return _Memory(
                 matrices=jnp.zeros((layers, rows, self.value_heads // devices, self.key_width, self.value_width)),
                 tails=jnp.zeros((layers, rows, self.convolved - 1, self.channels // devices), dtype),
             )
+
+        @jax.shard_map(in_specs=(), out_specs=OWN_ROWS, check_vma=False)
+        def on_each_device() -> States:
+            return States(zeros(slots), zeros(parked))
 
         return on_each_device()
 
@@ -124,21 +135,24 @@ class DeltaNet:
 
         @jax.shard_map(in_specs=specs, out_specs=(HEADS, OWN_ROWS), check_vma=False)
         def on_each_device(
-            groups: list[Owners], states: States, layer: ArrayLike, inputs: DeltaInputs, kernel_WX: jax.Array
-        ) -> tuple[jax.Array, States]:
+            groups: list[Owners], memory: _Memory, layer: ArrayLike, inputs: DeltaInputs, kernel_WX: jax.Array
+        ) -> tuple[jax.Array, _Memory]:
             groups = only_row(groups)
             bounds = itertools.accumulate((positions_ST.size for positions_ST, _ in groups), initial=0)
             outputs = []
             for (positions_ST, slots_S1), (start, end) in zip(groups, itertools.pairwise(bounds), strict=True):
                 own = DeltaInputs(*(x[0, start:end].reshape(*positions_ST.shape, -1) for x in inputs))
                 if slots_S1 is None:
-                    out, states = self._decode(positions_ST, states, layer, own, kernel_WX)
+                    out, memory = self._decode(positions_ST, memory, layer, own, kernel_WX)
                 else:
-                    out, states = self._prefill(positions_ST, slots_S1[:, 0], states, layer, own, kernel_WX)
+                    out, memory = self._prefill(positions_ST, slots_S1[:, 0], memory, layer, own, kernel_WX)
                 outputs.append(out)
-            return jnp.concatenate(outputs)[None], states
+            # Otherwise XLA gives each loop a layout of its own, and transposes all the states between them.
+            matrices = with_layout_constraint(memory.matrices, Layout(tuple(range(memory.matrices.ndim))))
+            return jnp.concatenate(outputs)[None], memory._replace(matrices=matrices)
 
-        return on_each_device(groups, states, layer, inputs, kernel_WX)
+        out_BTHV, of_slots = on_each_device(groups, states.of_slots, layer, inputs, kernel_WX)
+        return out_BTHV, states._replace(of_slots=of_slots)
 
     # The rest sees one device's arrays, without the leading axis.
 
@@ -181,11 +195,11 @@ class DeltaNet:
         self,
         positions_ST: jax.Array,
         slots_S: jax.Array,
-        states: States,
+        memory: _Memory,
         layer: ArrayLike,
         inputs: DeltaInputs,
         kernel_WX: jax.Array,
-    ) -> tuple[jax.Array, States]:
+    ) -> tuple[jax.Array, _Memory]:
         """Takes several tiles as one chunk, whether or not they belong to one slot, so that the loop is short."""
         S, T = positions_ST.shape
         per_chunk = min(max(_CHUNK_TOKENS // T, 1), S)
@@ -198,8 +212,8 @@ class DeltaNet:
         is_padding_S = positions_ST[:, 0] < 0
         slots_S = jnp.where(is_padding_S, -1, in_whole_chunks(slots_S))
         goes_on_S = jnp.append(slots_S[1:] == slots_S[:-1], False)  # the next tile continues this one
-        rows_S = layer * states.matrices.shape[1] + jnp.maximum(slots_S, 0)
-        matrices, tails = (x.reshape(-1, *x.shape[2:]) for x in states)
+        rows_S = layer * memory.matrices.shape[1] + jnp.maximum(slots_S, 0)
+        matrices, tails = (x.reshape(-1, *x.shape[2:]) for x in memory)
 
         new_STX = inputs.query_key_value
         kept = self.convolved - 1
@@ -221,16 +235,15 @@ class DeltaNet:
             return set_rows(matrices, rows, is_superseded, after), results
 
         matrices, results = jax.lax.scan(run_chunk, matrices, (chunks, rows_S.reshape(-1, per_chunk), is_superseded))
-        states = States(matrices.reshape(states.matrices.shape), tails.reshape(states.tails.shape))
-        return _outputs(scores, *results)[: S * T], states
+        memory = _Memory(matrices.reshape(memory.matrices.shape), tails.reshape(memory.tails.shape))
+        return _outputs(scores, *results)[: S * T], memory
 
     def _decode(
-        self, positions_S1: jax.Array, states: States, layer: ArrayLike, inputs: DeltaInputs, kernel_WX: jax.Array
-    ) -> tuple[jax.Array, States]:
-        """Takes one token for each slot. Moving the states is most of its cost, so it updates them where they lie."""
-        S = len(positions_S1)
+        self, positions_S1: jax.Array, memory: _Memory, layer: ArrayLike, inputs: DeltaInputs, kernel_WX: jax.Array
+    ) -> tuple[jax.Array, _Memory]:
+        """Takes one token for each slot. Most of its cost is to read the states twice, and to write them."""
         positions_S11 = positions_S1[..., None]
-        matrices_SHKV, tails = (jax.lax.dynamic_index_in_dim(x[:, :S], layer, keepdims=False) for x in states)
+        matrices_SHKV, tails = (jax.lax.dynamic_index_in_dim(x, layer, keepdims=False) for x in memory)
         window = jnp.concatenate([tails, inputs.query_key_value], axis=1)
         tokens = self._tokens(positions_S1, inputs, window, kernel_WX)
         q, k, v, log_decay, strength = (x[:, 0].astype(jnp.float32) for x in tokens)
@@ -240,35 +253,38 @@ class DeltaNet:
         at_key, at_query = (decay_SH1 * (x[..., None] * matrices_SHKV).sum(axis=2) for x in (k, q))
         correction_SHV = strength[..., None] * (v - at_key)
         out_SHV = at_query + (q * k).sum(-1, keepdims=True) * correction_SHV
-        new = States(
+        new = _Memory(
             matrices=decay_SH1[..., None] * matrices_SHKV + k[..., None] * correction_SHV[:, :, None],
             tails=jnp.where(positions_S11 < 0, tails, window[:, 1:]),
         )
-
-        def put(whole: jax.Array, of_slots: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_slice_in_dim(whole, of_slots[None], layer, axis=0)
-
-        return out_SHV.astype(window.dtype), jax.tree.map(put, states, new)
+        memory = jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, layer, 0), memory, new)
+        return out_SHV.astype(window.dtype), memory
 
 
-def swap_rows(layers: list[States], pairs_BS2: jax.Array, counts_B: jax.Array) -> list[States]:
-    """Returns the states after each data shard has swapped the rows of its first so many pairs, in order."""
+def swap_states(layers: list[States], pairs_BS2: jax.Array, counts_B: jax.Array) -> list[States]:
+    """Returns the states after each data shard has made so many swaps, in order. A pair is a slot and a parked row."""
 
     @jax.shard_map(in_specs=(OWN_ROWS, P("data"), P("data")), out_specs=OWN_ROWS, check_vma=False)
     def on_each_device(layers: list[States], pairs_BS2: jax.Array, counts_B: jax.Array) -> list[States]:
-        def swap(number: jax.Array, x: jax.Array) -> jax.Array:
-            rows = pairs_BS2[0, number]
-            # Without the barrier, XLA may copy the whole array, to read it while it writes.
-            first, second = jax.lax.optimization_barrier([jax.lax.dynamic_index_in_dim(x, row, 1) for row in rows])
-            x = jax.lax.dynamic_update_index_in_dim(x, second, rows[0], 1)
-            return jax.lax.dynamic_update_index_in_dim(x, first, rows[1], 1)
-
         def swap_in_all(number: jax.Array, layers: list[States]) -> list[States]:
-            return jax.tree.map(functools.partial(swap, number), layers)
+            slot, row = pairs_BS2[0, number]
+            return [_swapped(states, slot, row) for states in layers]
 
         return jax.lax.fori_loop(0, counts_B[0], swap_in_all, layers)
 
     return on_each_device(layers, pairs_BS2, counts_B)
+
+
+def _swapped(states: States, slot: jax.Array, row: jax.Array) -> States:
+    def take(memory: _Memory, index: jax.Array) -> _Memory:
+        return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 1), memory)
+
+    def put(memory: _Memory, index: jax.Array, new: _Memory) -> _Memory:
+        return jax.tree.map(lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 1), memory, new)
+
+    # Without the barrier, XLA may copy a whole array, to read it while it writes.
+    leaving, coming = jax.lax.optimization_barrier((take(states.of_slots, slot), take(states.parked, row)))
+    return States(put(states.of_slots, slot, coming), put(states.parked, row, leaving))
 
 
 class _Chunk(NamedTuple):

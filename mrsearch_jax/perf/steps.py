@@ -102,7 +102,7 @@ class _TimedSampler(Sampler):
         if self.layout.mixed:
             self._lap(shard, "prefill")
             return orders
-        self._second_half[shard] = orders._replace(prefill_passes=0, swaps=0 if self.layout.states else None)
+        self._second_half[shard] = orders._replace(prefill_passes=0, swaps=0 if self.layout.parked_states else None)
         return orders._replace(decode_steps=0, unfinished=True)
 
     def _lap(self, shard: int, phase: str) -> None:

@@ -55,9 +55,10 @@ def pool_tokens(config: Config) -> int:
     return max(config.engine.cache_tokens or config.engine.slots * config.context_tokens, config.context_tokens)
 
 
-def kept_states(config: Config) -> int:
-    """Returns how many rollouts' recurrent states a shard keeps: somewhat more than its pool has expected contexts."""
-    return math.ceil(STATES_PER_CONTEXT * max(pool_tokens(config) / expected_context(config), config.engine.slots))
+def parked_states(config: Config) -> int:
+    """Returns how many recurrent states a shard keeps beside its slots', for the other rollouts that its pool holds."""
+    slots = config.engine.slots
+    return math.ceil(STATES_PER_CONTEXT * max(pool_tokens(config) / expected_context(config), slots)) - slots
 
 
 def row_tokens(config: Config) -> int:
@@ -114,7 +115,7 @@ def estimate(
         "cache": pool_tokens(config) * cached_token_bytes(config, a, target),
     }
     if a.delta_net:
-        sampling["states"] = kept_states(config) * state_bytes(config, a, target)
+        sampling["states"] = (config.engine.slots + parked_states(config)) * state_bytes(config, a, target)
     updating = {"gradients": 4 * trained // chips} | _working_arrays(config, a, target) if training else {}
     return {"always": always, "sampling": sampling, "updating": updating}
 

@@ -19,30 +19,45 @@ def next_token(context, rollout):
     return zlib.crc32(np.array([*context, rollout % 2], np.int32).tobytes()) % 5  # so siblings often agree
 
 
-def prefill(cache, orders, index, layout):
+def read(states, slot, token, position):
+    """A slot's recurrent state is the tokens that it has read since position 0."""
+    states[slot] = (*states[slot], token) if position else (token,)
+
+
+def prefill(cache, states, orders, index, layout):
     columns = (orders.tile_slot[index], orders.tile_tokens[index], orders.tile_positions[index])
     for slot, tokens, positions in zip(*columns, strict=True):
         page, offset = np.divmod(positions[positions >= 0], layout.page_tokens)
         cache[orders.page_table[slot, page], offset] = tokens[positions >= 0]
+        if layout.parked_states:
+            for token, position in zip(tokens.tolist(), positions[positions >= 0].tolist(), strict=False):
+                read(states, slot, token, position)
 
 
 def run_on_fake_device(scheduler, layout, between=lambda: None):
     cache, report = np.full((layout.pages, layout.page_tokens), -1), layout.blank_report()
+    states, parked = [()] * layout.slots, [()] * layout.parked_states
     for _ in range(100_000):
         orders = scheduler.exchange(report)
         if not orders.unfinished:
             return
+        for slot, row in orders.swapped[: orders.swaps] if parked else ():
+            states[slot], parked[row] = parked[row], states[slot]
         passes = min(orders.prefill_passes, orders.decode_steps, 3) if layout.mixed else orders.prefill_passes
         for index in range(0 if layout.mixed else passes):
-            prefill(cache, orders, index, layout)
+            prefill(cache, states, orders, index, layout)
         slots, report = Slots(*np.array(orders.slots)), layout.blank_report()
         for step in range(min(orders.decode_steps, 3)):
             if layout.mixed and step < passes:
-                prefill(cache, orders, step, layout)
+                prefill(cache, states, orders, step, layout)
             for slot in np.flatnonzero(slots.remaining * (step >= orders.first_step)):
                 table, position = orders.page_table[slot], slots.position[slot]
                 cache[table[position // layout.page_tokens], position % layout.page_tokens] = slots.token[slot]
-                token = next_token(cache[table].ravel()[: position + 1], slots.rollout[slot])
+                context = cache[table].ravel()[: position + 1]
+                if parked:
+                    read(states, slot, int(slots.token[slot]), position)
+                    assert states[slot] == tuple(context.tolist())
+                token = next_token(context, slots.rollout[slot])
                 report.tokens[slot, step] = slots.token[slot] = token
                 slots.position[slot] += 1
                 slots.offset[slot] += 1
@@ -80,12 +95,14 @@ class LateWorkers:
             future.set_result(result)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(140))
 def test_every_call_reads_exactly_its_context(seed):
     rng = random.Random(seed)
     layout = Layout(rng.randint(1, 4), rng.choice([45, 64, 700]), rng.choice([4, 16]), 16, ())
     if seed >= 40:  # with pools from one context up
         layout = replace(layout, mixed=seed % 8 < 6, cache_tokens=rng.choice([0, 1, 100, 1000, 10_000]))
+    if seed >= 80:
+        layout = replace(layout, parked_states=rng.choice([1, 2, 20]))
     prompts = [tuple(rng.choices(range(2), k=rng.randint(1, layout.context_tokens))) for _ in range(4)]
     agents = [wandering_agent(prompts[i // 4], layout.context_tokens, random.Random(seed + i)) for i in range(16)]
     rollouts = [Rollout(i, i // 4, agent) for i, agent in enumerate(agents)]
@@ -127,6 +144,22 @@ def test_a_larger_pool_keeps_the_pages_of_rollouts_that_wait():
         return scheduler.counts["prefilled_tokens"]
 
     assert prefilled(0) > prefilled(8 * 48) == 8 * (32 + 2)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("parked", [1, 6])
+def test_a_rollout_keeps_its_recurrent_state_while_it_waits(mixed, parked):
+    """The pages would hold all eight, so it is for want of states that some must start later."""
+
+    def agent(number):
+        context = (number,) * 33
+        for _ in range(3):
+            context += (yield Generate(context, 1)).ids + (yield UseTool(echo, (9, 9)))
+
+    layout, late = Layout(2, 48, 4, 64, (), mixed, 8 * 48, parked), LateWorkers(random.Random(0))
+    scheduler = Scheduler(layout, [Rollout(i, i, agent(i)) for i in range(8)], late, False)
+    run_on_fake_device(scheduler, layout, late.sometimes_finish)
+    assert scheduler.counts["prefilled_tokens"] == 8 * (32 + 2 + 2)
 
 
 def test_a_rollout_that_waits_gives_up_its_slot():

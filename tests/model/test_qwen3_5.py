@@ -163,14 +163,14 @@ def test_a_tpus_loop_over_periods_keeps_their_states_apart(folder):
 
     def run(decoder):
         cached = CachedDecoder(decoder)
-        cache = cached.empty_cache(2, 16, states=2)
+        cache = cached.empty_cache(2, 16, slots=1, parked=2)
         table = np.array([[[0, 1]]])
-        cache, _ = cached.one_pass(cache, Tiles(TOKENS[None, :, :16], np.arange(16)[None, None], table, table[..., 1:]))
-        cache = cache.with_states_swapped(np.array([[[1, 0]]]), np.array([1]))
+        prompt = Tiles(TOKENS[None, :, :16], np.arange(16)[None, None], table, slots=np.array([[[0]]]))
+        cache, _ = cached.one_pass(cache, prompt)
+        cache = cache.with_states_swapped(np.array([[[0, 1], [0, 0], [0, 1], [0, 0]]]), np.array([3]))  # and back
         for position in (16, 17):
-            cache, hidden = cached.one_pass(
-                cache, Tiles(TOKENS[None, :, position, None], np.full((1, 1, 1), position), table)
-            )
+            own = Tiles(TOKENS[None, :, position, None], np.full((1, 1, 1), position), table)
+            cache, hidden = cached.one_pass(cache, own)
         return cached.head.logits(hidden[0])
 
     with jax.set_mesh(model.mesh), torch.no_grad():

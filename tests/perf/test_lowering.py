@@ -32,6 +32,7 @@ def lowered(monkeypatch):
 # The three games differ only in sizes, and take the paths that the paper's configs are a flag away from.
 OTHERS = ["paper_7b --config.search_options.on_devices=true", "paper_3b:ppo", "asearcher_7b", "minesweeper"]
 OTHERS += ["kaggle", "colab", "long_context", "alfworld"]  # the second has heads 64 wide
+OTHERS += ["paper_3b:qwen3_5"]
 
 
 @pytest.mark.parametrize("case", ["paper_7b", *(pytest.param(case, marks=pytest.mark.slow) for case in OTHERS)])

@@ -75,6 +75,8 @@ class Chat:
         self.template = self._choose_template(template)
         self._tools: list[dict[str, Any]] | None = None  # see `with_tools`
         self._opening = self._frames_around("user")
+        bare, padded = (self.render([{"role": "user", "content": text}]) for text in ("@", " @ "))
+        self._trims_messages = bare == padded
         self._follow_up = self._frames_around("user", "assistant", "user")[-2:]
         self.turn_start = self._opening[-1].controlled + self._opening[-1].after  # from a message to the model's turn
 
@@ -187,11 +189,11 @@ class Chat:
 
     def opening(self, message: str) -> Tokens:
         """Returns a conversation's first user message, up to where the assistant starts to write."""
-        return self.framed(self._opening, [message])
+        return self.framed(self._opening, [message.strip() if self._trims_messages else message])
 
     def follow_up(self, message: str) -> Tokens:
         """Returns the tokens that close the assistant's turn, add a user message and open the next turn."""
-        return self.framed(self._follow_up, [message])
+        return self.framed(self._follow_up, [message.strip() if self._trims_messages else message])
 
     def written(self, sampled: Tokens) -> Tokens:
         """Returns a call's tokens without its end token, which is trained on but does not enter the next context."""

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,22 +48,35 @@ class JsonTool(Tool):
     def keywords(self, argument: str) -> dict[str, Any] | str:
         """Returns the JSON object in `argument` if it fits the schema, and otherwise an error for the model to read."""
         import jsonschema
-        import referencing
 
         properties = self.parameters.get("properties", {})
-        given = self._parse(argument)
+        given = self.parse(argument)
         unknown = [name for name in given if name not in properties]
         if unknown:
             return f"Error: {self.name} has no argument {unknown[0]!r:.50}."
-        # With an empty registry, a schema's references are never fetched.
-        validator = jsonschema.Draft202012Validator(self.parameters, registry=referencing.Registry())
-        error = jsonschema.exceptions.best_match(validator.iter_errors(given))
+        error = jsonschema.exceptions.best_match(self._errors(given))
         if error:
             return f"Error: {error.message[:200]}."
         integers = [name for name in given if properties[name].get("type") == "integer"]
         return given | {name: int(given[name]) for name in integers}  # the schema accepts 2.0 as an integer
 
-    def _parse(self, argument: str) -> dict[str, Any]:
+    def allows(self, name: str, value: Any) -> bool:
+        """Returns whether the schema allows this value for one argument."""
+        from referencing.exceptions import Unresolvable
+
+        try:
+            return not any(error.path for error in self._errors({name: value}))
+        except Unresolvable:  # `keywords` reports that, as a failure of the tool
+            return False
+
+    def _errors(self, given: Mapping[str, Any]) -> Iterator[Any]:
+        import jsonschema
+        import referencing
+
+        # With an empty registry, a schema's references are never fetched.
+        return jsonschema.Draft202012Validator(self.parameters, registry=referencing.Registry()).iter_errors(given)
+
+    def parse(self, argument: str) -> dict[str, Any]:
         """Returns the JSON object in `argument`. Anything else is taken as the value of the tool's first parameter."""
         try:
             value = json.loads(argument)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mrsearch_jax.agents.call_formats import JsonCalls, TagCalls
+from mrsearch_jax.agents.call_formats import TagCalls
 from mrsearch_jax.agents.chat import Chat, Tokens
+from mrsearch_jax.agents.native_calls import JsonCalls
 from mrsearch_jax.agents.observations import Observation
 from mrsearch_jax.agents.tools import Tool, schema_of
 
@@ -174,7 +175,7 @@ class HostedCalls(JsonCalls):
     """Native calls through an endpoint, whose server applies the chat template."""
 
     reserved = ("tool_call", "tool_response")
-    quotes_json = False  # `as_text` has escaped the tags in a call's arguments
+    quoting = ""  # `as_text` has escaped the tags in a call's arguments
 
     def __init__(self, chat: Chat, tools: Mapping[str, Tool]) -> None:
         assert isinstance(chat, HostedChat)

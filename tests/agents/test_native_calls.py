@@ -1,5 +1,6 @@
 """Native calls and thinking, with Qwen's real vocabulary, against what the models' published templates write."""
 
+import enum
 import functools
 import json
 import random
@@ -18,7 +19,7 @@ from mrsearch_jax.agents.teachers import demonstrate, reading_teacher
 from mrsearch_jax.agents.tools import schema_of
 from mrsearch_jax.config.loading import make_config
 from mrsearch_jax.data import Question
-from mrsearch_jax.engine.requests import Call
+from mrsearch_jax.engine.requests import Call, Use
 from mrsearch_jax.engine.stops import STATE_SHIFT, reasoning_state, stop_table
 from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.search import Hit
@@ -30,10 +31,20 @@ from mrsearch_jax.workdir.formats import json_lines
 QUESTION = Question("q", "Who found radium?", ("Marie Curie",))
 PASSAGE = 'Curie found "radium".\nIn Paris.'
 PROMPTS = {"question": "{question}", "reflection": "Again.", "invalid": "What?", "passage": "{text}"}
+XML = ("qwen3_5", "qwen3_6")
 ADDED = {
     "qwen2_5": [],
     "qwen3": ["<tool_response>", "</tool_response>", "<think>", "</think>"],
     "llama3": ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"],
+}
+_MESSAGES = (
+    "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MADE_UP = {
+    # As in SmolLM3's, a call is part of a message's text, and each reply is a user message of its own.
+    "qwen2_5_with_calls_as_text": '{% if tools %}{{ tools | tojson }}<tool_call>\n{"name": N}{% endif %}' + _MESSAGES,
+    "qwen2_5_with_other_calls": "{% if tools %}{{ tools | tojson }} Write name(arguments).{% endif %}" + _MESSAGES,
 }
 
 
@@ -64,7 +75,9 @@ def tokenizer_of(tmp_path_factory, unavailable):
 
     def make(template):
         tokenizer = of_family(next(family for family in ADDED if template.startswith(family)))
-        tokenizer.chat_template = (ISOLATED / f"trl/chat_templates/{template}.jinja").read_text()
+        tokenizer.chat_template = (
+            MADE_UP.get(template) or (ISOLATED / f"trl/chat_templates/{template}.jinja").read_text()
+        )
         return tokenizer
 
     return make
@@ -101,7 +114,18 @@ def function(name, **arguments):
 def written(template, *calls):
     if template.startswith("llama3"):
         return json.dumps({"name": calls[0]["function"]["name"], "parameters": calls[0]["function"]["arguments"]})
-    return "\n".join(f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in calls)
+    write = in_xml if template.startswith(XML) else json.dumps
+    return "\n".join(f"<tool_call>\n{write(call['function'])}\n</tool_call>" for call in calls)
+
+
+def in_xml(call):
+    parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in call["arguments"].items())
+    return f"<function={call['name']}>\n{parameters}</function>"
+
+
+def opening_of_thought(template):
+    """What the model must write of it. Some templates write it themselves."""
+    return "" if template.startswith(("qwen3_thinking", *XML)) else "<think>\n"
 
 
 def conversation(template, thinking):
@@ -124,17 +148,18 @@ def conversation(template, thinking):
     for message in (message for message in messages if message["role"] == "assistant"):
         thought = f"Turn {len(turns)}: <answer>not yet</answer>"
         message |= {"reasoning_content": thought} if thinking else {}
-        opening = "" if "thinking" in template else "<think>\n"  # there the template writes it
         said = message["content"] or written(template, *message["tool_calls"])
-        turns.append(f"{opening}{thought}\n</think>\n\n" * thinking + said)
+        message |= {"content": said} if template in MADE_UP else {}
+        turns.append(f"{opening_of_thought(template)}{thought}\n</think>\n\n" * thinking + said)
     return messages, turns
 
 
 LAYOUTS = [("qwen2_5", False), ("qwen3", False), ("qwen3", True), ("qwen3_thinking_2507", True)]
 LAYOUTS += [("qwen3_instruct_2507", False), ("llama3_1", False), ("llama3_2", False)]
+LAYOUTS += [("qwen3_5_think", False), ("qwen3_5_think", True), ("qwen3_5_nothink", False), ("qwen3_6", True)]
 
 
-@pytest.mark.parametrize(("template", "thinking"), LAYOUTS)
+@pytest.mark.parametrize(("template", "thinking"), [*LAYOUTS, ("qwen2_5_with_calls_as_text", False)])
 def test_every_context_is_what_the_published_template_gives(template, thinking, spec_of, tokenizer_of):
     spec, (messages, turns) = spec_of(template, thinking), conversation(template, thinking)
     trajectory = play(spec, turns)
@@ -182,7 +207,7 @@ def test_a_thought_that_the_template_opens_hides_stops_and_calls(spec_of):
     assert not table[state, 0] & 2 and table[table[state, 1] >> STATE_SHIFT, 0] & 2
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1"])
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1"])
 def test_a_reply_stays_text(template, spec_of):
     spec = spec_of(template, max_turns=2)
 
@@ -214,10 +239,11 @@ def test_a_bad_call_is_the_models_mistake_and_ends_no_run(text, action, reply, s
     assert (call.action, call.observation) == (action, reply)
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "llama3_1"])
+@pytest.mark.parametrize("template", ["qwen2_5", "llama3_1", "qwen3_5_think"])
 def test_any_query_comes_back_from_its_call_and_damage_never_raises(template, spec_of):
     calls, rng = spec_of(template).calls, random.Random(0)
     pieces = [*'{}[]":,\\\n é東', "<tool_call>", "</tool_call>", '{"name"', "search", "null"]
+    pieces += ["<parameter=", "<function=search>", "</function>"]
     for _ in range(300):
         query = "a" + "".join(rng.choices(pieces, k=rng.randrange(8))) + "z"
         text = calls.write(f"<search>{query}</search>")
@@ -228,9 +254,10 @@ def test_any_query_comes_back_from_its_call_and_damage_never_raises(template, sp
 
 
 @pytest.mark.parametrize(
-    ("template", "message"), [("llama3", "says nothing of tools"), ("qwen3_coder", "does not write calls as JSON")]
+    ("template", "message"),
+    [("llama3", "says nothing of tools"), ("qwen2_5_with_other_calls", "neither as JSON nor as")],
 )
-def test_a_template_without_json_calls_is_refused(template, message, spec_of):
+def test_a_template_without_a_known_format_is_refused(template, message, spec_of):
     with pytest.raises(UserError, match=message):
         spec_of(template)
 
@@ -266,7 +293,7 @@ def test_traces_teach_the_same_from_parquet_which_pads_arguments_with_nulls(spec
 @pytest.mark.parametrize("last_turn", ["a call", "invalid", "empty"])
 def test_a_user_message_after_a_reply_leaves_no_empty_turn(template, thinking, last_turn, spec_of, tokenizer_of):
     spec, call = spec_of(template, thinking, max_turns=1), function("add", a=6)
-    thought = ("" if "thinking" in template else "<think>\n") + "Hm.\n</think>\n\n" if thinking else ""
+    thought = opening_of_thought(template) + "Hm.\n</think>\n\n" if thinking else ""
     turn = {"role": "assistant", "content": "No idea." if last_turn == "invalid" else ""}
     if last_turn == "a call":
         said, middle = written(template, call), [turn | {"tool_calls": [call]}, {"role": "tool", "content": "7"}]
@@ -296,6 +323,7 @@ def test_neither_does_one_in_a_trace(spec_of, tmp_path):
 
 
 ADD_ONE, ADD_TWO = (json.dumps({"name": "add", "arguments": {"a": a}}) for a in (1, 2))
+XML_ONE, XML_TWO = (in_xml(function("add", a=a)["function"]) for a in (1, 2))
 BOTH = [("add", '{"a": 1}'), ("add", '{"a": 2}')]
 
 
@@ -305,6 +333,14 @@ BOTH = [("add", '{"a": 1}'), ("add", '{"a": 2}')]
         ("qwen2_5", f"<tool_call>{ADD_ONE}\n{ADD_TWO}</tool_call>", BOTH),
         ("qwen2_5", f"<tool_call>{ADD_ONE}, and then {ADD_TWO}</tool_call>", BOTH),
         ("qwen2_5", f"<tool_call>{ADD_ONE}\n{ADD_TWO[:-2]}</tool_call>", [("invalid", "")]),
+        ("qwen3_5_think", f"<tool_call>{XML_ONE}{XML_TWO}</tool_call>", BOTH),
+        ("qwen3_5_think", f"{XML_ONE}\n<function=add><parameter=a>2</parameter></function>", BOTH),
+        ("qwen3_5_think", f"<think>{XML_ONE}</think><answer>Tarn</answer>", [("answer", "Tarn")]),
+        ("qwen3_5_think", f"<tool_call>{XML_ONE}{XML_TWO[:-3]}", [("invalid", "")]),
+        ("qwen3_5_think", XML_ONE.replace("</parameter>", ""), [("invalid", "")]),
+        ("qwen3_5_think", XML_ONE.replace("add", "divide"), [("invalid", "")]),
+        ("qwen3_5_think", f"<tool_call>{ADD_ONE}</tool_call>", [("invalid", "")]),
+        ("qwen3_5_think", XML_ONE * 17, [("invalid", "")]),
         ("llama3_1", f"{ADD_ONE}; {ADD_TWO}", BOTH),
         ("llama3_1", 'It reads {"name": "Tarn", "miles": 40}. <answer>Tarn</answer>', [("answer", "Tarn")]),
         ("llama3_1", 'It reads {"name": Tarn}. <answer>Tarn</answer>', [("answer", "Tarn")]),
@@ -316,18 +352,19 @@ def test_where_calls_begin_and_end(template, text, actions, spec_of):
     assert next(play(spec_of(template, max_turns=1), [text, "?"]).turns()).actions == actions
 
 
-@pytest.mark.parametrize("tag", ["<think>", "</think>", "<answer>a</answer>", '\\" </tool_call><tool_call>'])
-def test_a_tag_in_a_json_string_is_text(tag, spec_of):
-    spec, calls = spec_of("qwen3", max_turns=2), [function("search", query=f"Is {tag} a tag?"), function("add", a=1)]
-    first, second, *_ = play(spec, [written("qwen3", *calls), *["?"] * 3]).turns()
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+@pytest.mark.parametrize("tag", ["<think>", "</think>", "<answer>a</answer>", '\\" </function></tool_call><tool_call>'])
+def test_a_tag_in_an_argument_is_text(template, tag, spec_of):
+    spec, calls = spec_of(template, max_turns=2), [function("search", query=f"Is {tag} a tag?"), function("add", a=1)]
+    first, second, *_ = play(spec, [written(template, *calls), *["?"] * 3]).turns()
     assert first.actions == [("search", f"Is {tag} a tag?"), ("add", '{"a": 1}')]
     assert first.text in spec.chat.decode(second.context)
 
 
-@pytest.mark.parametrize("calls", ["tags", "native"])
+@pytest.mark.parametrize(("template", "calls"), [("qwen3", "tags"), ("qwen3", "native"), ("qwen3_5_think", "native")])
 @pytest.mark.parametrize("tag", ["<think>", "</think>", "<think>a</think>", "<tool_call>", "</tool_call>"])
-def test_a_teachers_copy_of_the_question_has_no_control_token(calls, tag, spec_of):
-    spec = spec_of("qwen3", calls=calls)
+def test_a_teachers_copy_of_the_question_has_no_control_token(template, calls, tag, spec_of):
+    spec = spec_of(template, calls=calls)
 
     def first_lesson(text):
         question = Question("q", text, ("radium",))
@@ -353,3 +390,60 @@ def test_a_tools_description_has_no_control_token(calls, prompts, spec_of):
         return [token for token in next(play(spec, "??").turns()).context if token >= END_OF_TEXT]
 
     assert control_tokens(TRAP) == control_tokens("Echoes.")
+
+
+class Size(enum.Enum):
+    SMALL = "1"
+
+
+def order(
+    item: str = "",
+    count: int = 0,
+    price: float = 0,
+    gift: bool = False,
+    sides: list[int] | None = None,
+    note: str | None = "",
+    size: Size | None = None,
+) -> str:
+    """Orders something."""
+    return "  Ordered.\n\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        *(("item", text, text) for text in ("5", "true", '{"a": 1}', '"quoted"', "\n two\nlines \n", "", "[" * 2000)),
+        ("count", " 5 ", 5),
+        ("count", "five", "five"),  # which the tool then complains of
+        ("price", "2.5", 2.5),
+        ("gift", "True", True),
+        ("gift", "false", False),
+        ("sides", "[1, 2]", [1, 2]),
+        ("note", "None", None),
+        ("note", "7", "7"),
+        ("size", "1", "1"),
+    ],
+    ids=lambda value: repr(value)[:12],
+)
+def test_an_argument_has_the_type_of_its_schema(name, text, value, spec_of):
+    calls = spec_of("qwen3_5_think", tools=[order]).calls
+    (use,) = calls.uses(written("qwen3_5", function("order", **{name: text})), ["order"])
+    assert use.argument == json.dumps({name: value})
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_6"])
+def test_a_written_turn_and_its_replies_have_the_ids_of_the_template(template, spec_of, tokenizer_of):
+    spec = spec_of(template, prompts=PROMPTS | {"question": " {question}\n"}, tools=[order], max_turns=2)
+    arguments = [{"item": "tea,\n緑", "count": 2, "price": 0.5, "gift": True}, {"sides": [1, 2], "note": None}, {}]
+    turn = spec.calls.write("I will order.", [Use("order", json.dumps(each)) for each in arguments])
+    first, second, *_ = play(spec, [turn, *"???"]).turns()
+    assert [json.loads(argument) for _, argument in first.actions] == arguments
+
+    messages = [
+        {"role": "user", "content": f" {QUESTION.question}\n"},
+        {"role": "assistant", "content": "I will order.", "tool_calls": [function("order", **a) for a in arguments]},
+        *[{"role": "tool", "content": order()}] * 3,
+    ]
+    settings = {"tools": spec.tool_schemas, "enable_thinking": False, "add_generation_prompt": True}
+    assert list(second.context) == tokenizer_of(template).apply_chat_template(messages, **settings)["input_ids"]
+    assert spec.calls.taught(turn) == first.ids

@@ -38,7 +38,7 @@ class AgentOptions(Section):
     )
     calls: str = field(
         "tags",
-        "The model calls tools in our `tags`, or in the `native` JSON of its chat template.",
+        "The model calls tools in our `tags`, or in the `native` format of its chat template.",
         choices=("tags", "native"),
         affects=ROLLOUTS,
     )

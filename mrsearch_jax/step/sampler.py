@@ -33,7 +33,7 @@ from mrsearch_jax.model.sharding import with_shardings
 from mrsearch_jax.rl.gradients import target_log_probs
 from mrsearch_jax.runtime import multihost
 from mrsearch_jax.runtime.threads import Workers
-from mrsearch_jax.sizing.memory import kept_states
+from mrsearch_jax.sizing.memory import parked_states
 from mrsearch_jax.step.handle import Rows
 from mrsearch_jax.step.programs import Program, shared_program, unless_off
 from mrsearch_jax.step.rollouts import Groups, Rollouts
@@ -104,12 +104,12 @@ class SamplingLoop:
 def layout_of(config: Config, stops: tuple[str, ...], is_recurrent: bool = False) -> Layout:
     engine = config.engine
     sizes = (engine.slots, config.context_tokens, engine.page_tokens, engine.prefill_tokens)
-    return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens, kept_states(config) if is_recurrent else 0)
+    return Layout(*sizes, stops, engine.mixed_passes, engine.cache_tokens, parked_states(config) if is_recurrent else 0)
 
 
 @functools.lru_cache(maxsize=4)
-def _stop_table(chat: Chat, stops: tuple[str, ...], quotes_json: bool) -> np.ndarray:
-    return stop_table(chat.token_texts(), stops, chat.end_tokens, quotes_json)
+def _stop_table(chat: Chat, stops: tuple[str, ...], quoting: str) -> np.ndarray:
+    return stop_table(chat.token_texts(), stops, chat.end_tokens, quoting)
 
 
 def _on_devices(search: OnDevices, dtype: str, mesh: Mesh) -> DeviceIndex:
@@ -130,7 +130,7 @@ class Sampler:
         """Returns a sampler whose calls end at the closing tags of the agent in `spec`. `config` has all its sizes."""
         stops = tuple(f"</{tag}>" for tag in spec.tags)
         index = _on_devices(spec.on_devices, config.search_options.device_dtype, mesh) if spec.on_devices else None
-        table = _stop_table(spec.chat, stops, spec.calls.quotes_json)
+        table = _stop_table(spec.chat, stops, spec.calls.quoting)
         return cls(config, mesh, stops, table, spec.scores, index, is_recurrent)
 
     def __init__(

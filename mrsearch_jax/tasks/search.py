@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from mrsearch_jax import rewards
-from mrsearch_jax.agents.call_formats import JsonCalls, TagCalls
+from mrsearch_jax.agents.call_formats import TagCalls
 from mrsearch_jax.agents.chat import Chat
 from mrsearch_jax.agents.mr_search import mr_search
+from mrsearch_jax.agents.native_calls import native_calls
 from mrsearch_jax.agents.observations import Observer
 from mrsearch_jax.agents.open_tool import open_tool
 from mrsearch_jax.agents.running_tools import OnDevices, ToolRunner
@@ -225,7 +226,7 @@ class SearchTask(Task):
         is_native = agent.calls == "native"
         can_open = "open" in parts and parts["open"].built_in
         prompts = config.prompts.suited_to(is_native, can_open)
-        call_format = (HostedCalls if isinstance(chat, HostedChat) else JsonCalls) if is_native else TagCalls
+        call_format = (HostedCalls if isinstance(chat, HostedChat) else native_calls) if is_native else TagCalls
         calls = call_format(chat, {name: part.value for name, part in parts.items()})
         # In tags, a search without its tool still ends the call, and is invalid.
         actions = tuple(dict.fromkeys([*["search"] * (not is_native), "answer", *parts]))

@@ -41,6 +41,7 @@ def torch_logits(folder):
         ),  # more devices than KV heads
         ({"family": "llama", "head_dim": 16}, 2),
         ({"family": "qwen3", "head_dim": 16}, 2),
+        ({"family": "smollm3", "num_hidden_layers": 4, "no_rope_layer_interval": 2, "pad_token_id": None}, 2),
         ({"family": "llama", "head_dim": 32, "rope_scaling": LLAMA_3}, 1),
         ({"head_dim": 32, "rope_scaling": YARN}, 1),
     ],

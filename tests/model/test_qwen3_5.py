@@ -14,7 +14,10 @@ import transformers
 from flax import nnx
 from safetensors.torch import load_file, save_file
 from toys import QWEN_3_5, make_config_for, make_sampler, save_random_model, torch_model
+from whole_runs import checkpoint
 
+from mrsearch_jax import Trainer, declare, load_config
+from mrsearch_jax.agents.mr_search import mr_search
 from mrsearch_jax.config.loading import changed
 from mrsearch_jax.engine.requests import Generate, UseTool
 from mrsearch_jax.errors import UserError
@@ -25,6 +28,7 @@ from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.layers import replaced
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.pretrained.hugging_face import write_model
+from mrsearch_jax.pretrained.tiny import tiny_card
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.identity import Identity
 from mrsearch_jax.workdir.models import Model
@@ -108,6 +112,12 @@ def test_a_token_that_repeats_without_decay_does_not_blow_up_a_chunk(dtype, tole
     np.testing.assert_allclose(np.float32(out[:, :, 0]) * 8, values / (1 + np.exp(-values)), rtol=tolerance)
 
 
+def log_probs_of(theirs, context, ids, known):
+    with torch.no_grad():
+        logits = theirs(torch.tensor([context + ids])).logits[0, -len(ids) - 1 : -1, :known]
+    return logits.log_softmax(-1)[range(len(ids)), ids]
+
+
 def wandering_agent(number, may_rebuild):
     """Mostly it extends its context. It may also keep only its last turn, or go back as a branch does."""
     rng = np.random.default_rng(number)
@@ -145,15 +155,57 @@ def test_the_sampler_has_the_log_probabilities_of_transformers(folder, fields, e
         groups = [[wandering_agent(3 * group + member, may_rebuild) for member in range(3)] for group in range(4)]
         rollouts = list(sampler.run(models, groups))
         for call in (call for rollout in rollouts for call in rollout.calls):
-            with torch.no_grad():
-                logits = theirs(torch.tensor([call.context + call.ids])).logits[0, -len(call.ids) - 1 : -1]
-            expected = logits[:, : model.card.architecture.known_tokens].log_softmax(-1)[range(len(call.ids)), call.ids]
+            expected = log_probs_of(theirs, call.context, call.ids, model.card.architecture.known_tokens)
             np.testing.assert_allclose(call.log_probs, expected, atol=1e-4, rtol=0)
         if not may_rebuild:  # then only an eviction makes it read a token twice
             given = sum(
                 len(each.calls[-1].context) - sum(len(call.ids) for call in each.calls[:-1]) for each in rollouts
             )
             assert (sampler.counts()["prefilled_tokens"] > given - len(rollouts)) == evicts
+
+
+@declare(branches=2, scores=["policy"])
+def branching_agent(play):
+    """Plays MR-Search twice, and gives each path's first call the trainer's own score of it as a signal."""
+
+    def one_path():
+        yield from mr_search(play)
+        call = next(play.trajectory.turns())
+        call.signals["scored"] = yield from play.score(call.context, call.ids)
+
+    yield from play.branch(2, one_path)
+
+
+def by_position(records, config):
+    return jnp.sin(jnp.arange(records.reward.size, dtype=float)).reshape(records.reward.shape)
+
+
+@pytest.mark.slow
+def test_a_run_with_branches_and_rebuilt_contexts_samples_as_transformers_does_and_resumes_exactly(tmp_path):
+    source = save_random_model(tmp_path / "model", **QWEN_3_5)
+    fields = {"model": source, "steps": 2, "checkpoint_every": 1, "questions_per_step": 2, "group_size": 3}
+    fields |= {"data.eval": "", "warm_start.steps": 0, "mesh.data": 1, "lora.rank": 2, "credit.estimator": by_position}
+    fields["agent"] = {"name": branching_agent, "memory": "last", "max_turns": 2, "observation_tokens": 64}
+    fields["engine"] = {"slots": 4, "prefill_tokens": 48, "cache_tokens": 256, "micro_batch_tokens": 384}
+    config = load_config("demo", fields)
+    theirs = torch_model(source)
+    with Trainer(config, tmp_path / "whole") as trainer:
+        calls = [call for trajectory in trainer.rollout()[0] for call in trajectory.distinct_calls()]
+        assert {call.branch for call in calls} == {0, 1}
+        for call in calls:
+            expected = log_probs_of(theirs, call.context, call.ids, len(tiny_card([]).tokenizer))
+            np.testing.assert_allclose(call.log_probs, expected, atol=1e-4, rtol=0)
+            np.testing.assert_allclose(call.signals.get("scored", call.log_probs), expected, atol=1e-4, rtol=0)
+        assert sum("scored" in call.signals for call in calls) > 2
+        *_, last = trainer.train()
+    assert last["grad_norm"] > 0 and last["log_prob_gap_max"] < 1e-4
+
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    shutil.rmtree(tmp_path / "resumed/checkpoints/2")
+    with Trainer(config, tmp_path / "resumed") as trainer:
+        assert trainer.steps_done == 1
+        trainer.train()
+    np.testing.assert_equal(checkpoint(tmp_path / "resumed", 2), checkpoint(tmp_path / "whole", 2))
 
 
 def test_a_tpus_loop_over_periods_keeps_their_states_apart(folder):

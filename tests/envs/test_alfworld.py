@@ -30,7 +30,8 @@ def catalogue(real_data, tmp_path_factory):
 @pytest.fixture
 def as_if_installed(monkeypatch):
     """Only the slow tests have the package, and listing games does not need it."""
-    monkeypatch.setattr("importlib.util.find_spec", lambda name, real=importlib.util.find_spec: name == "alfworld" or real(name))
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr("importlib.util.find_spec", lambda name, *rest: name == "alfworld" or find_spec(name, *rest))
 
 
 def task_for(catalogue, **fields):

@@ -8,8 +8,8 @@ import optax
 import pytest
 from flax import nnx
 
-from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.kernels import Backend
 from mrsearch_jax.model.sharding import make_mesh, weight_shardings
 from mrsearch_jax.rl.gradients import MicroBatch, critic_gradients, gradients

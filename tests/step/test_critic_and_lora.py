@@ -12,9 +12,9 @@ from toys import make_config_for, make_trainer, save_random_model, torch_model, 
 
 from mrsearch_jax.cli import main
 from mrsearch_jax.config.loading import changed
-from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.cache import CachedDecoder, Tiles
 from mrsearch_jax.model.decoder import Decoder
+from mrsearch_jax.model.families.qwen2 import Qwen2
 from mrsearch_jax.model.sharding import make_mesh
 from mrsearch_jax.workdir.folder import Workdir
 from mrsearch_jax.workdir.identity import Identity

@@ -41,11 +41,17 @@ def resolve(field: str, spec: Any, built_ins: Mapping[str, Any], seconds: float 
             module = _run(file, file.read_bytes())
         else:
             module = importlib.import_module(place)
-        found = _objects_in(module.get_config()) if name.startswith(_INLINE) else vars(module)
+        found = _inline_objects(module) if name.startswith(_INLINE) else vars(module)
     if name not in found and not hasattr(module, name):
         raise UserError(f"cannot load {spec}: {place} has no function or class named {name}")
     value = found[name] if name in found else getattr(module, name)
     return Part(value, spec, built_in=False, seconds=seconds)
+
+
+@functools.cache
+def _inline_objects(module: ModuleType) -> dict[str, Any]:
+    """Calls `get_config` only once, because its parts may have a state, or share an object."""
+    return _objects_in(module.get_config())
 
 
 def _objects_in(config: Any) -> dict[str, Any]:
@@ -127,6 +133,7 @@ def run_file(file: Path) -> ModuleType:
 def forget_files() -> None:
     """Makes every file run again when it is next named, with fresh globals."""
     _run.cache_clear()
+    _inline_objects.cache_clear()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
 
@@ -132,8 +133,8 @@ class Checkpoints:
         return all(shapes.get(name) == leaf.shape for name, leaf in _by_name(like).items())
 
     def _shapes(self, step: int) -> dict[str, tuple[int, ...]]:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = checkpointer.metadata(self._path(step) / "default").item_metadata.tree
+        with closing(ocp.PyTreeCheckpointHandler()) as handler:
+            arrays = handler.metadata(self._path(step) / "default").tree
         return {name: tuple(array.shape) for name, array in arrays.items()}
 
     def _read(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:

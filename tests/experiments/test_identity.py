@@ -257,6 +257,15 @@ def test_a_stored_sweep_of_format_2_is_reused_wherever_it_lies(mrsearch, tmp_pat
     assert ([row["step"] for row in result.metrics], result.score("count"), mrsearch.calls) == ([0, 1], 2, [])
 
 
+def test_a_stored_sweep_of_format_3_is_reused(mrsearch, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "sweep-3", tmp_path / "copy"))
+    shutil.copytree(STORED / "format-4/start", "start")
+    # Its parts' bytecode is that of one version of Python, and this package has been edited since.
+    (result,) = sweep("config.py", {"gamma": [0.5]}, "sweep", seeds=[0], changes={"allow_code_change": True})
+    assert ([row["step"] for row in result.metrics], result.score("count")) == ([0, 1], 4)
+    assert [(job.command, job.folder) for job in mrsearch.calls] == [("train", result.workdir)]  # to note the change
+
+
 def test_two_factors_give_a_figure_and_a_table_with_intervals(mrsearch, tmp_path):
     results = sweep("desk", {"gamma": [0.0, 1.0], "agent.memory": ["all", "last"]}, tmp_path, seeds=[0, 1, 2])
     figure = plot_sweep(results, "gamma", "agent.memory")

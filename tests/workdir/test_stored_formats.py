@@ -120,6 +120,22 @@ def test_a_format_4_run_opens_whole_and_resumes(tmp_path, monkeypatch):
     np.testing.assert_allclose((exported - start).T, 4.0 / 2 * left @ right, atol=1e-6)
 
 
+def test_a_format_5_run_opens_whole_and_resumes_from_its_own_code(tmp_path, monkeypatch, caplog):
+    """It has a reward that counts the episodes, and a loss that reads a signal of each token."""
+    monkeypatch.chdir(shutil.copytree(STORED / "sweep-3", tmp_path / "copy"))
+    shutil.copytree(STORED / "format-4/start", "start")
+    Path("config.py").unlink()
+    (run,) = Path("sweep").absolute().glob("config-*")
+    (_, trajectory), *_ = read_trajectories(run / "trajectories/000001.jsonl")
+    assert [len(call.signals["id"]) for call in trajectory.turns()] == [call.tokens for call in trajectory.turns()]
+
+    assert main(["train", f"--workdir={run}", "--trust", "--config.steps=2", "--config.allow_code_change=true"]) == 0
+    assert "WARNING" not in caplog.text  # Orbax's
+    assert checkpoint(run, 2)["policy.optimizer.count"] == 4
+    (state,) = json.loads(Workdir(run).checkpoints.parts(2))[0].values()
+    assert state == {"dict": [["episodes", {"list": sorted("0123" * 4)}]]}  # half of them are from before
+
+
 def test_without_a_config_there_must_be_a_run(tmp_path, capsys):
     assert main(["train", f"--workdir={tmp_path / 'run'}"]) == 1
     assert "holds no run to resume: name a config with --config" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""LaMer on ALFWorld with Qwen3-4B, at the paper's scale. Meant for a v6e-16; it has not been run.
+"""LaMer on ALFWorld with Qwen3-4B, at the paper's scale. Meant for a v6e-16.
 
 pip install -e '.[alfworld]' && alfworld-download
 mrsearch train --config=alfworld --workdir=runs/alfworld

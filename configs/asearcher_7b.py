@@ -1,4 +1,4 @@
-"""The paper's long-horizon run: Qwen2.5-7B on ASearcher. Meant for v5p-32 (docs/tpu.md); never run.
+"""The paper's long-horizon run: Qwen2.5-7B on ASearcher. Meant for v5p-32 (docs/tpu.md).
 
 mrsearch train --config=asearcher_7b --workdir=gs://BUCKET/asearcher_7b --config.search=http://HOST:8000/retrieve
 """

@@ -1,4 +1,4 @@
-"""`kaggle` with Qwen2.5-0.5B, sized for Colab's free v5e-1 or T4; never run there.
+"""`kaggle` with Qwen2.5-0.5B, sized for Colab's free v5e-1 or T4.
 
 mrsearch train --config=colab --workdir=runs/colab --config.data.train=train.jsonl --config.data.corpus=corpus.jsonl
 """

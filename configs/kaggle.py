@@ -1,4 +1,4 @@
-"""Qwen2.5-3B with LoRA, sized for Kaggle's free v5e-8 or an A100; never run there. See notebooks/free_tpu.ipynb.
+"""Qwen2.5-3B with LoRA, sized for Kaggle's free v5e-8 or an A100. See notebooks/free_tpu.ipynb.
 
 mrsearch train --config=kaggle --workdir=runs/kaggle --config.data.train=train.jsonl --config.data.corpus=corpus.jsonl
 

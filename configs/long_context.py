@@ -1,4 +1,4 @@
-"""A deep-research agent: Qwen3-4B thinks, searches and opens documents in 32,768 tokens. For v6e-32; never run.
+"""A deep-research agent: Qwen3-4B thinks, searches and opens documents in 32,768 tokens. For v6e-32.
 
 mrsearch train --config=long_context --workdir=gs://BUCKET/long --config.data.train=questions.jsonl \
     --config.data.corpus=browsecomp-plus-corpus --config.data.eval=browsecomp_plus_decrypted.jsonl

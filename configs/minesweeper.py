@@ -1,4 +1,4 @@
-"""LaMer on MineSweeper with Qwen3-4B, at the paper's scale. Meant for a v6e-16; it has not been run.
+"""LaMer on MineSweeper with Qwen3-4B, at the paper's scale. Meant for a v6e-16.
 
 mrsearch train --config=minesweeper --workdir=runs/minesweeper
 """

@@ -1,4 +1,4 @@
-"""`paper_7b` with Qwen2.5-3B. Meant for v5e-16, v6e-16 or one H100 (docs/hardware.md); never run.
+"""`paper_7b` with Qwen2.5-3B. Meant for v5e-16, v6e-16 or one H100 (docs/hardware.md).
 
 mrsearch train --config=paper_3b --workdir=gs://BUCKET/paper_3b --config.search=http://HOST:8000/retrieve
 

@@ -1,4 +1,4 @@
-"""The paper's main run: Qwen2.5-7B on NQ and HotpotQA. For v4-64, v6e-32, v5p-32 or 8 H100s (docs/tpu.md); never run.
+"""The paper's main run: Qwen2.5-7B on NQ and HotpotQA. For v4-64, v6e-32, v5p-32 or 8 H100s (docs/tpu.md).
 
 docs/launch.md has the command that starts it, with wiki-18 searched on the slice's own chips.
 """

@@ -1,4 +1,4 @@
-"""LaMer on WebShop's 1,000 products with Qwen3-4B, at the paper's scale. Meant for a v6e-16; it has not been run.
+"""LaMer on WebShop's 1,000 products with Qwen3-4B, at the paper's scale. Meant for a v6e-16.
 
 mrsearch train --config=webshop --workdir=runs/webshop --config.env.catalogue=items_shuffle_1000.json
 """

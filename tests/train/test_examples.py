@@ -68,9 +68,9 @@ def test_it_uses_public_names_only(file):
 
 @pytest.mark.slow
 def test_calculator():
-    changes = {"warm_start.steps": 100, "warm_start.batch_size": 4, "questions_per_step": 4, "mesh.data": 1}
+    changes = {"warm_start.steps": 250, "warm_start.batch_size": 4, "questions_per_step": 4, "mesh.data": 1}
     changes |= {
-        "warm_start.learning_rate": 1e-2,
+        "warm_start.learning_rate": 4e-3,
         "engine": {"slots": 8, "prefill_tokens": 64, "micro_batch_tokens": 256},
     }
     with Trainer(load_config(EXAMPLES / "calculator.py", changes)) as trainer:

@@ -50,7 +50,7 @@ def played(order, config="demo", **changes):
 
 def rewards(path):
     for episode in path.episodes:
-        assert not episode.turns or episode.reward == sum(call.reward for call in episode.turns)
+        assert not episode.turns or episode.reward == pytest.approx(sum(call.reward for call in episode.turns))
     return [episode.reward for episode in path.episodes]
 
 

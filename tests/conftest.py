@@ -15,8 +15,16 @@ os.environ.update(NO_GCE_CHECK="true", STORAGE_EMULATOR_HOST="http://127.0.0.1:9
 os.environ.update(TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9", GCE_METADATA_ROOT="127.0.0.1:9")
 os.environ["MRSEARCH_SIGNING_KEY"] = "of the tests"  # so that none is made in the user's home
 # The models are tiny, so compiling is most of the time.
-_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")  # 0.12 aborts on it
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+_XLA_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_opt_preset=fast_compile",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",  # the test workers keep every core busy
+    "--xla_cpu_multi_thread_eigen=false",
+]
+if version("jaxlib").startswith("0.10."):  # 0.12 aborts on this one
+    _XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(_XLA_FLAGS))
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
 gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects that live long
@@ -32,6 +40,12 @@ def pytest_collection_modifyitems(items):
 def unavailable():
     """Skips a test for want of something, except in CI, which must have everything."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compiles steps to faster code, for a test that runs long enough to repay that."""
+    monkeypatch.setattr("mrsearch_jax.model.kernels.Backend.compiler_options", {"xla_backend_optimization_level": 1})
 
 
 @pytest.fixture(scope="session")

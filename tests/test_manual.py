@@ -23,6 +23,8 @@ from mrsearch_jax.tasks import relations
 # The field that a block's function or tool is meant for.
 PARTS = {"reward": "reward", "agent": "agent.name", "curriculum": "data.curriculum", "estimator": "credit.estimator"}
 PARTS["group_reward"] = "group_reward"
+# The small model spells real words, so its turns must be longer.
+OWN_DATA = {"data.train": "", "data.eval": "", "data.corpus": "", "agent.turn_tokens": 32}
 TOOLS = ("note", "shout")
 SMALL_GAME = {"steps": 1, "warm_start.steps": 0, "questions_per_step": 1, "group_size": 2, "env.eval_tasks": 2}
 
@@ -61,8 +63,9 @@ def stand_ins(warm_config):
 
     def run_file(path, real=loading.run_file):
         if path.parent == ROOT / "configs" and path.stem in ("demo", "smol", "fork"):
-            own_data = {"data.train": "", "data.eval": "", "data.corpus": ""} if path.stem == "smol" else {}
-            return SimpleNamespace(get_config=lambda: loading.make_config(small, own_data))
+            return SimpleNamespace(
+                get_config=lambda: loading.make_config(small, OWN_DATA if path.stem == "smol" else {})
+            )
         if path == ROOT / "configs/minesweeper_desk.py":
             return SimpleNamespace(get_config=lambda: loading.make_config(game, SMALL_GAME | {"mesh.data": 1}))
         return real(path)
@@ -109,7 +112,7 @@ def test_the_rest_runs(page, clone, tmp_path, monkeypatch):
     for language, block in blocks(page, "bash", "python"):
         if language == "bash":
             assert len(commands(block)) == len(block.replace("\\\n", "").splitlines()), "only mrsearch can be run"
-            for words in commands(block):
+            for words in commands(block.replace("checkpoints/20", "checkpoints/0")):
                 assert main(words) == 0, words
         else:
             Path("block.py").write_text(block := block.replace("seeds=(0, 1, 2), jobs=2", "seeds=(0,)"))

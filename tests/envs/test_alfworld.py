@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import random
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -76,11 +77,15 @@ def test_a_small_model_trains_on_real_games_and_resumes_exactly(catalogue, tmp_p
     fields = SMALL | {"env.catalogue": catalogue, "env.options": "train=valid_train", "env.train_tasks": 4}
     fields |= {"questions_per_step": 1, "group_size": 2, "context_tokens": 1024, "agent.turn_tokens": 24}
     fields |= {"agent.max_turns": 1, "env.prompt_play": "{observation}", "env.prompt_reflect": "{observation}"}
+    fields |= {"steps": 2, "checkpoint_every": 1}
 
-    def train(name, steps):
-        return main(["train", "--config=alfworld", f"--workdir={tmp_path / name}", *flags(fields | {"steps": steps})])
+    def train(name):
+        return main(["train", "--config=alfworld", f"--workdir={tmp_path / name}", *flags(fields)])
 
-    assert train("whole", 2) == train("resumed", 1) == train("resumed", 2) == 0
+    assert train("whole") == 0
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    shutil.rmtree(tmp_path / "resumed/checkpoints/2")
+    assert train("resumed") == 0
     assert metrics(tmp_path / "whole")[-1]["grad_norm"] > 0
     assert "Your task is to:" in logged(tmp_path / "whole")[0].question.question
     whole, resumed = (checkpoint(tmp_path / name, 2) for name in ("whole", "resumed"))

@@ -328,7 +328,7 @@ def test_curriculum_and_its_exact_resume(warm_config, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_tiny_model_learns_to_search_and_open_through_native_calls():
+def test_a_tiny_model_learns_to_search_and_open_through_native_calls(optimised):
     with Trainer(load_config(EXAMPLES / "deep_research.py", {"mesh.data": 1, "eval_sampling.temperature": 1.0})) as run:
         rows = run.train()
         right = [trajectory for trajectory in run.evaluated if trajectory.episodes[0].reward]

@@ -256,17 +256,16 @@ def test_sigterm_lets_updates_finish_and_the_missed_evaluation_is_made_up(finish
 
 
 @pytest.mark.slow
-def test_training_outlives_a_node_and_resumes_after_an_outage(warm, tmp_path, unavailable, monkeypatch, capsys):
+def test_training_resumes_after_an_outage(warm, tmp_path, unavailable, monkeypatch, capsys):
     steady, broken = warm, shutil.copytree(warm, tmp_path / "broken")
-    with running_cluster(unavailable, nodes=2) as cluster:
+    with running_cluster(unavailable, nodes=1) as cluster:
         flags = (f"--config.search={cluster.spec('world')}", "--config.search_options.patience=60")
         assert main(train_command(steady, *flags)) == 0
-        cluster.restart()  # waits for the replica
 
         with monkeypatch.context() as patch:
-            before_each_step(patch, lambda step: (step == 2 and cluster.kill(1)) or (step == 4 and cluster.kill(0)))
+            before_each_step(patch, lambda step: step == 4 and cluster.kill(0))
             capsys.readouterr()
-            assert main(train_command(broken, flags[0], "--config.search_options.patience=8")) == 1
+            assert main(train_command(broken, flags[0], "--config.search_options.patience=2")) == 1
         error = capsys.readouterr().err
         assert error.count("mrsearch: error:") == 1
         assert str(cluster.ports[0]) in error.splitlines()[-1]

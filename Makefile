@@ -7,19 +7,22 @@ PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 \
 # Packages are installed without bytecode, so Python must keep what it compiles, or every process starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all lint install
+.PHONY: demo test test-slow test-all test-long lint install
 
 demo: install
 	JAX_PLATFORMS=cpu $(BIN)/mrsearch train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
 test-slow: $(VENV)/.slow
 	$(PYTEST) -m slow
 
 test-all: $(VENV)/.slow
-	$(PYTEST)
+	$(PYTEST) -m "not long"
+
+test-long: $(VENV)/.slow
+	$(PYTEST) -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

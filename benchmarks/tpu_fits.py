@@ -16,6 +16,7 @@ CASES = [
     ("colab", "t4-1"),
     ("kaggle", "v5e-8"),
     ("kaggle", "a100-40gb-1"),
+    ("kaggle:qwen3_5", "h100-1"),
     ("paper_3b", "v5e-16"),
     ("paper_3b", "h100-1"),
     *(("paper_7b", machine) for machine in ("v5p-32", "v4-64", "v6e-32", "h100-8")),

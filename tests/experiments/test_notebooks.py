@@ -76,7 +76,7 @@ def test_a_table_trains_what_it_lacks_and_prints_what_was_scored(folder, changes
     assert f"| MR-Search, PPO | {100 * em:.1f} | 42.0 |" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_free_tpu_notebook_stops_at_its_time_limit_and_resumes(real_data, changes, small_runs, tmp_path):
     """With the Kaggle config on the tiny model, and real HotpotQA questions in the hub's layout."""
     rows = pandas.read_json(real_data / "formats/hotpotqa_official.json").rename(columns={"_id": "id"})

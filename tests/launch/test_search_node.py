@@ -44,7 +44,7 @@ class Launched(Cluster):
         self.nodes[0].wait_for_cluster()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_trains_through_three_nodes_while_one_is_killed(unavailable, warm_config, tmp_path):
     passages = relations.generate()[0]
     (corpus := tmp_path / "corpus.jsonl").write_text("".join(json.dumps(vars(each)) + "\n" for each in passages))

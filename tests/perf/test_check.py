@@ -110,7 +110,7 @@ def test_a_tpu_without_the_cpu_beside_it_is_refused(monkeypatch, capsys, command
     assert capsys.readouterr().err.endswith("set JAX_PLATFORMS=tpu,cpu\n")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_passes_on_two_hosts(tmp_path):
     job = {"JAX_NUM_CPU_DEVICES": "2", "MRSEARCH_COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}", "MRSEARCH_HOSTS": "2"}
     command = [sys.executable, "-m", "mrsearch_jax", "check", f"--workdir={tmp_path}"]

@@ -71,7 +71,7 @@ def train_on_both_sides():
         return [start.fork({"options.rumour": share}).train()[-1] for share in (0.15, 0.45)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rl_explores_on_the_derived_side_of_the_boundary_only():
     """In a process of its own, since it runs for long enough to repay optimised code."""
     fast = {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("level=0", "level=1")}

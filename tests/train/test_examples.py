@@ -327,7 +327,7 @@ def test_curriculum_and_its_exact_resume(warm_config, tmp_path):
     np.testing.assert_allclose(counts / 2000, np.array([0.25, 0.25, 0.0099]) / 0.5099, atol=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_tiny_model_learns_to_search_and_open_through_native_calls(optimised):
     with Trainer(load_config(EXAMPLES / "deep_research.py", {"mesh.data": 1, "eval_sampling.temperature": 1.0})) as run:
         rows = run.train()

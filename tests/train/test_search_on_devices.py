@@ -16,7 +16,6 @@ from mrsearch_jax.cli import main
 from mrsearch_jax.search import SearchOptions, build_index, open_retriever
 from mrsearch_jax.workdir.formats import read_trajectories
 
-pytestmark = pytest.mark.slow
 AGENT = """
 def agent(play):
     call = yield from play.generate(play.chat.opening("?"))
@@ -51,6 +50,7 @@ def assert_hits_are_those_of_faiss(trajectories, index):
     ]
 
 
+@pytest.mark.long
 def test_two_hosts_train_and_one_evaluates_and_asks(fields, tmp_path):
     flags = [f"--config={CONFIG}", f"--workdir={tmp_path}", *(f"--config.{k}={v}" for k, v in fields.items())]
     job = {"MRSEARCH_COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}", "MRSEARCH_HOSTS": "2", "JAX_NUM_CPU_DEVICES": "2"}
@@ -83,6 +83,7 @@ def test_two_hosts_train_and_one_evaluates_and_asks(fields, tmp_path):
     assert_hits_are_those_of_faiss([*trained, *evaluated, asked], fields["search"])
 
 
+@pytest.mark.slow
 def test_an_index_without_vectors_is_refused(warm_config):
     with pytest.raises(UserError, match="on_devices needs a flat dense index"):
         Trainer(warm_config({"search_options.on_devices": True}))

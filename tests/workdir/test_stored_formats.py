@@ -129,7 +129,9 @@ def test_a_format_5_run_opens_whole_and_resumes_from_its_own_code(tmp_path, monk
     (_, trajectory), *_ = read_trajectories(run / "trajectories/000001.jsonl")
     assert [len(call.signals["id"]) for call in trajectory.turns()] == [call.tokens for call in trajectory.turns()]
 
-    assert main(["train", f"--workdir={run}", "--trust", "--config.steps=2", "--config.allow_code_change=true"]) == 0
+    moved = ["model=start", "data.train=questions.jsonl", "data.eval=questions.jsonl", "data.corpus=corpus.jsonl"]
+    flags = [f"--config.{field}" for field in (*moved, "steps=2", "allow_code_change=true")]
+    assert main(["train", f"--workdir={run}", "--trust", *flags]) == 0
     assert "WARNING" not in caplog.text  # Orbax's
     assert checkpoint(run, 2)["policy.optimizer.count"] == 4
     (state,) = json.loads(Workdir(run).checkpoints.parts(2))[0].values()

@@ -40,6 +40,10 @@ class Weight(NamedTuple):
         """Returns a matrix. It starts smaller if its output is `summed` with those of so many others."""
         return cls(tensor, (inputs, outputs), fan_in=inputs * summed, is_matrix=True)
 
+    def as_tensor_rows(self, columns: np.ndarray) -> np.ndarray:
+        """Returns the transpose of an array that has this weight's columns, with its rows in the tensor's order."""
+        return columns.T if self.tensor_rows is None else columns.T[np.argsort(self.tensor_rows)]
+
 
 class Pass(NamedTuple):
     """What a block is given beside its input. It does not know whether it runs over packed rows or over the cache."""

@@ -321,5 +321,4 @@ def _from_tensor(weight: Weight, tensor: Tensor, part: tuple[slice, ...]) -> np.
 
 
 def _as_tensor(weight: Weight, of_layer: np.ndarray) -> np.ndarray:
-    rows = slice(None) if weight.tensor_rows is None else np.argsort(weight.tensor_rows)
-    return of_layer.T[rows].reshape(_tensor_shape(weight))
+    return weight.as_tensor_rows(of_layer).reshape(_tensor_shape(weight))

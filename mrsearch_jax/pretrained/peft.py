@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from mrsearch_jax.model.decoder import members_of
 from mrsearch_jax.pretrained.hugging_face import ModelCard, layer_tensors, write_card, write_tensors
@@ -22,9 +21,8 @@ def write_adapters(folder: Path, card: ModelCard, adapters: Any, alpha: float, b
             weight, names = layer_tensors(card.architecture, place, name)
             for tensor, left, right in zip(names, own.left[name][...], own.right[name][...], strict=True):
                 module = card.stored_name(tensor).removesuffix(".weight")
-                rows = slice(None) if weight.tensor_rows is None else np.argsort(weight.tensor_rows)
                 tensors[f"base_model.model.{module}.lora_A.weight"] = left.T
-                tensors[f"base_model.model.{module}.lora_B.weight"] = right.T[rows]
+                tensors[f"base_model.model.{module}.lora_B.weight"] = weight.as_tensor_rows(right)
             targets.append(module.rpartition(".")[2])
     config = {
         "peft_type": "LORA",

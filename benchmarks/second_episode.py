@@ -1,6 +1,7 @@
-"""Does the second episode of `smol` beat its first? Search-R1 gets the same searches, teacher and budget.
+"""Does a real model's second episode beat its first? Every arm has the searches and the budget of `smol`.
 
-It trains each arm in FOLDER, resumes there, and prints a Markdown table of greedy scores for each source of TEST.
+It trains each arm in FOLDER, and resumes there. It prints a Markdown table of the scores on TEST, and draws
+FOLDER/second_episode.png.
 """
 
 import argparse
@@ -8,59 +9,76 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from mrsearch_jax import Trainer, load_config
 from mrsearch_jax.evaluate.policy import config_for
 from mrsearch_jax.evaluate.scoring import evaluate
 from mrsearch_jax.rewards import normalize_answer
 from mrsearch_jax.workdir.formats import read_trajectories
-from mrsearch_jax.workdir.scores import bootstrap_interval, count_uses, episode_scores, final_scores
+from mrsearch_jax.workdir.scores import bootstrap_interval, episode_scores, final_scores
 
 ARMS = {
-    "MR-Search": {},
-    "Search-R1": {"episodes": 1, "agent.max_turns": 3, "credit.estimator": "grpo"},
-    "verdict": {"agent.reveal_outcome": True, "agent.stop_on_success": True, "gamma": 0.5},
+    "follow_up": {"warm_start.teacher": "follow_up"},
+    "second_look": {"warm_start.teacher": "second_look"},
+    "Search-R1": {"warm_start.teacher": "follow_up", "episodes": 1, "agent.max_turns": 3, "credit.estimator": "grpo"},
 }
+SAMPLED = {"eval_sampling.temperature": 0.8}  # as in training
 
 
-def read_scores(evaluation: Path) -> pd.DataFrame:
-    """Returns a row for each question, under its data set and id."""
+def score(workdir: Path, changes: dict, out: Path) -> pd.DataFrame:
+    """Evaluates the run, unless `out` has that already. Returns a row for each question."""
+    evaluate(config_for(str(workdir), None, changes), str(workdir), out, reuse=True)
     rows = {}
-    for dataset, played in read_trajectories(evaluation / "trajectories.jsonl"):
-        first, (em, f1) = played.episodes[0], final_scores(played)
+    for dataset, played in read_trajectories(out / "trajectories.jsonl"):
+        first = played.episodes[0]
+        queries = [normalize_answer(call.argument) for call in played.turns() if call.action == "search"]
         rows[dataset, played.question.id] = {
             "first": episode_scores(played, first)[0],
-            "em": em,
-            "f1": f1,
+            "final": final_scores(played)[0],
             "changed": normalize_answer(played.answer or "") != normalize_answer(first.answer or ""),
-            "searches": count_uses(played.turns(), "search"),
+            "new_query": len(set(queries)) > 1,
         }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def cell(values: pd.Series) -> str:
-    return "{:.1f} ({:.1f} to {:.1f})".format(100 * values.mean(), *100 * np.array(bootstrap_interval(values)))
+    low, high = bootstrap_interval(values)
+    return f"{100 * values.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
 def column(scores: pd.DataFrame, control: pd.DataFrame | None) -> dict[str, str]:
-    gain = scores.em - scores["first"]
+    gain = scores["final"] - scores["first"]
     return {
         "EM of episode 1": f"{100 * scores['first'].mean():.1f}",
-        "final EM": cell(scores.em),
+        "final EM": cell(scores["final"]),
         "final less episode 1": cell(gain),
-        "final less Search-R1": "" if control is None else cell(scores.em - control.em.loc[scores.index]),
-        "EM of the better episode": f"{100 * np.maximum(scores['first'], scores.em).mean():.1f}",
-        "final F1": f"{100 * scores.f1.mean():.1f}",
-        "answers changed, fixed, broken": f"{scores.changed.sum()}, {(gain > 0).sum()}, {(gain < 0).sum()}",
-        "searches": f"{scores.searches.mean():.2f}",
+        "final less Search-R1": "" if control is None else cell(scores["final"] - control["final"].loc[scores.index]),
+        "answers changed, fixed, broken": f"{scores['changed'].sum()}, {(gain > 0).sum()}, {(gain < 0).sum()}",
+        "second queries that are new, %": f"{100 * scores['new_query'].mean():.0f}",
     }
 
 
-def print_table(title: str, arms: dict[str, pd.DataFrame]) -> None:
-    columns = [column(scores, arms.get("Search-R1")) for scores in arms.values()]
-    print(f"\n| {title} | {' | '.join(arms)} |\n|---|{'---|' * len(arms)}")
+def report(found: dict[str, pd.DataFrame], picture: Path) -> None:
+    columns = [column(scores, found.get("Search-R1")) for scores in found.values()]
+    print(f"| | {' | '.join(found)} |\n|---|{'---|' * len(found)}")
     for name in columns[0]:
         print(f"| {name} | {' | '.join(each[name] for each in columns)} |")
+
+    figure = Figure(figsize=(6.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for place, (arm, scores) in enumerate(found.items()):
+        bars = {0.0: "final"} if arm == "Search-R1" else {-0.2: "first", 0.2: "final"}
+        for offset, answer in bars.items():
+            mean = 100 * scores[answer].mean()
+            margins = np.abs(100 * np.array(bootstrap_interval(scores[answer])) - mean)
+            color = "C0" if answer == "first" else "C1"
+            axes.bar(place + offset, mean, 0.4, yerr=margins[:, None], color=color, label=f"{answer} answer")
+    axes.set_xticks(range(len(found)), list(found))
+    axes.set_ylabel("held-out EM, %")
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles[:2], labels[:2], loc="outside upper center", ncols=2)
+    figure.savefig(picture, dpi=100)
 
 
 if __name__ == "__main__":
@@ -70,16 +88,19 @@ if __name__ == "__main__":
     parser.add_argument("corpus")
     parser.add_argument("test", help="as config.data.eval")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--pool", nargs="+", metavar="DATASET", help="also score these data sets as one")
-    given, found = parser.parse_args(), {}
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=12, help="how many of the 12 steps of RL to take")
+    given = parser.parse_args()
+    training = {"data.train": given.train, "data.corpus": given.corpus, "seed": given.seed, "keep_checkpoints": 1}
+    testing = {"data.eval": given.test}
+    found = {}
     for arm in given.arms:
-        workdir, out = given.folder / arm, given.folder / f"{arm}-test"
-        data = {"data.train": given.train, "data.corpus": given.corpus}
-        with Trainer(load_config("smol", data | ARMS[arm]), workdir, verbose=True) as trainer:
-            trainer.train()
-        evaluate(config_for(str(workdir), None, {"data.eval": given.test}), str(workdir), out, reuse=True)
-        found[arm] = read_scores(out)
-    for dataset in found[given.arms[0]].index.unique(0):
-        print_table(dataset, {arm: scores.loc[dataset] for arm, scores in found.items()})
-    if given.pool:
-        print_table(" and ".join(given.pool), {arm: scores.loc[given.pool] for arm, scores in found.items()})
+        workdir = given.folder / f"{arm}-{given.seed}"
+        with Trainer(load_config("smol", training | ARMS[arm]), workdir, verbose=True) as trainer:
+            trainer.train(until=given.steps)
+        found[arm] = score(workdir, testing, Path(f"{workdir}-step-{given.steps}-greedy"))
+        if arm == "follow_up":
+            found["follow_up, sampled"] = score(
+                workdir, testing | SAMPLED, Path(f"{workdir}-step-{given.steps}-sampled")
+            )
+    report(found, given.folder / "second_episode.png")

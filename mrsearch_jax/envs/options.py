@@ -9,7 +9,7 @@ from mrsearch_jax.errors import UserError
 from mrsearch_jax.runtime.templates import check_placeholders
 from mrsearch_jax.schema import EVALUATION, ROLLOUTS, SPEED, TRAINING, WARM_START, Section, field
 
-GAMES = ("sokoban", "minesweeper", "webshop", "alfworld")
+GAMES = ("sokoban", "minesweeper", "guess", "webshop", "alfworld")
 MEMORY_MODES = ("reflections", "history", "both", "none")
 MAX_TASKS = 1_000_000
 _PLACEHOLDERS = {

@@ -19,6 +19,7 @@ from mrsearch_jax.data.mixture import Mixture
 from mrsearch_jax.envs import FIRST_HELD_OUT
 from mrsearch_jax.envs.alfworld import AlfWorld
 from mrsearch_jax.envs.game import Game
+from mrsearch_jax.envs.guess import Guess
 from mrsearch_jax.envs.instance import Instances, Make
 from mrsearch_jax.envs.minesweeper import MineSweeper
 from mrsearch_jax.envs.options import EnvOptions
@@ -31,7 +32,7 @@ from mrsearch_jax.runtime.parts import Part
 from mrsearch_jax.tasks.retrieval import open_search
 from mrsearch_jax.tasks.task import Purpose, Task, in_brackets
 
-_BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper": MineSweeper}
+_BOARD_GAMES: dict[str, Callable[..., Any]] = {"sokoban": Sokoban, "minesweeper": MineSweeper, "guess": Guess}
 
 
 class GameTask(Task):

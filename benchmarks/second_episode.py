@@ -98,9 +98,8 @@ if __name__ == "__main__":
         workdir = given.folder / f"{arm}-{given.seed}"
         with Trainer(load_config("smol", training | ARMS[arm]), workdir, verbose=True) as trainer:
             trainer.train(until=given.steps)
-        found[arm] = score(workdir, testing, Path(f"{workdir}-step-{given.steps}-greedy"))
+        out = given.folder / f"{workdir.name}-step-{given.steps}"
+        found[arm] = score(workdir, testing, out / "greedy")
         if arm == "follow_up":
-            found["follow_up, sampled"] = score(
-                workdir, testing | SAMPLED, Path(f"{workdir}-step-{given.steps}-sampled")
-            )
+            found["follow_up, sampled"] = score(workdir, testing | SAMPLED, out / "sampled")
     report(found, given.folder / "second_episode.png")

@@ -108,7 +108,7 @@ class Trainer:
                 after_step(dict(self._journal.rows[-1]))
 
         conclude_step()
-        if self.steps_done < self._config.steps:
+        if self.steps_done < last:
             self._compile()
         try:
             self._is_training = True

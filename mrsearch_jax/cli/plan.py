@@ -11,23 +11,46 @@ from mrsearch_jax.errors import UserError
 
 _SUMMARY = "price the training step on a TPU slice or a GPU machine, without having one, and report whether it fits"
 _LENGTHS = {"prompt": "a prompt", "turn": "a turn", "passages": "what one search returns"}
+_EPILOG = """\
+Any config field is set as --config.NAME=VALUE. The exit status is 0 whether or not the step fits.
+
+keys of --json:
+  fits                    the verdict; without the compiler, null unless arithmetic rules it out
+  peak_bytes_per_chip     the peak of memory
+  hbm_bytes_per_chip      what a run may use
+  source                  compiler, or arithmetic if the peak is a lower bound
+  tpu, dtype, mesh, slots, cache_tokens, micro_batch_tokens, remat, compile_seconds
+                          what was planned; sizes are per data shard
+  compiler_bytes          the parts of the peak: state, temporaries and program
+  estimated_bytes         the largest arrays, by arithmetic: always there, while sampling and while updating
+  flags                   what --fit chose
+  suggestion              if it does not fit: the same keys for settings or a slice that do, or null
+  priced_seconds          sample, update and step; null, with a warning, if the step cannot be priced
+  priced_seconds_by_part  the first two, by kind of work
+  priced_range            the likely least and most of a step's seconds and of a run's hours
+  priced_lengths          the lengths that were assumed
+  priced_hours, priced_chip_hours, priced_hours_by_part
+                          the whole run: its steps, evaluations and checkpoints, and a final evaluation,
+                          without compiling, downloads and preemptions
+  priced_search           the retriever's rate, and the assumption behind it"""
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("plan", help=_SUMMARY, description=_SUMMARY, allow_abbrev=False)
-    parser.epilog = "Any config field is set as --config.NAME=VALUE."
+    parser.epilog = _EPILOG
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--config", required=True, help="a shipped config's name or a file; :VARIANT may follow")
     parser.add_argument(
         "--tpu",
         "--gpu",
         dest="machine",
         required=True,
-        help="a v4, v5e, v5p or v6e slice, such as v5p-32; "
-        "or t4, l4, a100, a100-40gb, h100, h200 or b200, with any count, such as a100-4",
+        help="v4-8 to v4-512, v5p-8 to v5p-512, v5e-1 to v5e-256 (or v5litepod-N), or v6e-1 to v6e-256; or t4, l4, "
+        "a100 (80 GB), a100-40gb, h100, h200 or b200, after which a count of 2, 4 or 8 may follow, as in a100-4",
     )
-    parser.add_argument("--fit", action="store_true", help="choose a mesh, slots and micro-batch size that fit")
+    parser.add_argument("--fit", action="store_true", help="print flags for a mesh, slots and rows that fit")
     parser.add_argument(
-        "--quick", action="store_true", help="optimise less than a run does: sooner, but the peak is rougher"
+        "--quick", action="store_true", help="optimise less than a run does: sooner, but the peak can be 50%% higher"
     )
     parser.add_argument("--no-compile", action="store_true", help="give only the price, and memory by arithmetic")
     for name, meaning in _LENGTHS.items():

@@ -17,6 +17,26 @@ _MODEL = "a workdir, one of its checkpoints, a Hugging Face folder, a hub id, or
 _CONFIG = "a shipped config's name, such as demo or smol, or the path of a Python file; :VARIANT may follow"
 _PROFILE = "write a profiler trace of the first step there, for XProf or TensorBoard"
 TRUST = "let the config of somebody else's run pick code to run, secrets to read and addresses to contact"
+_BENCH = f"""\
+{_FIELDS} Unless you set them, the step has one mini-batch,
+no remat, and rows twice as long as the longest rollout. To tell prefill from decoding, it makes one
+more callback in each round.
+
+fields of a workload:
+  model, dtype    as in a config
+  search_seconds  optional: how long each batch of searches takes
+  groups          for each question, its prompt (a length in tokens) and its rollouts. A rollout has
+                  rewards, one for each episode, and turns. A turn has its episode, samples exactly
+                  `generate` tokens, and is then given `append` more
+
+keys of the JSON object on the last line, beside counts such as sampled_tokens and some metrics:
+  step, compile, sample, update  seconds
+  prefill, decode, host          the parts of sample; mixed passes count as decode
+  prefill_useful, decode_useful, update_useful
+                                 real tokens, as a share of the positions computed
+  share_of_peak                  real tokens' matmuls with the policy's weights (no attention or remat)
+                                 per second, as a share of the devices' best square matmul, peak_gflops
+  device_gb, peak_gb             the program's arrays on one device; the most that the process held"""
 _JOBS = ("train", "eval", "bench", "check")  # the commands that several hosts can share
 
 
@@ -72,7 +92,9 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, for PEFT, and do not merge")
 
     parser = command("bench", "time one training step on a fixed workload", _bench)
-    parser.add_argument("workload", type=Path, help="a JSON file; see docs/performance.md")
+    parser.epilog = _BENCH
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("workload", type=Path, help="a JSON file, such as benchmarks/workload.json")
     parser.add_argument(
         "--shapes", metavar="MODEL", help="random weights in that model's shapes, such as Qwen/Qwen2.5-3B"
     )

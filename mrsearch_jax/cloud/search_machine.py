@@ -30,6 +30,10 @@ usage: launch/search_machine.sh COMMAND NAME [OPTION ...]
   --disk=GB              default: 300 for e5, 100 for bm25, 400 for elasticsearch
   --port=8000
   --host=0               for logs"""
+# wiki-18's 21,015,324 vectors of 768 numbers take 18 GB as int8 with their graph (768 + 4 + 64 bytes each), which must
+# be in memory, and 65 GB as float32, for rescoring. The text and its index take 14 GB. With three nodes and one
+# replica, a node holds two thirds of that, beside 17 GB of Java's heap: 82 GB of its 137. Its disk needs twice the
+# index for the merge, and on the first node 70 GB of downloads: 200 GB.
 _MACHINES = {"e5": ("n2-standard-64", 300), "bm25": ("n2-standard-8", 100), "elasticsearch": ("n2-highmem-16", 400)}
 _READY = ".mrsearch/cluster/ready"  # on the first node once the index is whole; it holds the clients' API key
 

@@ -1,4 +1,4 @@
-"""What a game must offer. docs/games.md has an example."""
+"""What a game must offer. examples/combination_lock.py is a small one."""
 
 import hashlib
 from dataclasses import dataclass

@@ -1,4 +1,12 @@
-"""Sokoban, on levels that are known to be solvable."""
+"""Sokoban, on levels that are known to be solvable.
+
+It differs from LaMer's code in these ways:
+
+- A turn's reward is the sum over its moves. There, it is that of the last move.
+- Moves stop at a win, or at a position that cannot be won. There, they go on after a win.
+- Every level takes 5 to 21 moves. There, those after a restart take 3 to 15, and any level is kept after ten tries.
+- A move must be a whole word. There, it may be part of one.
+"""
 
 import math
 import random

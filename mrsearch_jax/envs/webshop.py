@@ -1,4 +1,18 @@
-"""WebShop's pages as text. Whatever can be clicked stands in square brackets."""
+"""WebShop's pages as text. Whatever can be clicked stands in square brackets.
+
+It differs from the original, as LaMer uses it, in these ways:
+
+- The score compares the words of two titles, less function words. There, it compares their nouns, as spaCy tags them.
+  So a product other than the target may score differently.
+- Goals are split by product. There, validation goals share products with training.
+- Prices and price caps are fixed for each product. There, they are drawn at every load.
+- After a purchase, the goal stays. There, a retry is scored against another goal.
+- The page after a purchase shows only what was bought. There, it shows the score.
+- Our retriever ranks the same text as Lucene's BM25 does there, so rankings can differ.
+- Pages are lines, and show no rating. There, they are fields between `[SEP]`, followed by the legal actions.
+- Older pages are cut to 600 characters, and a reflection sees them whole. There, they are cut to 15 or 6 fields.
+- A value that two options offer sets one that is still unset. There, it always sets the same option.
+"""
 
 import random
 import re

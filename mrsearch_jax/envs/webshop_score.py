@@ -1,4 +1,4 @@
-"""How well a purchase meets a goal, by WebShop's formula (Yao et al. 2022). docs/games.md lists the differences."""
+"""How well a purchase meets a goal, by WebShop's formula (Yao et al. 2022). webshop.py lists the differences."""
 
 import re
 from collections.abc import Mapping

@@ -38,7 +38,7 @@ _METRICS = (
 def bench(
     path: Path, overrides: Sequence[str] = (), profile: Path | None = None, shapes: str | None = None
 ) -> dict[str, float]:
-    """Returns the figures of docs/performance.md. With `shapes`, the model is random, and nothing is downloaded."""
+    """Returns what `mrsearch bench` prints. With `shapes`, the model is random, and nothing is downloaded."""
     groups, fields, delay = _read_workload(path)
     if shapes:
         fields |= {"model": shapes, "dtype": "auto"}

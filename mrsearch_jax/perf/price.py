@@ -48,7 +48,7 @@ def price(machine: Slice, config_name: str, flags: Sequence[str], search_seconds
 def price_config(
     config: AnyConfig, machine: Slice, lengths: Lengths, search_seconds: float, search_rate: float | None = None
 ) -> dict[str, Any]:
-    """Returns the `priced_` keys of docs/tpu.md. Without a `search_rate`, that follows from the config's retriever."""
+    """Returns the `priced_` keys of `plan --json`. Without a `search_rate`, the config's retriever decides it."""
     architecture = architecture_of(freeze(config))
     config = sized_for(config, architecture, machine)
     if config.mesh.data * config.mesh.model > machine.chips:

@@ -1,4 +1,33 @@
-"""A run's folder: its config, model card, checkpoints and logs. docs/workdir.md describes the format."""
+"""A run's folder: its config, model card, checkpoints and logs. docs/workdir.md lists its files.
+
+The keys of run.json:
+
+format          `RUN_FORMAT`
+config          every field, as of the last start
+signature       an HMAC of `config`, under the key of the user who last started the run
+inputs          the kind of retriever, and digests of its index, the training questions, any traces and any reference
+held_out        for each data set, the number of its questions and their digest
+software        the versions of Python, this package and its main libraries
+code            by field, the digest of each part
+code_files      by the name of its copy, each file's path and digests
+code_changes    each change that was accepted, with its step
+code_at_close   the parts' digests as the last trainer left them
+parent          a fork's parent, with its workdir and step
+finished        the last step, once it and its evaluation are done
+options_read    the options that the warm start read
+kept_best       every score that `keep_best` has named
+stops, tools    the agent's stop strings and the tools' schemas, for an export's model card
+id              a random name, for Weights & Biases
+checksums_from  the first step whose checkpoint must have checksums
+
+Each earlier format lacks what the next one lacks, and also this. tests/stored has samples.
+
+4  the record of its code, `parent`, `finished`, `options_read` and `tools`; in trajectories, `replies`, `tool_runs`,
+   `rebuilt_context`, and signals for each token with their `token_texts`
+3  outcomes/, and checkpoints without a base; in trajectories, metadata, branches and native calls
+2  `signature` and `kept_best`
+1  every key but `format`, `config` and `inputs`, and the checksums of checkpoints
+"""
 
 import json
 import tempfile

@@ -67,11 +67,6 @@ def test_each_paper_config_trains(tmp_path, game, begins):
         assert [turn.action for turn in trajectory.turns()] == ["invalid"] * 2 + ["reflect"] + ["invalid"] * 2
 
 
-def test_the_docs_show_the_example():
-    assert len(EXAMPLE.read_text().splitlines()) < 60
-    assert EXAMPLE.read_text() in (ROOT / "docs" / "games.md").read_text()
-
-
 @pytest.mark.slow
 def test_the_example_trains_until_an_exception_in_it_stops_the_run_cleanly(tmp_path, capsys):
     file, workdir = tmp_path / "mine.py", tmp_path / "run"
@@ -164,7 +159,11 @@ def test_a_breach_of_the_protocol_is_named(tmp_path, fault, message):
 @pytest.mark.parametrize(
     ("config", "fields", "message"),
     [
-        ("minesweeper", {"env.name": "chess"}, "config.env.name must be sokoban, minesweeper, webshop, alfworld, or"),
+        (
+            "minesweeper",
+            {"env.name": "chess"},
+            "config.env.name must be sokoban, minesweeper, guess, webshop,",
+        ),
         ("minesweeper", {"env.name": "absent.py:Game"}, "there is no file absent.py"),
         ("minesweeper", {"env.name": "argparse:Namespace"}, "is not an environment: it has no method reset"),
         ("minesweeper", {"env.memory": "all"}, "config.env.memory must be one of"),

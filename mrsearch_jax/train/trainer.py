@@ -108,7 +108,7 @@ class Trainer:
                 after_step(dict(self._journal.rows[-1]))
 
         conclude_step()
-        if self.steps_done < last:
+        if self.steps_done < self._config.steps:  # even if `until` allows no step, so that a profile can follow
             self._compile()
         try:
             self._is_training = True

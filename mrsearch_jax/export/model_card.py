@@ -33,6 +33,10 @@ _NATIVE = """\
 3. `<answer>ANSWER</answer>` ends the episode, and so does the end of turn {max_turns}.
 4. Send `reflection` as a user message to begin the next episode. Training had {episodes} for each question, and the
    last answer counts."""
+_SEARCH_RULES = {  # by the field of `agent` that turns each on
+    "unseen_passages": "A search leaves out the passages that it has shown for this question, and takes the next best.",
+    "snippet_tokens": "A search shortens each passage to {snippet_tokens} tokens.",
+}
 _TOOLS_IN_TAGS = """\
 The model calls a tool by writing `<NAME>ARGUMENT</NAME>`, and the reply goes into `observation`, as a search's does.
 The default `question` comes after a line for each tool but `search`: its description and, if its arguments have names,
@@ -109,7 +113,10 @@ def _instructions(config: Mapping[str, Any], tool_names: Sequence[str]) -> str:
     """Returns the steps by which the agent uses its prompts."""
     template = _GAME if config["env"]["name"] else _NATIVE if _is_native(config) else _SEARCH
     values = config["agent"] | {"episodes": config["episodes"], "tools": ", ".join(map(_code, tool_names))}
-    return template.format(**values)
+    paragraphs = [template.format(**values)]
+    if not config["env"]["name"]:
+        paragraphs += [rule.format(**values) for field, rule in _SEARCH_RULES.items() if config["agent"].get(field)]
+    return "\n\n".join(paragraphs)
 
 
 def _prompts(config: Mapping[str, Any]) -> dict[str, str]:

@@ -195,6 +195,15 @@ def test_the_card_knows_the_built_in_agents(fields, stops, prompt):
     assert yaml.safe_load(card.split("---")[1])["base_model"] == SMOL
 
 
+@pytest.mark.parametrize("calls", ["tags", "native"])
+def test_the_card_says_what_a_search_leaves_out(calls):
+    def card(**agent):
+        return readme(make_config({"agent": {"calls": calls, **agent}}).to_dict(), 3, [], None, [], SMOL, "")
+
+    assert "next best" in card(unseen_passages=True) and "next best" not in card()
+    assert "each passage to 17 tokens" in card(snippet_tokens=17) and "each passage to" not in card()
+
+
 def test_the_card_publishes_no_secret_path_or_address(tmp_path):
     fields = {"options.api_key": "sk-secret", "wandb_project": "secret", "search": "http://secret.invalid/retrieve"}
     fields |= {"data.train": "/home/secret/q.jsonl", "reward": "/home/secret/r.py:brevity", "gamma": 0.25}

@@ -86,7 +86,7 @@ def report(folder: Path) -> None:
             lines[0].set_label(arm)
         for score in DERIVED.values():
             axes.axhline(score, color="grey", linestyle=":", linewidth=1)
-        axes.set(title=model, xlabel="step of RL", xticks=steps, ylim=(30, 103))
+        axes.set(title=f"The guessing game, with the {model} model", xlabel="step of RL", xticks=steps, ylim=(30, 103))
     panels[0].set_ylabel("held-out pass@3, %")
     panels[-1].secondary_yaxis("right").set_yticks(list(DERIVED.values()), list(DERIVED))
     figure.legend(*axes.get_legend_handles_labels(), title="a line for each seed", loc="outside lower center", ncols=2)

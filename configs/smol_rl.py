@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct with a short warm start, so that RL does most of the teaching.
+"""SmolLM2-135M-Instruct with a short warm start, so that RL does most of the teaching. Measured in docs/results.md.
 
 mrsearch train --config=smol_rl --workdir=runs/smol_rl --config.data.corpus=corpus.jsonl \
     --config.data.train=train.jsonl --config.data.eval=test.jsonl

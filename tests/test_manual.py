@@ -51,7 +51,7 @@ def test_what_cannot_run_here_has_valid_syntax_flags_and_configs(page):
             continue
         subprocess.run(["bash", "-n"], input=block, text=True, check=True)
         assert all((ROOT / file).is_file() for file in re.findall(r"(?:launch|benchmarks|examples)/[\w.]+", block))
-        for words in commands(block.replace("$BIG", "http://127.0.0.1:9/v1#NAME")):
+        for words in commands(block.replace("$BIG", "http://127.0.0.1:9/v1#NAME").replace("$seed", "1")):
             fields = [word for word in words if word.startswith("--config.")]
             config = getattr(make_parser().parse_args([w for w in words if w not in fields]), "config", None)
             load_config("demo" if config in (None, "my_config.py") else config, fields)

@@ -32,8 +32,10 @@ from mrsearch_jax.sizing.memory import (
 )
 
 CALLBACK_SECONDS = 2e-3  # a guess, for each round of sampling
-# docs/tpu.md gives the reasons for these.
+# In the microbenchmarks of Google's tpu-recipes, a large matmul reaches 90% of the peak, and a copy 83%.
 _SHARE_OF_PEAK = 0.85
+# The TPU's factor matches others' timings of our kernels: pull request 470 of vllm-project/tpu-inference for sampling,
+# and 6330 of marin-community/marin for training. Scaled to paper_7b on v5p-32, those suggest 215 to 300 s a step.
 _ATTENTION_SLOWDOWN = {"tpu": 3.5, "gpu": 2.0}
 _RANGE = (0.9, 1.4)  # of the devices' seconds
 

@@ -6,8 +6,10 @@ from fractions import Fraction
 
 import pytest
 
+from mrsearch_jax import load_config
 from mrsearch_jax.envs import FIRST_HELD_OUT
 from mrsearch_jax.envs.guess import Guess
+from mrsearch_jax.pretrained.tiny import tiny_card
 
 TRAINING = range(2100)
 HELD_OUT = range(FIRST_HELD_OUT, FIRST_HELD_OUT + 700)
@@ -76,3 +78,12 @@ def test_the_teacher_wins_as_often_as_a_uniform_choice_of_what_is_possible():
             guesses.append(game.teach(guesses, rng))
         wins += game.step(guesses[-1]).success
     assert wins / len(TRAINING) == pytest.approx(0.678, abs=0.03)
+
+
+def test_the_shipped_config_has_room_for_the_teachers_three_guesses():
+    config = load_config("guess")
+    card = tiny_card(["<action>", "</action>", *Guess().vocabulary()])
+    prompt = [{"role": "user", "content": "431-437 431 higher 437 lower"}]
+    text = card.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    assert len(card.tokenizer.encode("<action>434</action>")) <= config.agent.turn_tokens
+    assert len(card.tokenizer.encode(text)) + config.agent.turn_tokens <= config.context_tokens

@@ -65,7 +65,7 @@ def test_the_price_follows_the_lengths_and_lies_within_its_range():
 
 
 def test_the_papers_step_is_priced_as_others_timings_suggest():
-    """docs/tpu.md derives these bounds from measurements of the same kernels and chips."""
+    """perf/price.py derives these bounds from measurements of the same kernels and chips."""
     assert 215 < price(find_slice("v5p-32"), "paper_7b", [], 0.05)["priced_seconds"]["step"] < 300
 
 

@@ -67,6 +67,10 @@ def test_each_paper_config_trains(tmp_path, game, begins):
         assert [turn.action for turn in trajectory.turns()] == ["invalid"] * 2 + ["reflect"] + ["invalid"] * 2
 
 
+def test_the_example_is_short():
+    assert len(EXAMPLE.read_text().splitlines()) < 60
+
+
 @pytest.mark.slow
 def test_the_example_trains_until_an_exception_in_it_stops_the_run_cleanly(tmp_path, capsys):
     file, workdir = tmp_path / "mine.py", tmp_path / "run"
@@ -162,7 +166,7 @@ def test_a_breach_of_the_protocol_is_named(tmp_path, fault, message):
         (
             "minesweeper",
             {"env.name": "chess"},
-            "config.env.name must be sokoban, minesweeper, guess, webshop,",
+            "config.env.name must be sokoban, minesweeper, guess, webshop, alfworld, or",
         ),
         ("minesweeper", {"env.name": "absent.py:Game"}, "there is no file absent.py"),
         ("minesweeper", {"env.name": "argparse:Namespace"}, "is not an environment: it has no method reset"),

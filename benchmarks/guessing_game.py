@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from mrsearch_jax import Trainer, load_config
 from mrsearch_jax.experiments.comparison import t_interval
-from mrsearch_jax.workdir.scores import bootstrap_interval
+from mrsearch_jax.workdir.scores import bootstrap_interval, final_scores
 
 MODELS = {
     "tiny": {},
@@ -45,7 +45,7 @@ Wins = dict[str, dict[str, list[bool]]]  # by arm and then by step, whether each
 
 def held_out_wins(trainer: Trainer) -> list[bool]:
     trainer.evaluate()
-    return [any(episode.success for episode in trial.episodes) for trial in trainer.evaluated]
+    return [bool(final_scores(trial)[0]) for trial in trainer.evaluated]
 
 
 def run_seed(model: str, seed: int) -> Wins:

@@ -5,9 +5,12 @@ Every first guess wins one time in seven, so only credit across episodes can pre
 
 import random
 
-from mrsearch_jax.envs.protocol import WIN, Step, belongs
+from mrsearch_jax.envs.protocol import FIRST_HELD_OUT, WIN, Step, belongs
 
 _CANDIDATES = 7
+_DECADES = range(100, 1000, 10)
+_TRAINING_DECADES = [decade for decade in _DECADES if belongs(str(decade), task=0)]
+_HELD_OUT_DECADES = [decade for decade in _DECADES if decade not in _TRAINING_DECADES]
 
 
 class Guess:
@@ -17,7 +20,7 @@ class Guess:
 
     def reset(self, task: int) -> str:
         rng = random.Random(task)
-        decade = rng.choice([decade for decade in range(100, 1000, 10) if belongs(str(decade), task)])
+        decade = rng.choice(_HELD_OUT_DECADES if task >= FIRST_HELD_OUT else _TRAINING_DECADES)
         lowest = decade + rng.randint(0, 10 - _CANDIDATES)
         self._candidates = range(lowest, lowest + _CANDIDATES)
         self._secret = self._candidates[task % _CANDIDATES]  # in turn, so that a test has each place equally often

@@ -26,9 +26,9 @@ ARMS = {
 SAMPLED = {"eval_sampling.temperature": 0.8}  # as in training
 
 
-def score(workdir: Path, changes: dict, out: Path) -> pd.DataFrame:
-    """Evaluates the run, unless `out` has that already. Returns a row for each question."""
-    evaluate(config_for(str(workdir), None, changes), str(workdir), out, reuse=True)
+def score(checkpoint: Path, changes: dict, out: Path) -> pd.DataFrame:
+    """Evaluates the checkpoint, unless `out` has that already. Returns a row for each question."""
+    evaluate(config_for(str(checkpoint), None, changes), str(checkpoint), out, reuse=True)
     rows = {}
     for dataset, played in read_trajectories(out / "trajectories.jsonl"):
         first = played.episodes[0]
@@ -98,8 +98,9 @@ if __name__ == "__main__":
         workdir = given.folder / f"{arm}-{given.seed}"
         with Trainer(load_config("smol", training | ARMS[arm]), workdir, verbose=True) as trainer:
             trainer.train(until=given.steps)
+        checkpoint = workdir / "checkpoints" / str(given.steps)  # the run may have gone further
         out = given.folder / f"{workdir.name}-step-{given.steps}"
-        found[arm] = score(workdir, testing, out / "greedy")
+        found[arm] = score(checkpoint, testing, out / "greedy")
         if arm == "follow_up":
-            found["follow_up, sampled"] = score(workdir, testing | SAMPLED, out / "sampled")
+            found["follow_up, sampled"] = score(checkpoint, testing | SAMPLED, out / "sampled")
     report(found, given.folder / "second_episode.png")

@@ -1,7 +1,7 @@
 """Does a real model's second episode beat its first? Every arm has the searches and the budget of `smol`.
 
-It trains each arm in FOLDER, and resumes there. It prints a Markdown table of the scores on TEST, and draws
-FOLDER/second_episode.png.
+It trains each arm in FOLDER, and resumes there. It prints a Markdown table of the scores on TEST, before and after RL,
+and draws FOLDER/second_episode.png.
 """
 
 import argparse
@@ -25,6 +25,8 @@ ARMS = {
 }
 SAMPLED = {"eval_sampling.temperature": 0.8}  # as in training
 
+Scores = dict[str, pd.DataFrame]  # for each arm, what `score` returns
+
 
 def score(checkpoint: Path, changes: dict, out: Path) -> pd.DataFrame:
     """Evaluates the checkpoint, unless `out` has that already. Returns a row for each question."""
@@ -47,37 +49,46 @@ def cell(values: pd.Series) -> str:
     return f"{100 * values.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
-def column(scores: pd.DataFrame, control: pd.DataFrame | None) -> dict[str, str]:
-    gain = scores["final"] - scores["first"]
+def row(scores: pd.DataFrame, warm_start: pd.DataFrame | None, control: pd.DataFrame | None) -> dict[str, str]:
+    """Returns the table's cells. Every difference is paired by question."""
+    final = scores["final"]
+    gain = final - scores["first"]
     return {
-        "EM of episode 1": f"{100 * scores['first'].mean():.1f}",
-        "final EM": cell(scores["final"]),
-        "final less episode 1": cell(gain),
-        "final less Search-R1": "" if control is None else cell(scores["final"] - control["final"].loc[scores.index]),
-        "answers changed, fixed, broken": f"{scores['changed'].sum()}, {(gain > 0).sum()}, {(gain < 0).sum()}",
-        "second queries that are new, %": f"{100 * scores['new_query'].mean():.0f}",
+        "Episode 1": f"{100 * scores['first'].mean():.1f}",
+        "Final": cell(final),
+        "Less episode 1": cell(gain),
+        "Less Search-R1": "" if control is None else cell(final - control["final"]),
+        "Less before RL": "" if warm_start is None else cell(final - warm_start["final"]),
+        "Changed, fixed, broken": f"{scores['changed'].sum()}, {(gain > 0).sum()}, {(gain < 0).sum()}",
+        "New second queries, %": f"{100 * scores['new_query'].mean():.0f}",
     }
 
 
-def report(found: dict[str, pd.DataFrame], picture: Path) -> None:
-    columns = [column(scores, found.get("Search-R1")) for scores in found.values()]
-    print(f"| | {' | '.join(found)} |\n|---|{'---|' * len(found)}")
-    for name in columns[0]:
-        print(f"| {name} | {' | '.join(each[name] for each in columns)} |")
+def print_table(before: Scores, after: Scores) -> None:
+    rows = {f"{arm}, before RL": row(before[arm], None, before.get("Search-R1")) for arm in before}
+    rows |= {f"{arm}, after RL": row(after[arm], before[arm], after.get("Search-R1")) for arm in after}
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    print(f"| | {' | '.join(table.columns)} |\n|---|{'---|' * len(table.columns)}")
+    for cells in table.itertuples():
+        print(f"| {' | '.join(cells)} |")
 
-    figure = Figure(figsize=(6.5, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for place, (arm, scores) in enumerate(found.items()):
-        bars = {0.0: "final"} if arm == "Search-R1" else {-0.2: "first", 0.2: "final"}
-        for offset, answer in bars.items():
-            mean = 100 * scores[answer].mean()
-            margins = np.abs(100 * np.array(bootstrap_interval(scores[answer])) - mean)
-            color = "C0" if answer == "first" else "C1"
-            axes.bar(place + offset, mean, 0.4, yerr=margins[:, None], color=color, label=f"{answer} answer")
-    axes.set_xticks(range(len(found)), list(found))
-    axes.set_ylabel("held-out EM, %")
-    handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles[:2], labels[:2], loc="outside upper center", ncols=2)
+
+def draw(before: Scores, after: Scores, picture: Path) -> None:
+    figure = Figure(figsize=(9.5, 3.6), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, title, found in zip(panels, ("before RL", "after RL"), (before, after), strict=True):
+        for place, (arm, scores) in enumerate(found.items()):
+            bars = {0.0: "final"} if arm == "Search-R1" else {-0.2: "first", 0.2: "final"}
+            for offset, answer in bars.items():
+                mean = 100 * scores[answer].mean()
+                margins = np.abs(100 * np.array(bootstrap_interval(scores[answer])) - mean)
+                color = "C0" if answer == "first" else "C1"
+                axes.bar(place + offset, mean, 0.4, yerr=margins[:, None], color=color, label=f"{answer} answer")
+        axes.set_xticks(range(len(found)), [arm.replace(", ", ",\n") for arm in found])
+        axes.set_title(title)
+    panels[0].set_ylabel("held-out EM, %")
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles[:2], labels[:2], loc="outside lower center", ncols=2)
     figure.savefig(picture, dpi=100)
 
 
@@ -89,18 +100,20 @@ if __name__ == "__main__":
     parser.add_argument("test", help="as config.data.eval")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=12, help="how many of the 12 steps of RL to take")
     given = parser.parse_args()
     training = {"data.train": given.train, "data.corpus": given.corpus, "seed": given.seed, "keep_checkpoints": 1}
     testing = {"data.eval": given.test}
-    found = {}
+    before: Scores = {}
+    after: Scores = {}
     for arm in given.arms:
         workdir = given.folder / f"{arm}-{given.seed}"
         with Trainer(load_config("smol", training | ARMS[arm]), workdir, verbose=True) as trainer:
-            trainer.train(until=given.steps)
-        checkpoint = workdir / "checkpoints" / str(given.steps)  # the run may have gone further
-        out = given.folder / f"{workdir.name}-step-{given.steps}"
-        found[arm] = score(checkpoint, testing, out / "greedy")
-        if arm == "follow_up":
-            found["follow_up, sampled"] = score(checkpoint, testing | SAMPLED, out / "sampled")
-    report(found, given.folder / "second_episode.png")
+            trainer.train()
+        for found, step in (before, 0), (after, trainer.config.steps):
+            checkpoint = workdir / "checkpoints" / str(step)
+            out = given.folder / f"{workdir.name}-step-{step}"
+            found[arm] = score(checkpoint, testing, out / "greedy")
+            if arm == "follow_up":
+                found["follow_up, sampled"] = score(checkpoint, testing | SAMPLED, out / "sampled")
+    print_table(before, after)
+    draw(before, after, given.folder / "second_episode.png")

@@ -1,13 +1,16 @@
 """The manual's commands and Python blocks. Those marked `bash` and `python` are run, each page's in their order.
 
-A small model stands in for the shipped ones. Blocks marked `sh` and `py` need a cloud or a server, and are only parsed.
+A small model stands in for the shipped ones. Blocks marked `sh` and `py` need a cloud, a server, a download or too many
+steps, and are only parsed.
 """
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +30,13 @@ PARTS["group_reward"] = "group_reward"
 OWN_DATA = {"data.train": "", "data.eval": "", "data.corpus": "", "agent.turn_tokens": 32}
 TOOLS = ("note", "shout")
 SMALL_GAME = {"steps": 1, "warm_start.steps": 0, "questions_per_step": 1, "group_size": 2, "env.eval_tasks": 2}
+# Bash expands a block's loops and braces, and these print each command in place of running it.
+PRINT_COMMANDS = """
+PATH=; exec 3>&1
+python() { printf '%q ' "$@" >&3; echo >&3; }
+mrsearch() { python mrsearch "$@"; }
+head() { :; }
+"""
 
 
 def blocks(page, *languages):
@@ -37,6 +47,18 @@ def commands(block):
     """The words after each `mrsearch`, up to a pipe, a comment or the line's end."""
     lines = re.findall(r"(?:^|\s)mrsearch ([^|&\n]*)", block.replace("\\\n", ""))
     return [shlex.split(re.sub(r"\s#.*", "", line)) for line in lines]
+
+
+def run_bash(block, monkeypatch):
+    """Runs `mrsearch` and Python scripts in this process, which has the stand-ins. Any other program is an error."""
+    printed = subprocess.check_output(["bash", "-e"], input=PRINT_COMMANDS + block, text=True)
+    assert printed
+    for program, *words in map(shlex.split, printed.splitlines()):
+        if program == "mrsearch":
+            assert main(words) == 0, words
+        else:
+            monkeypatch.setattr(sys, "argv", [program, *words])
+            runpy.run_path(str(ROOT / program), run_name="__main__")
 
 
 def pages_with(*languages):
@@ -51,7 +73,7 @@ def test_what_cannot_run_here_has_valid_syntax_flags_and_configs(page):
             continue
         subprocess.run(["bash", "-n"], input=block, text=True, check=True)
         assert all((ROOT / file).is_file() for file in re.findall(r"(?:launch|benchmarks|examples)/[\w.]+", block))
-        for words in commands(block.replace("$BIG", "http://127.0.0.1:9/v1#NAME").replace("$seed", "1")):
+        for words in commands(block.replace("$BIG", "http://127.0.0.1:9/v1#NAME")):
             fields = [word for word in words if word.startswith("--config.")]
             config = getattr(make_parser().parse_args([w for w in words if w not in fields]), "config", None)
             load_config("demo" if config in (None, "my_config.py") else config, fields)
@@ -59,18 +81,18 @@ def test_what_cannot_run_here_has_valid_syntax_flags_and_configs(page):
 
 @pytest.fixture(scope="module")
 def stand_ins(warm_config):
-    """The shipped configs that train on a CPU become the small run's, and the game's becomes one short step."""
+    """The shipped configs that train on a CPU become the small run's, and each game's becomes one short step."""
+    small = warm_config({"steps": 1, "reward": "em"}).to_dict()
+    configs = {name: (small, {}) for name in ("demo", "desk", "fork")}
+    configs |= dict.fromkeys(("smol", "smol_rl"), (small, OWN_DATA))
+    configs["minesweeper_desk"] = load_config("minesweeper_desk").to_dict(), SMALL_GAME | {"mesh.data": 1}
+    configs["guess"] = load_config("guess").to_dict(), SMALL_GAME | {"mesh.data": 1, "eval_every": 1}
 
     def run_file(path, real=loading.run_file):
-        if path.parent == ROOT / "configs" and path.stem in ("demo", "smol", "fork"):
-            return SimpleNamespace(
-                get_config=lambda: loading.make_config(small, OWN_DATA if path.stem == "smol" else {})
-            )
-        if path == ROOT / "configs/minesweeper_desk.py":
-            return SimpleNamespace(get_config=lambda: loading.make_config(game, SMALL_GAME | {"mesh.data": 1}))
+        if path.parent == ROOT / "configs" and path.stem in configs:
+            return SimpleNamespace(get_config=lambda: loading.make_config(*configs[path.stem]))
         return real(path)
 
-    small, game = warm_config({"steps": 1, "reward": "em"}).to_dict(), load_config("minesweeper_desk").to_dict()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "run_file", run_file)
         yield
@@ -83,6 +105,7 @@ def clone(stand_ins, tmp_path_factory):
     shutil.copytree(ROOT / "examples", folder / "examples")
     passages, train, test = relations.generate()[:3]
     files = {"corpus": passages, "train": train[:40], "test": test[:4], "nq": test[4:8], "hotpotqa": test[8:12]}
+    files |= {"2wiki_train": train[40:60], "2wiki_test": test[12:16]}
     for name, records in files.items():
         rows = (vars(record) | {"metadata": {"type": n % 2}} for n, record in enumerate(records))
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -111,9 +134,7 @@ def test_the_rest_runs(page, clone, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(clone, tmp_path / "clone"))
     for language, block in blocks(page, "bash", "python"):
         if language == "bash":
-            assert len(commands(block)) == len(block.replace("\\\n", "").splitlines()), "only mrsearch can be run"
-            for words in commands(block.replace("checkpoints/20", "checkpoints/0")):
-                assert main(words) == 0, words
+            run_bash(block.replace("checkpoints/20", "checkpoints/0").replace("1 2 3 4 5 6", "1 2"), monkeypatch)
         else:
             Path("block.py").write_text(block := block.replace("seeds=(0, 1, 2), jobs=2", "seeds=(0,)"))
             exec(compile(block, str(Path("block.py").absolute()), "exec"), names := {"__name__": "block"})

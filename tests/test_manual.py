@@ -83,7 +83,7 @@ def test_what_cannot_run_here_has_valid_syntax_flags_and_configs(page):
 def stand_ins(warm_config):
     """The shipped configs that train on a CPU become the small run's, and each game's becomes one short step."""
     small = warm_config({"steps": 1, "reward": "em"}).to_dict()
-    configs = {name: (small, {}) for name in ("demo", "desk", "fork")}
+    configs = {name: (small, {}) for name in ("demo", "fork")}
     configs |= dict.fromkeys(("smol", "smol_rl"), (small, OWN_DATA))
     configs["minesweeper_desk"] = load_config("minesweeper_desk").to_dict(), SMALL_GAME | {"mesh.data": 1}
     configs["guess"] = load_config("guess").to_dict(), SMALL_GAME | {"mesh.data": 1, "eval_every": 1}
